@@ -1,0 +1,1 @@
+"""What ./lab does before any package is installed. Standard library only."""

@@ -1,0 +1,47 @@
+"""The errors that labkit raises. Each message names the cause and, where there is one, the fix."""
+
+
+class LabkitError(Exception):
+    """Base of every error that labkit raises on purpose."""
+
+
+class UsageError(LabkitError, ValueError):
+    """An argument, a tensor or a file cannot be used as given."""
+
+
+class UnavailableError(LabkitError):
+    """This machine lacks something that the call needs, such as a GPU or TensorRT."""
+
+
+class ExportError(LabkitError):
+    """The model could not be exported faithfully."""
+
+
+class PrecisionError(LabkitError):
+    """The precision that was asked for cannot be honoured."""
+
+
+class BuildError(LabkitError):
+    """TensorRT refused the graph. `node` names the ONNX node, where TensorRT points to one."""
+
+    def __init__(self, message: str, node: str | None = None) -> None:
+        super().__init__(message)
+        self.node = node
+
+
+class EngineRefusedError(LabkitError):
+    """An engine file is foreign, stale or damaged."""
+
+
+class RunError(LabkitError):
+    """TensorRT or CUDA reported a failure while running."""
+
+
+class MismatchError(LabkitError):
+    """An output is further from its reference than its precision allows."""
+
+
+def summary(error: BaseException) -> str:
+    """An exception as one line: its type and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Building and running engines: the only code that imports TensorRT."""

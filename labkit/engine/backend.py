@@ -1,0 +1,110 @@
+"""The one module that knows how TensorRT releases differ. It imports without torch."""
+
+import importlib
+import importlib.util
+import os
+from functools import cache, cached_property
+from typing import Any
+
+from packaging.version import Version
+
+from labkit.engine.log import Log
+from labkit.errors import UnavailableError, UsageError, summary
+from labkit.gpu import gpu_from_driver
+
+FLAVOURS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
+OLDEST = {"TensorRT": "10.3", "TensorRT-RTX": "1.4"}
+
+
+class Backend:
+    """The installed TensorRT. `trt` is NVIDIA's module, and `logger` the one to hand to it."""
+
+    def __init__(self, trt: Any, flavour: str) -> None:
+        self.trt, self.flavour = trt, flavour
+        self.version: str = trt.__version__
+        self.label = f"{flavour} {self.version}"
+        self.log = Log(trt)
+        self.logger = self.log.logger
+
+    def new_builder(self) -> Any:
+        return self._create(self.trt.Builder)
+
+    @cached_property
+    def runtime(self) -> Any:
+        """Kept for the life of the process, because it has to outlive every engine."""
+        return self._create(self.trt.Runtime)
+
+    def new_network(self, builder: Any, *, strongly_typed: bool = True) -> Any:
+        # The flag's number differs between releases, so it is never written as a literal.
+        strong = 1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        return builder.create_network(strong if strongly_typed else 0)
+
+    @cached_property
+    def has_fp16_flag(self) -> bool:
+        """Whether BuilderFlag.FP16 works. TensorRT-RTX 1.4 has the name, and fails the build."""
+        return (
+            hasattr(self.trt.BuilderFlag, "FP16") and self.build_probe(fp16_flag=True) is not None
+        )
+
+    def build_probe(self, *, fp16_flag: bool = False) -> Any:
+        """The plan of a one-layer network, or None if the build fails."""
+        builder = self.new_builder()
+        network = self.new_network(builder, strongly_typed=not fp16_flag)
+        x = network.add_input("x", self.trt.float32, (1, 8))
+        network.mark_output(network.add_activation(x, self.trt.ActivationType.RELU).get_output(0))
+        config = builder.create_builder_config()
+        if fp16_flag:
+            config.set_flag(self.trt.BuilderFlag.FP16)
+        return builder.build_serialized_network(network, config)
+
+    def _create(self, kind: Any) -> Any:
+        mark = self.log.mark()
+        try:
+            return kind(self.logger)
+        except TypeError as error:  # How the bindings report a null pointer.
+            cause = self.log.first_error(mark)
+            raise UnavailableError(f"{self.label} cannot start on this machine: {cause}") from error
+
+
+@cache
+def backend() -> Backend:
+    """Full TensorRT if it is installed, else TensorRT-RTX. LABKIT_TENSORRT names the module."""
+    found = _import_backend()
+    if Version(found.version) < Version(OLDEST[found.flavour]):
+        raise UnavailableError(
+            f"{found.label} is too old: labkit needs {OLDEST[found.flavour]} or newer"
+        )
+    return found
+
+
+def describe() -> dict[str, Any]:
+    """The release, and whether it builds and loads a trivial engine here."""
+    found = backend()
+    facts: dict[str, Any] = {"flavour": found.flavour, "version": found.version}
+    mark = found.log.mark()
+    try:
+        plan = found.build_probe()
+    except UnavailableError as error:
+        return {**facts, "build_error": str(error)}
+    if plan is None:
+        return {**facts, "build_error": found.log.first_error(mark)}
+    if gpu_from_driver() or found.flavour == "TensorRT":  # Full TensorRT has just used a GPU.
+        engine = found.runtime.deserialize_cuda_engine(plan)
+        if engine is None or engine.create_execution_context() is None:
+            facts["load_error"] = found.log.first_error(mark)
+    return {**facts, "fp16_flag": found.has_fp16_flag}
+
+
+def _import_backend() -> Backend:
+    chosen = os.environ.get("LABKIT_TENSORRT")
+    if chosen and chosen not in FLAVOURS:
+        raise UsageError(f"LABKIT_TENSORRT is {chosen!r}; it takes {' or '.join(FLAVOURS)}")
+    names = [chosen] if chosen else list(FLAVOURS)
+    module = next((name for name in names if importlib.util.find_spec(name)), None)
+    if module is None:
+        raise UnavailableError(f"no TensorRT is installed (looked for {' and '.join(names)})")
+    try:
+        trt = importlib.import_module(module)
+        return Backend(trt, FLAVOURS[module])
+    except Exception as error:
+        raise UnavailableError(f"{module} does not import: {summary(error)}") from error

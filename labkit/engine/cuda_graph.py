@@ -1,0 +1,45 @@
+"""Recording GPU work once, to replay it with a single launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from labkit.errors import RunError, UnavailableError, summary
+
+WARM_UP_CALLS = 3
+
+
+def require_gpu(purpose: str) -> None:
+    if not torch.cuda.is_available():
+        raise UnavailableError(
+            f"{purpose} needs a GPU, and torch sees none. To find out why: labkit run 01"
+        )
+
+
+class CudaGraph:
+    """Captures `work()`. A replay reads and writes the very memory that the capture did.
+
+    `outputs` is what `work` returned while being captured, so each replay overwrites it.
+    """
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        require_gpu("a CUDA graph")
+        self._work = work  # Keeps alive whatever owns the captured addresses.
+        self._graph = torch.cuda.CUDAGraph()
+        caller, stream = torch.cuda.current_stream(), torch.cuda.Stream()
+        stream.wait_stream(caller)
+        with torch.cuda.stream(stream):
+            for _ in range(WARM_UP_CALLS):  # First calls allocate and compile; a capture may not.
+                work()
+            try:
+                with torch.cuda.graph(self._graph, stream=stream):
+                    self.outputs = work()
+            except RuntimeError as error:
+                cause = summary(error.__context__ or error)
+                raise RunError(f"CUDA graph capture failed: {cause}") from error
+        caller.wait_stream(stream)
+
+    def replay(self) -> None:
+        """Queue the recorded work on the current stream."""
+        self._graph.replay()

@@ -1,0 +1,97 @@
+"""An ONNX file as TensorRT's parser understood it, and TensorRT's refusals by node."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from labkit.engine.backend import backend
+from labkit.engine.options import ShapeRange
+from labkit.errors import BuildError, UsageError
+from labkit.files import StrPath
+
+
+class Network:
+    """Holds the builder, network and parser together; the parser owns the weights."""
+
+    def __init__(self, path: StrPath, *, strongly_typed: bool = True) -> None:
+        self.backend = backend()
+        self.builder = self.backend.new_builder()
+        self.definition = self.backend.new_network(self.builder, strongly_typed=strongly_typed)
+        self._parser = self.backend.trt.OnnxParser(self.definition, self.backend.logger)
+        mark = self.backend.log.mark()
+        if not self._parser.parse_from_file(os.fspath(path)):
+            raise self._parse_error(mark)
+
+    def layers(self) -> list[Any]:
+        return [self.definition.get_layer(i) for i in range(self.definition.num_layers)]
+
+    def add_profiles(self, config: Any, profiles: Iterable[Mapping[str, ShapeRange]]) -> None:
+        inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
+        by_name = {tensor.name: tensor for tensor in inputs}
+        varying = {t.name: tuple(t.shape) for t in inputs if -1 in t.shape or t.is_shape_tensor}
+        for index, ranges in enumerate(list(profiles) or ([{}] if varying else [])):
+            if unknown := sorted(ranges.keys() - by_name.keys()):
+                raise UsageError(f"profile {index} names {unknown}; the inputs are {list(by_name)}")
+            if missing := {name: shape for name, shape in varying.items() if name not in ranges}:
+                raise UsageError(
+                    f"profile {index} has no range for the dynamic input {missing}. "
+                    f"Pass profiles=[{{{next(iter(missing))!r}: (min, opt, max)}}]."
+                )
+            profile = self.builder.create_optimization_profile()
+            for name, shapes in ranges.items():
+                _set_range(profile, by_name[name], shapes)
+            mark = self.backend.log.mark()
+            if config.add_optimization_profile(profile) < 0:
+                cause = self.backend.log.first_error(mark)
+                raise BuildError(f"{self.backend.label} refused profile {index}: {cause}")
+
+    def build_error(self, mark: int, nodes: Iterable[str]) -> BuildError:
+        """The builder speaks of layers; find the ONNX node behind the first one that it names."""
+        cause = self.backend.log.first_error(mark)
+        owners = {name: name for name in nodes}
+        owners |= {layer.name: node for layer in self.layers() if (node := node_of(layer))}
+        hits = [
+            (match.start(), -len(name), node)
+            for name, node in owners.items()
+            if name in cause and (match := re.search(rf"(?<!\w){re.escape(name)}(?![^\W_])", cause))
+        ]
+        node = min(hits)[2] if hits else None
+        what = f"node {node!r}" if node else "the graph"
+        return BuildError(f"{self.backend.label} could not build {what}: {cause}", node)
+
+    def _parse_error(self, mark: int) -> BuildError:
+        if not self._parser.num_errors:
+            cause = self.backend.log.first_error(mark)
+            return BuildError(f"{self.backend.label} could not read the graph: {cause}")
+        error = self._parser.get_error(0)
+        lines = [line for line in error.desc().splitlines() if line.strip()]
+        cause = next((line for line in lines if not line.startswith("Invalid Node")), None)
+        node = error.node_name() or None
+        what = f"node {node!r} ({error.node_operator()})" if node else "the graph"
+        cause = cause or self.backend.log.first_error(mark)
+        return BuildError(f"{self.backend.label} refused {what}: {cause}", node)
+
+
+def node_of(layer: Any) -> str | None:
+    """The name of the ONNX node that the parser made this layer from."""
+    match = re.match(r"\[ONNX Layer: (.*?)(?: \| .*)?\]$", layer.metadata or "", re.DOTALL)
+    return match[1] if match else None
+
+
+def _set_range(profile: Any, tensor: Any, shapes: ShapeRange) -> None:
+    if tensor.is_shape_tensor:  # Its values are sizes, so the range bounds the values.
+        profile.set_shape_input(tensor.name, *map(list, shapes))
+        return
+    declared = tuple(tensor.shape)
+    for shape in shapes:
+        if not fits(shape, declared):
+            raise UsageError(f"the profile gives {tensor.name!r} {shape}, but it is {declared}")
+    profile.set_shape(tensor.name, *shapes)
+
+
+def fits(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """Whether `shape` is an instance of `declared`, in which -1 stands for any size."""
+    return len(shape) == len(declared) and all(
+        want in (-1, got) for got, want in zip(shape, declared, strict=True)
+    )

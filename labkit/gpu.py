@@ -1,0 +1,118 @@
+"""What the driver says about the GPU, through NVML. On a Jetson any answer may be missing."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+_THROTTLE_BITS = {
+    0x04: "the power cap",
+    0x08: "a hardware slowdown",
+    0x20: "the temperature limit",
+    0x40: "a hardware thermal slowdown",
+    0x80: "the power brake",
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: str | None = None
+    memory_gib: float | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (compute capability {self.compute_capability})"
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str | None = None
+    cuda: str | None = None
+    """The newest CUDA that this driver runs."""
+    error: str | None = None
+
+
+def driver() -> Driver:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return Driver(error=str(error))
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Driver(
+        _ask(pynvml.nvmlSystemGetDriverVersion),
+        f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+    )
+
+
+def gpu_from_driver() -> Gpu | None:
+    """The first GPU that CUDA_VISIBLE_DEVICES lets through. Needs no torch."""
+    handle = _handle(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
+    if handle is None:
+        return None
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return Gpu(
+        _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        "{}.{}".format(*capability) if capability else None,
+        round(memory.total / 2**30, 1) if memory else None,
+    )
+
+
+def current_gpu() -> Gpu | None:
+    """torch's current device, which is where TensorRT works too; failing that, the driver's."""
+    import torch  # Here, because the rest of this module has to work when torch does not.
+
+    if not torch.cuda.is_available():
+        return gpu_from_driver()
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Gpu(device.name, f"{device.major}.{device.minor}", round(device.total_memory / 2**30, 1))
+
+
+def disturbances(uuid: str) -> set[str]:
+    """What is distorting timings on this GPU right now."""
+    handle = _handle(f"GPU-{uuid}")
+    if handle is None:
+        return describe_disturbances(None, None)
+    lists = [
+        _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle),
+        _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle),
+    ]
+    pids = {process.pid for found in lists for process in found or ()}
+    return describe_disturbances(
+        None if lists[0] is None else len(pids),
+        _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle),
+    )
+
+
+def describe_disturbances(processes: int | None, throttle_bits: int | None) -> set[str]:
+    """Processes are counted, not identified: a container's own appears under another number."""
+    found = {
+        f"The GPU was throttled by {cause}."
+        for bit, cause in _THROTTLE_BITS.items()
+        if (throttle_bits or 0) & bit
+    }
+    if throttle_bits is None:
+        found.add("The driver does not say whether the GPU is throttled.")
+    if processes is None:
+        found.add("The driver does not say whether the GPU is shared.")
+    elif processes > 1:
+        found.add("The GPU is shared with another process; nvidia-smi lists them.")
+    return found
+
+
+def _handle(which: str) -> Any:
+    if not which or which.startswith("-") or driver().error:
+        return None
+    if which.isdigit():
+        return _ask(pynvml.nvmlDeviceGetHandleByIndex, int(which))
+    return _ask(pynvml.nvmlDeviceGetHandleByUUID, which)
+
+
+def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return question(*arguments)
+    except pynvml.NVMLError:
+        return None

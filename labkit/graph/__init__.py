@@ -1,0 +1,1 @@
+"""ONNX in, ONNX or findings out. Needs neither TensorRT nor a GPU."""

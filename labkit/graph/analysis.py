@@ -1,0 +1,32 @@
+"""Getting a graph into a state where every value's type and rank can be read off it."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+
+def flatten(model: ir.Model) -> None:
+    """Inline local functions, give everything a unique name, and infer types and shapes.
+
+    A function can be called with different types and ranks, so only its inlined copies have any.
+    """
+    if model.functions:
+        passes.InlinePass()(model)
+    model.graph.sort()
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.name = node.name or f"{node.op_type}_{index}"
+    passes.NameFixPass()(model)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    """Whether the node is one of ONNX's own operators, and of these types if any are given."""
+    return node.domain in ("", "ai.onnx") and (not op_types or node.op_type in op_types)
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def constant(value: ir.Value) -> ir.TensorProtocol | None:
+    """The value's contents, if it is a weight or comes from a Constant node."""
+    return ir.convenience.get_const_tensor(value)

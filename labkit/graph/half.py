@@ -1,0 +1,181 @@
+"""fp16 inside a graph whose inputs and outputs stay fp32.
+
+ONNX Runtime's converter supplies the list of operators to leave alone, and the tests hold this
+one to its results. It is not called itself: it clamps large constants silently, and it rounds
+the inputs of fp32 nodes through fp16, which ruins coordinates.
+"""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST
+
+from labkit.errors import PrecisionError, UsageError
+from labkit.graph.analysis import constant, flatten, is_standard, subgraphs
+
+FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+LARGEST = float(np.finfo(np.float16).max)
+SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
+
+# Nodes that only read or restate a value; converting them would add a rounding and gain nothing.
+_NO_ARITHMETIC = {"Cast", "CastLike", "Constant", "Identity", "Shape", "Size"}
+_STAY_FP32 = {*DEFAULT_OP_BLOCK_LIST, "GridSample", "QuantizeLinear", "DequantizeLinear"}
+# Which inputs are positions or counts. fp16 cannot tell 2048 from 2049.
+_POSITION_INPUTS = {"GridSample": (1,), "Resize": (1, 2), "Range": (0, 1, 2), "RoiAlign": (1,)}
+_LEARNED = {"Conv", "ConvTranspose", "Gemm"}
+
+
+def convert_to_fp16(model: ir.Model, keep_fp32: Collection[str] = ()) -> list[str]:
+    """Convert `model` in place, and return the names of the nodes that still compute in fp32.
+
+    Those are the nodes in `keep_fp32`, operators with no safe fp16 form, and coordinate arithmetic.
+    """
+    flatten(model)
+    nodes = list(model.graph.all_nodes())
+    if unknown := set(keep_fp32) - {node.name for node in nodes}:
+        raise UsageError(f"keep_fp32 names nodes that the graph does not have: {sorted(unknown)}")
+    kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in keep_fp32}
+    converter = _Converter(model.opset_imports.get("", 1), kept)
+    converter.convert(model.graph)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.NameFixPass()(model)
+
+    working = [node for node in nodes if node.graph and node.op_type not in _NO_ARITHMETIC]
+    left = [node.name or "" for node in working if _computes_in(node, FP32)]
+    if not any(_computes_in(node, FP16) for node in working):
+        reason = f"{left[:5]} must stay fp32" if left else "it has no floating-point work"
+        raise PrecisionError(f"nothing in this graph can run in fp16: {reason}. Build it in fp32.")
+    return left
+
+
+def _computes_in(node: ir.Node, dtype: ir.DataType) -> bool:
+    values = (v for v in (*node.inputs, *node.outputs) if v is not None)
+    first = next((v for v in values if v.dtype in (FP32, FP16)), None)
+    return first is not None and first.dtype == dtype
+
+
+def _fp32(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value is not None and value.dtype == FP32]
+
+
+def _coordinate_nodes(nodes: list[ir.Node]) -> set[ir.Node]:
+    """The arithmetic that leads to a position or an index, back to the last learned layer."""
+    pending: list[ir.Value] = []
+    for node in nodes:
+        slots = _POSITION_INPUTS.get(node.op_type, ())
+        if node.op_type == "Cast" and ir.DataType(node.attributes["to"].as_int()).is_integer():
+            slots = (0,)
+        pending += _fp32(node.inputs[i] for i in slots if i < len(node.inputs))
+    found: set[ir.Node] = set()
+    while pending:
+        producer = pending.pop().producer()
+        if producer and producer not in found and producer.op_type not in _LEARNED:
+            found.add(producer)
+            if producer.op_type != "MatMul":  # Either an affine map of coordinates, or learned.
+                pending += _fp32(producer.inputs)
+    # What is made of coordinates alone, such as the fraction x - floor(x), needs their digits.
+    for node in nodes:
+        variable = [value for value in _fp32(node.inputs) if constant(value) is None]
+        from_coordinates = variable and all(value.producer() in found for value in variable)
+        if from_coordinates and node.op_type not in {*_LEARNED, "MatMul"}:
+            found.add(node)
+    return found
+
+
+class _Converter:
+    """Walks the nodes in order, giving each the types that it needs and casting only where due."""
+
+    def __init__(self, opset: int, kept: set[ir.Node]) -> None:
+        self.opset, self.kept = opset, kept
+        self.halved: set[ir.Value] = set()
+        self.copies: dict[tuple[ir.Graph, ir.Value], ir.Value] = {}
+
+    def convert(self, graph: ir.Graph) -> None:
+        for node in list(graph):
+            for subgraph in subgraphs(node):
+                self.convert(subgraph)
+            slots, outputs = self._half_slots(node)
+            for slot, value in enumerate(node.inputs):
+                if value is not None and (slot in slots) != (value in self.halved):
+                    node.replace_input_with(slot, self._other_type(value, graph, node))
+            for value in outputs:
+                value.type = ir.TensorType(FP16)
+                self.halved.add(value)
+        restored: dict[ir.Value, ir.Value] = {}
+        for index, value in enumerate(graph.outputs):
+            if value in self.halved:
+                if value not in restored:
+                    cast = _cast(value, FP32)
+                    graph.append(cast)
+                    restored[value] = cast.outputs[0]
+                    restored[value].name, value.name = value.name, f"{value.name}_fp16"
+                graph.outputs[index] = restored[value]
+
+    def _half_slots(self, node: ir.Node) -> tuple[set[int], list[ir.Value]]:
+        """The inputs to feed in fp16, and the outputs that become fp16 as a result."""
+        if is_standard(node, "Shape", "Size", "Cast"):  # These take either type as it comes.
+            return ({0} if node.inputs[0] in self.halved else set()), []
+        if node in self.kept or subgraphs(node) or not is_standard(node):
+            return set(), []
+        if node.op_type in _STAY_FP32 | _NO_ARITHMETIC:
+            return set(), []
+        if not onnx.defs.has(node.op_type, self.opset):
+            return set(), []
+        inputs = {i: v for i, v in enumerate(node.inputs) if v is not None}
+        if any(not isinstance(v.type, ir.TensorType) for v in (*inputs.values(), *node.outputs)):
+            return set(), []  # Sequences, and whatever follows an operator that ONNX does not know.
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        formal = {i: schema.inputs[min(i, len(schema.inputs) - 1)] for i in inputs}
+        positions = _POSITION_INPUTS.get(node.op_type, ())
+        slots = {
+            i
+            for i, value in inputs.items()
+            if (value.dtype == FP32 or value in self.halved)
+            and "tensor(float16)" in formal[i].types
+            and i not in positions
+        }
+        changed = {formal[i].type_str for i in slots}
+        outputs = [
+            value
+            for i, value in enumerate(node.outputs)
+            if schema.outputs[min(i, len(schema.outputs) - 1)].type_str in changed
+        ]
+        return slots, outputs
+
+    def _other_type(self, value: ir.Value, graph: ir.Graph, user: ir.Node) -> ir.Value:
+        if (graph, value) not in self.copies:
+            if (tensor := constant(value)) is not None:
+                copy = _half_constant(value, tensor.numpy(), user)
+                while copy.name in graph.initializers:
+                    copy.name = f"{copy.name}_"
+                graph.register_initializer(copy)
+            else:
+                cast = _cast(value, FP32 if value in self.halved else FP16)
+                graph.insert_before(user, cast)
+                copy = cast.outputs[0]
+            self.copies[graph, value] = copy
+        return self.copies[graph, value]
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    name = f"{value.name}_to_{'fp16' if dtype == FP16 else 'fp32'}"
+    result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
+
+
+def _half_constant(value: ir.Value, array: np.ndarray, user: ir.Node) -> ir.Value:
+    size = np.abs(array)
+    peak = float(size.max(where=np.isfinite(size), initial=0))
+    if peak > LARGEST:
+        users = sorted({node.name or "" for node, _ in value.uses()})
+        raise PrecisionError(
+            f"the constant {value.name!r} of node {user.name!r} reaches {peak:.3g}, and fp16 ends "
+            f"at {LARGEST:.0f}. Pass keep_fp32={users}, or build in fp32."
+        )
+    # An epsilon that rounded to zero would no longer guard its division.
+    array = np.where((size > 0) & (size < SMALLEST), np.copysign(SMALLEST, array), array)
+    name = f"{value.name}_fp16"
+    return ir.val(name, const_value=ir.tensor(np.asarray(array, np.float16), name=name))

@@ -1,0 +1,81 @@
+"""Reading and writing ONNX files, with weights that may live in other files."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from labkit.errors import UsageError
+from labkit.files import StrPath, sha256
+
+# Protobuf holds 2 GiB at most; larger weights have to go to a file of their own.
+INLINE_LIMIT = 1 << 30
+
+
+def load_model(path: StrPath) -> ir.Model:
+    """Read the graph, and check that its external weights are all there. They load on use."""
+    path = Path(path)
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file")
+    try:
+        model = ir.load(path, format="protobuf")
+    except (DecodeError, ir.serde.SerdeError) as error:
+        raise UsageError(f"{path} is not an ONNX model, or it is cut short") from error
+    if not model.graph.outputs or not model.opset_imports:
+        raise UsageError(f"{path} is not an ONNX model: it is empty or holds no complete graph")
+    for tensor in _external_tensors(model):
+        tensor.base_dir = path.parent.absolute()
+        location = Path(tensor.location)
+        if location.is_absolute() or ".." in location.parts:
+            raise UsageError(f"{path} points outside its folder for weights: {location}")
+        file = path.parent / location
+        if not file.is_file():
+            raise UsageError(f"{path} keeps its weights in {location}, which is missing")
+        if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise UsageError(f"{file} is cut short: it ends before the weight {tensor.name!r} does")
+    return model
+
+
+def save_model(model: ir.Model, path: StrPath) -> Path:
+    """Write `model`. Weights that were external, or are large, go to `<path>.data`."""
+    path = Path(path)
+    size = sum(tensor.nbytes for tensor in _tensors(model))
+    external = size > INLINE_LIMIT or any(_external_tensors(model))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".save-") as scratch:
+        data = f"{path.name}.data" if external else None
+        ir.save(model, Path(scratch) / path.name, format="protobuf", external_data=data)
+        if data and (Path(scratch) / data).exists():
+            (Path(scratch) / data).replace(path.with_name(data))
+        (Path(scratch) / path.name).replace(path)
+    return path
+
+
+def fingerprint(path: StrPath, model: ir.Model | None = None) -> str:
+    """A hash of the file and its external weights. Pass `model` if it is already loaded."""
+    tensors = _external_tensors(load_model(path) if model is None else model)
+    return sha256(Path(path), *sorted({Path(tensor.path) for tensor in tensors}))
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node: in the main graph, in subgraphs and in local functions."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value.const_value
+    for node in all_nodes(model):
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                yield attribute.as_tensor()
+
+
+def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    return [tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)]

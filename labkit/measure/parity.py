@@ -1,0 +1,76 @@
+"""Do the numbers match? Asked before any timing."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pandas as pd
+
+from labkit.errors import MismatchError, UsageError
+from labkit.numerics import Deviation, Tolerance, deviation, tolerance_for
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each output against its reference. The single figures are the worst over the outputs."""
+
+    outputs: dict[str, Deviation]
+    tolerance: Tolerance
+
+    @property
+    def problem(self) -> str | None:
+        problems = [f"{name}: {d.problem}" for name, d in self.outputs.items() if d.problem]
+        return "; ".join(problems) or None
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None
+
+    @property
+    def nrmse(self) -> float | None:
+        return self._worst("nrmse")
+
+    @property
+    def max_error(self) -> float | None:
+        return self._worst("max_error")
+
+    def require(self) -> "Comparison":
+        """Raise unless the comparison passed."""
+        if self.problem:
+            raise MismatchError(self.problem)
+        return self
+
+    def table(self) -> pd.DataFrame:
+        rows = {name: asdict(found) for name, found in self.outputs.items()}
+        table = pd.DataFrame(rows.values(), index=list(rows)).drop(
+            columns=["problem", "non_finite"]
+        )
+        return table.assign(verdict=[row["problem"] or "passed" for row in rows.values()])
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _worst(self, figure: str) -> float | None:
+        values = [getattr(found, figure) for found in self.outputs.values()]
+        return None if None in values else max(values)
+
+
+def compare(actual: Any, reference: Any, precision: str | Tolerance = "fp32") -> Comparison:
+    """Compare tensors or arrays, or dicts of them by name, at the tolerance of `precision`.
+
+    Shapes are never broadcast, and NaN or inf on either side never passes.
+    """
+    tolerance = precision if isinstance(precision, Tolerance) else tolerance_for(precision)
+    if not 0 <= tolerance.nrmse < float("inf"):
+        raise UsageError(f"a tolerance of {tolerance.nrmse} would decide nothing")
+    got, want = _by_name(actual, like=reference), _by_name(reference, like=actual)
+    if not want or got.keys() != want.keys():
+        raise UsageError(f"the outputs are {list(got)}, but the reference has {list(want)}")
+    return Comparison({n: deviation(got[n], want[n], tolerance.nrmse) for n in want}, tolerance)
+
+
+def _by_name(value: Any, like: Any) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        return value
+    only_name = next(iter(like)) if isinstance(like, Mapping) and len(like) == 1 else "output"
+    return {only_name: value}

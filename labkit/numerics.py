@@ -1,0 +1,101 @@
+"""How far one array is from another, and how far each precision is allowed to be."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.errors import UsageError
+
+# One wild element among millions barely moves nRMSE, so the largest error has a limit as well:
+# this many times the nRMSE tolerance, relative to the reference's largest magnitude.
+PEAK_FACTOR = 10
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    nrmse: float
+    reason: str
+
+
+TOLERANCES = {
+    "fp32": Tolerance(
+        5e-5,
+        "fp32 rounds at 6e-8. This leaves room for long sums in another order, "
+        "and none for a single TF32 product (3e-4).",
+    ),
+    "tf32": Tolerance(
+        3e-3,
+        "TF32 rounds the operands of products at 5e-4 but stores and sums in fp32. "
+        "Independent errors of 3e-4 a layer reach this after about a hundred layers.",
+    ),
+    "fp16": Tolerance(
+        1e-2,
+        "fp16 rounds operands at 5e-4 like TF32, and also every stored activation "
+        "and some sums, which costs about three times as much.",
+    ),
+    "bf16": Tolerance(8e-2, "bf16 has three mantissa bits fewer than fp16: eight times the error."),
+}
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """One output against its reference. A figure that has no meaning for them is None."""
+
+    problem: str | None
+    max_error: float | None = None
+    nrmse: float | None = None
+    cosine: float | None = None
+    low: float | None = None
+    high: float | None = None
+    non_finite: int = 0
+
+
+def tolerance_for(precision: str) -> Tolerance:
+    if precision not in TOLERANCES:
+        raise UsageError(f"no tolerance for {precision!r}. Choose from: {', '.join(TOLERANCES)}")
+    return TOLERANCES[precision]
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """An array from a torch tensor on any device, or from anything that NumPy takes."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype).startswith(("torch.bfloat", "torch.float8")):  # NumPy has neither.
+            value = value.float()
+    return np.asarray(value)
+
+
+def deviation(actual: Any, reference: Any, limit: float) -> Deviation:
+    """Measure in fp64. Floats may differ by nRMSE `limit`; integers and booleans not at all."""
+    got, want = to_numpy(actual), to_numpy(reference)
+    if got.shape != want.shape:
+        return Deviation(f"shape {got.shape} where the reference has {want.shape}")
+    if want.size == 0:
+        return Deviation(None, max_error=0.0, nrmse=0.0)
+    a, b = got.astype(np.float64).ravel(), want.astype(np.float64).ravel()
+    for which, values in (("reference", b), ("output", a)):
+        if bad := int(np.count_nonzero(~np.isfinite(values))):
+            problem = f"{bad:,} of {values.size:,} values of the {which} are NaN or inf"
+            return Deviation(problem, non_finite=bad)
+
+    low, high, peak = float(a.min()), float(a.max()), float(np.abs(b).max())
+    scale = max(peak, -low, high) or 1.0  # Keeps the squares inside fp64's range.
+    max_error = float(np.abs(a - b).max())
+    a, b = a / scale, b / scale
+    norm_a, norm_b = float(np.linalg.norm(a)), float(np.linalg.norm(b))
+    nrmse = float(np.linalg.norm(a - b)) / norm_b if norm_b else (None if max_error else 0.0)
+    cosine = float(a @ b) / norm_a / norm_b if norm_a and norm_b else None
+
+    if want.dtype.kind in "biu":
+        differing = int(np.count_nonzero(got != want))
+        verdict = f"{differing:,} of {want.size:,} whole numbers differ" if differing else None
+    elif nrmse is None:
+        verdict = f"the reference is zero, or all but, and the output is off by {max_error:.3g}"
+    elif nrmse > limit:
+        verdict = f"nRMSE {nrmse:.3g} is over the tolerance of {limit:g}"
+    elif max_error > PEAK_FACTOR * limit * peak:
+        verdict = f"one value is off by {max_error:.3g}, where the reference peaks at {peak:.3g}"
+    else:
+        verdict = None
+    return Deviation(verdict, max_error, nrmse, cosine, low, high)

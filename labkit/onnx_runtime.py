@@ -1,0 +1,79 @@
+"""ONNX Runtime as the referee for exports, and a look at where it really runs a graph."""
+
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import TensorProto, helper, numpy_helper
+
+from labkit.files import StrPath
+from labkit.numerics import to_numpy
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Run an ONNX file on the CPU, with inputs and outputs by name."""
+    session = ort.InferenceSession(os.fspath(path), _quiet_options(), providers=[CPU])
+    values = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
+    return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
+
+
+def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[dict[str, str]]:
+    """Ask for CUDA with the CPU behind it, and read from the profile where each node ran.
+
+    The provider lists only say what is installed or registered; the profile says what happened.
+    """
+    if CUDA in ort.get_available_providers() and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()  # Finds the CUDA and cuDNN libraries that pip installed.
+    source = model if isinstance(model, bytes) else os.fspath(model)
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        options = _quiet_options()
+        options.enable_profiling = True
+        options.profile_file_prefix = f"{scratch}/profile"
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = ort.InferenceSession(source, options, providers=[CUDA, CPU])
+        session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
+        events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+    return [
+        {
+            "node": event["name"].removesuffix("_kernel_time"),
+            "op": event["args"]["op_name"],
+            "provider": event["args"]["provider"],
+        }
+        for event in events
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time")
+    ]
+
+
+def describe() -> dict[str, Any]:
+    """The version, and where the nodes of a small network run. The network needs no torch."""
+    rng = np.random.default_rng(0)
+    weights = {"kernel": (4, 4, 3, 3), "matrix": (8, 8)}
+    graph = helper.make_graph(
+        [
+            helper.make_node("Conv", ["x", "kernel"], ["a"], "conv", pads=[1, 1, 1, 1]),
+            helper.make_node("Relu", ["a"], ["b"], "relu"),
+            helper.make_node("MatMul", ["b", "matrix"], ["y"], "matmul"),
+        ],
+        "probe",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, (1, 4, 8, 8))],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, (1, 4, 8, 8))],
+        [numpy_helper.from_array(rng.random(s, np.float32), name) for name, s in weights.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    nodes = node_placement(model.SerializeToString(), {"x": rng.random((1, 4, 8, 8), np.float32)})
+    return {"version": ort.__version__, "providers": ort.get_available_providers(), "nodes": nodes}
+
+
+def _quiet_options() -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # Whatever matters is raised as well as logged.
+    return options

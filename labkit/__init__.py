@@ -1,0 +1,52 @@
+"""Move PyTorch models to TensorRT: match the numbers first, then measure speed.
+
+Names load on first use, so that `import labkit` and chapter 01 work when torch is broken.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from labkit.errors import LabkitError as LabkitError
+
+if TYPE_CHECKING:
+    from labkit.board import describe_board as describe_board
+    from labkit.diagnosis import diagnose as diagnose
+    from labkit.engine.backend import backend as backend
+    from labkit.engine.build import build_engine as build_engine
+    from labkit.engine.cuda_graph import CudaGraph as CudaGraph
+    from labkit.engine.runner import Runner as Runner
+    from labkit.export import export_onnx as export_onnx
+    from labkit.measure.parity import compare as compare
+    from labkit.measure.stopwatch import Contender as Contender
+    from labkit.measure.stopwatch import time_contenders as time_contenders
+    from labkit.numerics import Tolerance as Tolerance
+    from labkit.onnx_runtime import run_onnx as run_onnx
+    from labkit.workbook.chapter import Chapter as Chapter
+    from labkit.workbook.plots import plot_timings as plot_timings
+
+_HOMES = {
+    "describe_board": "board",
+    "diagnose": "diagnosis",
+    "export_onnx": "export",
+    "run_onnx": "onnx_runtime",
+    "backend": "engine.backend",
+    "build_engine": "engine.build",
+    "Runner": "engine.runner",
+    "CudaGraph": "engine.cuda_graph",
+    "compare": "measure.parity",
+    "Tolerance": "numerics",
+    "Contender": "measure.stopwatch",
+    "time_contenders": "measure.stopwatch",
+    "Chapter": "workbook.chapter",
+    "plot_timings": "workbook.plots",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'labkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"labkit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "LabkitError"])

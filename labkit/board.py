@@ -1,0 +1,209 @@
+"""A description of this machine, gathered without importing torch or TensorRT into it."""
+
+import os
+import platform
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from cuda import pathfinder
+from packaging.utils import canonicalize_name
+
+from labkit.bootstrap.stacks import is_jetson
+from labkit.gpu import Driver, Gpu, driver, gpu_from_driver
+from labkit.probe import probe
+
+NEEDS = ("torch", "tensorrt", "gpu")
+_RELEVANT = re.compile(r"torch|tensorrt|onnx|nvidia-|cuda-|triton|numpy$")
+
+
+@dataclass(frozen=True)
+class Torch:
+    version: str | None = None
+    cuda: str | None = None
+    architectures: list[str] = field(default_factory=list)
+    launched: bool = False
+    launch_error: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class TensorRT:
+    flavour: str | None = None
+    version: str | None = None
+    fp16_flag: bool = False
+    build_error: str | None = None
+    load_error: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    version: str | None = None
+    providers: list[str] = field(default_factory=list)
+    nodes: list[dict[str, str]] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def cpu_nodes(self) -> list[str]:
+        return [node["node"] for node in self.nodes if node["provider"] == "CPUExecutionProvider"]
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    version: str | None
+    targets: list[str]
+
+
+@dataclass(frozen=True)
+class Jetson:
+    model: str | None
+    release: str | None
+    power_mode: str | None
+
+
+@dataclass(frozen=True)
+class Board:
+    python: str
+    architecture: str
+    gpu: Gpu | None
+    driver: Driver
+    torch: Torch
+    tensorrt: TensorRT
+    onnxruntime: OnnxRuntime
+    nvcc: Nvcc | None = None
+    jetson: Jetson | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+    nvidia_card_on_bus: bool = False
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Board":
+        kinds = {
+            "gpu": Gpu,
+            "driver": Driver,
+            "torch": Torch,
+            "tensorrt": TensorRT,
+            "onnxruntime": OnnxRuntime,
+            "nvcc": Nvcc,
+            "jetson": Jetson,
+        }
+        parts = {key: kind(**stored[key]) for key, kind in kinds.items() if stored.get(key)}
+        return cls(**{"gpu": None, **stored, **parts})
+
+    @property
+    def name(self) -> str:
+        """A name for the results folder."""
+        model = self.jetson.model if self.jetson else None
+        words = re.findall(
+            r"[a-z0-9]+", (model or (self.gpu.name if self.gpu else "no gpu")).lower()
+        )
+        return "-".join(word for word in words if word not in ("nvidia", "geforce")) or "gpu"
+
+    def lacks(self, need: str) -> str | None:
+        """Why a step that needs this cannot run here. Each of NEEDS includes those before it."""
+        level = NEEDS.index(need)
+        if error := self.torch.error or self.onnxruntime.error:
+            return f"{'torch' if self.torch.error else 'ONNX Runtime'} is unusable: {error}"
+        if level >= 2 and self.gpu is None:
+            return "no GPU"
+        if level >= 1 and (error := self.tensorrt.error or self.tensorrt.build_error):
+            return f"TensorRT is unusable: {error}"
+        if level >= 2 and not self.torch.launched:
+            return f"torch cannot use the GPU: {self.torch.launch_error or 'it does not see it'}"
+        if level >= 2 and self.tensorrt.load_error:
+            return f"TensorRT cannot run on this GPU: {self.tensorrt.load_error}"
+        return None
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def summary(self) -> dict[str, str]:
+        """The facts that belong at the top of every page."""
+        torch, tensorrt, jetson = self.torch, self.tensorrt, self.jetson
+        facts = {
+            "GPU": self.gpu.label if self.gpu else "none",
+            "Driver": self.driver.version and f"{self.driver.version} (CUDA {self.driver.cuda})",
+            "Jetson": jetson and f"{jetson.model}, L4T {jetson.release}",
+            "Power mode": jetson and (jetson.power_mode or "unknown"),
+            "TensorRT": tensorrt.error or f"{tensorrt.flavour} {tensorrt.version}",
+            "torch": torch.error or torch.version,
+            "ONNX Runtime": self.onnxruntime.error or self.onnxruntime.version,
+            "Python": f"{self.python} on {self.architecture}",
+        }
+        return {label: str(value) for label, value in facts.items() if value}
+
+
+def describe_board() -> Board:
+    targets = ["probe:describe_torch", "engine.backend:describe", "onnx_runtime:describe"]
+    with ThreadPoolExecutor() as pool:
+        torch, tensorrt, onnxruntime = pool.map(probe, [f"labkit.{name}" for name in targets])
+    seen_by_torch = torch.pop("gpu", None)
+    return Board(
+        python=platform.python_version(),
+        architecture=platform.machine(),
+        gpu=Gpu(**seen_by_torch) if seen_by_torch else gpu_from_driver(),
+        driver=driver(),
+        torch=Torch(**torch),
+        tensorrt=TensorRT(**tensorrt),
+        onnxruntime=OnnxRuntime(**onnxruntime),
+        nvcc=describe_nvcc(),
+        jetson=describe_jetson(),
+        packages=_packages(),
+        nvidia_card_on_bus=nvidia_card_on_bus(),
+    )
+
+
+def describe_nvcc() -> Nvcc | None:
+    search = [*os.get_exec_path(), "/usr/local/cuda/bin"]
+    on_path = (Path(folder) / "nvcc" for folder in search)
+    tool = next(filter(Path.is_file, on_path), None) or pathfinder.find_nvidia_binary_utility(
+        "nvcc"
+    )
+    version = re.search(r"release (\d+\.\d+)", _output(str(tool), "--version")) if tool else None
+    if version is None:
+        return None
+    targets = set(re.findall(r"\bsm_(\d+)\b", _output(str(tool), "--list-gpu-code")))
+    return Nvcc(version[1], [f"sm_{number}" for number in sorted(targets, key=int)])
+
+
+def describe_jetson(root: Path = Path("/")) -> Jetson | None:
+    if not is_jetson(root):
+        return None
+    release = re.search(r"R(\d+).*?REVISION: ([\d.]+)", _text(root / "etc/nv_tegra_release"))
+    mode = re.search(r"NV Power Mode: *(\S+)", _output("nvpmodel", "-q"))
+    return Jetson(
+        _text(root / "proc/device-tree/model").strip("\0\n") or None,
+        release and f"{release[1]}.{release[2]}",
+        mode and mode[1],
+    )
+
+
+def nvidia_card_on_bus(root: Path = Path("/")) -> bool:
+    """Whether there is an NVIDIA display controller, which shows even without a driver."""
+    return any(
+        _text(device / "vendor").strip() == "0x10de" and _text(device / "class").startswith("0x03")
+        for device in (root / "sys/bus/pci/devices").glob("*")
+    )
+
+
+def _packages() -> dict[str, str]:
+    names = {canonicalize_name(d.metadata["Name"] or "") for d in metadata.distributions()}
+    return {name: metadata.version(name) for name in sorted(names) if _RELEVANT.match(name)}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -1,0 +1,1 @@
+"""A chapter's record, the batch run, plots and the report."""

@@ -1,0 +1,228 @@
+"""What a notebook writes its results through. It behaves alike in JupyterLab and headless."""
+
+import json
+import math
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from labkit.board import NEEDS, Board, describe_board
+from labkit.diagnosis import Problem
+from labkit.errors import UsageError
+from labkit.files import replacing, strict_json
+from labkit.measure.parity import Comparison
+from labkit.measure.timings import Clock, Speedup, Timings
+from labkit.workbook.record import CHAPTER_NAME, UNFINISHED, Record, Row, new_run_folder
+
+# How `labkit run` tells a kernel the run's folder and what it already knows of the board.
+RUN_VARIABLE = "LABKIT_RUN"
+_NOT_LABELS = ("value", "unit", "reason")
+
+
+class Chapter:
+    """Every call saves the record, so whatever was measured survives a crash.
+
+    `board` describes the machine, and `work` is a scratch folder for graphs and engines.
+    """
+
+    def __init__(self, name: str, **parameters: Any) -> None:
+        if not CHAPTER_NAME.fullmatch(name):
+            raise UsageError(f"a chapter is named like 02_tinyblock, not {name!r}")
+        self._started = time.monotonic()
+        if run := json.loads(os.environ.get(RUN_VARIABLE, "null")):
+            if name != run["chapter"]:
+                raise UsageError(f"the notebook {run['chapter']} calls its chapter {name!r}")
+            self.board, self.folder = Board.from_dict(run["board"]), Path(run["folder"])
+            self.work, board_name = Path(run["work"]), run["board_name"]
+        else:
+            self.board = describe_board()
+            self.folder, board_name = new_run_folder(self.board.name), self.board.name
+            self._scratch = tempfile.TemporaryDirectory(prefix="labkit-")
+            self.work = Path(self._scratch.name)
+        self.record = Record.begin(name, {"board": board_name, **self.board.as_dict()}, parameters)
+        self._save()
+        pd.set_option("display.max_colwidth", None)  # A verdict or a command must not be cut short.
+
+    def versions(self) -> pd.DataFrame:
+        return pd.Series(self.board.summary(), name="this machine").to_frame()
+
+    def can_run(
+        self,
+        step: str,
+        *,
+        needs: str,
+        measures: Mapping[str, str] | None = None,
+        claims: Sequence[str] = (),
+    ) -> bool:
+        """Whether this machine has what `step` needs: "torch", "tensorrt" or "gpu".
+
+        If not, it is recorded as not run, with its `measures` (name: unit) and `claims`.
+        """
+        if needs not in NEEDS:
+            raise UsageError(f"a step can need {', '.join(NEEDS)}; not {needs!r}")
+        affected = [self._claim(name) for name in claims]
+        reason = self.board.lacks(needs)
+        if reason is None:
+            return True
+        print(f"Not run ({reason}): {step}.")
+        _put(self.record.not_run, {"step": step, "reason": reason}, ignoring=("reason",))
+        for claim in affected:
+            claim["reason"] = reason
+        for name, unit in (measures or {}).items():
+            self.measure(name, None, unit, reason=reason)
+        self._save()
+        return False
+
+    def measure(
+        self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any
+    ) -> None:
+        """Record one figure. The same name and labels again replace it; None needs a `reason`."""
+        value = _plain(value)
+        if value is not None and not isinstance(value, int | float):
+            raise UsageError(f"measurement {name!r} is a {type(value).__name__}, not a number")
+        if value is not None and not math.isfinite(value):
+            value, reason = None, f"the result was {value}"
+        if value is None and not reason:
+            raise UsageError(f"measurement {name!r} has no value, so it needs a reason")
+        row = {"name": name, "value": value, "unit": unit}
+        row |= {label: _plain(text) for label, text in labels.items()}
+        row |= {"reason": reason} if reason else {}
+        try:
+            strict_json(row)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the labels of {name!r} cannot be stored: {error}") from None
+        _put(self.record.measurements, row, ignoring=_NOT_LABELS)
+        self._save()
+
+    def record_comparison(self, comparison: Comparison, **labels: Any) -> None:
+        for output, found in comparison.outputs.items():
+            named = {**labels, "output": output} if len(comparison.outputs) > 1 else labels
+            for figure in ("nrmse", "max_error", "cosine"):
+                value = getattr(found, figure)
+                reason = None if value is not None else found.problem or "undefined for zeros"
+                self.measure(figure, value, reason=reason, **named)
+
+    def record_timings(
+        self, timings: Timings, labels: Mapping[str, Row] | None = None, **shared: Any
+    ) -> None:
+        """Each contender's time on each clock. `labels` adds labels to a contender's rows."""
+        for name, timing in timings.contenders.items():
+            tags = {"contender": name, **shared, **(labels or {}).get(name, {})}
+            if not timing.clocks:
+                self.measure("gpu_time", None, "ms", reason=f"it {timing.objection}", **tags)
+            for clock, stats in timing.clocks.items():
+                for statistic in ("median", "p99", "spread"):
+                    value = getattr(stats, statistic)
+                    self.measure(f"{clock}_time", value, "ms", statistic=statistic, **tags)
+        self.record.warnings = sorted({*self.record.warnings, *timings.warnings})
+        self._save()
+
+    def record_speedup(
+        self, timings: Timings, name: str, *, over: str, clock: Clock = "gpu", **labels: Any
+    ) -> Speedup:
+        found = timings.speedup(name, over=over, clock=clock)
+        verdict = found.reason or f"{found.verdict}, against noise of {found.noise:.1%}"
+        self.measure(
+            "speedup",
+            found.value,
+            "x",
+            reason=verdict,
+            contender=name,
+            over=over,
+            clock=clock,
+            **labels,
+        )
+        return found
+
+    def record_problems(self, problems: Iterable[Problem]) -> None:
+        """An error among them fails the chapter when it finishes."""
+        self.record.problems = [asdict(problem) for problem in problems]
+        self._save()
+
+    def claim(self, name: str, measured: Any, reason: str | None = None) -> None:
+        """Set this board's result beside a claim in data/published.json. None needs a `reason`."""
+        claim, measured = self._claim(name), _plain(measured)
+        if isinstance(measured, float) and not math.isfinite(measured):
+            measured, reason = None, f"the result was {measured}"
+        if measured is None:
+            if not reason:
+                raise UsageError(f"claim {name!r} has no result, so it needs a reason")
+            claim |= {"measured": None, "verdict": "not_run", "reason": reason}
+        else:
+            holds, rule = _judge(claim, measured)
+            verdict = "reproduced" if holds else "differs"
+            claim |= {"measured": measured, "verdict": verdict, "reason": reason or rule}
+        self._save()
+
+    def save_plot(self, figure: Figure, name: str, description: str) -> Figure:
+        """Store the figure for the report, where `description` is its caption and alt text."""
+        if not re.fullmatch(r"[\w-]+", name):
+            raise UsageError(f"a plot's name takes letters, digits, _ and -; not {name!r}")
+        file = f"plots/{self.record.chapter}_{name}.png"
+        with replacing(self.folder / file) as scratch:
+            figure.savefig(scratch, format="png", dpi=110, bbox_inches="tight")
+        _put(
+            self.record.plots, {"file": file, "description": description}, ignoring=("description",)
+        )
+        self._save()
+        return figure
+
+    def finish(self) -> pd.DataFrame:
+        """Settle the status, and return the claims with their verdicts."""
+        record = self.record
+        errors = [p["message"] for p in record.problems if p["severity"] == "error"]
+        errors += [
+            f"claim {c['id']} was never judged" for c in record.claims if c["reason"] == UNFINISHED
+        ]
+        incomplete = record.not_run or any(c["verdict"] == "not_run" for c in record.claims)
+        record.status = "failed" if errors else "partial" if incomplete else "passed"
+        record.error = " ".join(errors) or None
+        record.seconds = round(time.monotonic() - self._started, 1)
+        self._save()
+        print(f"{record.chapter}: {record.status}. {record.note()}".strip())
+        columns = ["statement", "published", "measured", "verdict"]
+        return pd.DataFrame(record.claims, columns=columns)
+
+    def _claim(self, name: str) -> Row:
+        claims = {claim["id"]: claim for claim in self.record.claims}
+        if name not in claims:
+            raise UsageError(f"data/published.json has no claim {name!r} here, only {list(claims)}")
+        return claims[name]
+
+    def _save(self) -> None:
+        self.record.save(self.folder)
+
+
+def _judge(claim: Row, measured: Any) -> tuple[bool, str]:
+    if "accept" not in claim:
+        return measured == claim["published"], "compared for equality"
+    low, high = claim["accept"]
+    if high is None:
+        return measured >= low, f"counts as reproduced from {low:g} up"
+    return low <= measured <= high, f"counts as reproduced from {low:g} to {high:g}"
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's scalars as Python's."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _put(rows: list[Row], new: Row, ignoring: Sequence[str]) -> None:
+    """Add the row, in place of any that differs from it only in the `ignoring` keys."""
+
+    def identity(row: Row) -> Row:
+        return {key: value for key, value in row.items() if key not in ignoring}
+
+    for index, row in enumerate(rows):
+        if identity(row) == identity(new):
+            rows[index] = new
+            return
+    rows.append(new)

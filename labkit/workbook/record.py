@@ -1,0 +1,114 @@
+"""The result format: what a chapter's JSON holds, and the folder that it goes in."""
+
+import itertools
+import json
+import re
+from dataclasses import asdict, dataclass, field, fields
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal
+
+from labkit.errors import UsageError
+from labkit.files import ROOT, read_data, strict_json, write_text
+
+FORMAT = 1
+CHAPTER_NAME = re.compile(r"\d\d_\w+")
+UNFINISHED = "the chapter stopped before its end"
+Row = dict[str, Any]
+
+
+@dataclass
+class Record:
+    """A record reads "failed" until the chapter's last cell, so a crash needs no one to say so."""
+
+    chapter: str
+    environment: Row
+    parameters: Row
+    status: Literal["passed", "partial", "failed"] = "failed"
+    error: str | None = UNFINISHED
+    started_at: str = ""
+    seconds: float | None = None
+    measurements: list[Row] = field(default_factory=list)
+    claims: list[Row] = field(default_factory=list)
+    problems: list[Row] = field(default_factory=list)
+    not_run: list[Row] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    plots: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":
+        """A record in which every published claim of the chapter is still to be run."""
+        published = read_data("published.json")
+        claims = [
+            {
+                **claim,
+                "source": published["sources"][claim["source"]],
+                "measured": None,
+                "verdict": "not_run",
+                "reason": UNFINISHED,
+            }
+            for claim in published["claims"].get(chapter, [])
+        ]
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        return cls(chapter, environment, parameters, started_at=now, claims=claims)
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise UsageError(
+                    f"{path} is in format {stored['format']}. Update labkit to read it."
+                )
+            return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        except UsageError:
+            raise
+        except (ValueError, TypeError, KeyError) as error:
+            raise UsageError(
+                f"{path} is damaged, or is not a chapter's record ({error})"
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
+
+    def verdicts(self) -> str:
+        """Such as "3 reproduced, 1 not run"."""
+        given = [claim["verdict"] for claim in self.claims]
+        counts = {verdict: given.count(verdict) for verdict in ("reproduced", "differs", "not_run")}
+        return ", ".join(f"{n} {verdict.replace('_', ' ')}" for verdict, n in counts.items() if n)
+
+    def note(self) -> str:
+        """Why the status is not "passed"."""
+        return self.error or "; ".join(dict.fromkeys(step["reason"] for step in self.not_run))
+
+
+def load_run(folder: Path) -> list[Record]:
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder")
+    paths = sorted(path for path in folder.glob("*.json") if CHAPTER_NAME.fullmatch(path.stem))
+    if not paths:
+        raise UsageError(f"{folder} holds no chapter records. Give a folder that labkit run wrote.")
+    return [Record.load(path) for path in paths]
+
+
+def check_board_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w .+-]{0,79}", name):
+        raise UsageError(
+            f"board {name!r} names a folder: use up to 80 letters, digits, spaces and . + -"
+        )
+
+
+def new_run_folder(board: str) -> Path:
+    """results/<board>/<time>, under a name that no other run has, even one that starts now."""
+    check_board_name(board)
+    parent = ROOT / "results" / board
+    parent.mkdir(parents=True, exist_ok=True)
+    stamp = datetime.now().strftime("%Y-%m-%d_%H%M%S")
+    for attempt in itertools.count(1):
+        folder = parent / (stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

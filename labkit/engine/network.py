@@ -56,9 +56,9 @@ class Network:
             for name, node in owners.items()
             if name in cause and (match := re.search(rf"(?<!\w){re.escape(name)}(?![^\W_])", cause))
         ]
-        node = min(hits)[2] if hits else None
-        what = f"node {node!r}" if node else "the graph"
-        return BuildError(f"{self.backend.label} could not build {what}: {cause}", node)
+        culprit = min(hits)[2] if hits else None
+        what = f"node {culprit!r}" if culprit else "the graph"
+        return BuildError(f"{self.backend.label} could not build {what}: {cause}", culprit)
 
     def _parse_error(self, mark: int) -> BuildError:
         if not self._parser.num_errors:

@@ -57,7 +57,7 @@ def execute(
                 language="python",
             )
 
-            async def start_kernel(self, **options: Any) -> None:
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 environment = {**child_environment(), **variables}
                 await super().start_kernel(
                     **{**options, "env": environment, "cwd": cwd, "stdout": log, "stderr": log}

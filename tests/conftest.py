@@ -1,0 +1,54 @@
+import os
+from functools import cache
+
+import onnx
+import pytest
+from hypothesis import settings
+
+import labkit
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+board = cache(labkit.describe_board)
+
+
+def pytest_runtest_setup(item):
+    for need in ("gpu", "tensorrt"):
+        if item.get_closest_marker(need) and (reason := board().lacks(need)):
+            # A machine that is meant to run these must not go green by skipping them.
+            if need in os.environ.get("LABKIT_TEST_NEEDS", "").split(","):
+                pytest.fail(reason)
+            pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LABKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def this_board():
+    return board()
+
+
+@pytest.fixture
+def graph_file(tmp_path):
+    """Write a graph given in ONNX's text syntax, with optional weights as arrays."""
+
+    def write(text, name="model.onnx", opset=20, external=False, **weights):
+        header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
+        model = onnx.parser.parse_model(f"{header}\n{text}")
+        if not model.functions:
+            del model.opset_import[1]
+        for node in model.graph.node:
+            node.name = node.name or f"make_{node.output[0]}"
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(a, n) for n, a in weights.items()
+        )
+        path = tmp_path / name
+        path.with_name(f"{name}.data").unlink(missing_ok=True)
+        onnx.save(model, path, save_as_external_data=external, location=f"{name}.data")
+        return path
+
+    return write

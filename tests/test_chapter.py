@@ -1,0 +1,139 @@
+import json
+
+import numpy as np
+import pytest
+from boards import NO_GPU, RTX_5060_TI
+from matplotlib.figure import Figure
+
+import labkit
+from labkit.diagnosis import Problem
+from labkit.errors import UsageError
+from labkit.measure.timings import Timing, Timings
+from labkit.workbook import chapter, record
+from labkit.workbook.report import write_report
+
+CLAIMS = ["io_stays_fp32", "fp16_nrmse", "fp16_max_error", "speedup_vs_eager"]
+
+
+@pytest.fixture
+def begin(tmp_path, monkeypatch):
+    """A chapter as JupyterLab starts it, on a described board."""
+    monkeypatch.setattr(record, "ROOT", tmp_path)
+
+    def start(board=RTX_5060_TI, name="99_test", **parameters):
+        monkeypatch.setattr(chapter, "describe_board", lambda: board)
+        return labkit.Chapter(name, **parameters)
+
+    return start
+
+
+def stored(lab):
+    text = (lab.folder / f"{lab.record.chapter}.json").read_text()
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_a_record_is_failed_until_it_is_finished(begin):
+    lab = begin(size=3)
+    lab.measure("time", np.float32(0.5), "ms", batch=np.int64(1))
+    assert stored(lab)["status"] == "failed"
+    assert stored(lab)["measurements"] == [{"name": "time", "value": 0.5, "unit": "ms", "batch": 1}]
+    lab.finish()
+    assert [stored(lab)[k] for k in ("format", "status", "parameters")] == [
+        1,
+        "passed",
+        {"size": 3},
+    ]
+    assert stored(lab)["environment"]["tensorrt"]["flavour"] == "TensorRT"
+
+
+def test_two_runs_in_one_second_get_two_folders(begin):
+    folders = {begin().folder for _ in range(3)}
+    assert len(folders) == 3 and {f.parent.name for f in folders} == {"rtx-5060-ti"}
+
+
+def test_a_cell_run_twice_records_once(begin):
+    lab = begin()
+    for value, batch in [(1, 1), (2, 8), (3, 1)]:
+        lab.measure("time", value, batch=batch)
+    assert [row["value"] for row in stored(lab)["measurements"]] == [3, 2]
+
+
+def test_what_is_not_a_number_is_null_with_a_reason(begin):
+    lab = begin()
+    lab.measure("error", float("nan"))
+    assert stored(lab)["measurements"][0] == {
+        "name": "error",
+        "value": None,
+        "unit": "",
+        "reason": "the result was nan",
+    }
+    for value, labels in [(None, {}), ("3", {}), (1, {"shape": object()})]:
+        with pytest.raises(UsageError):
+            lab.measure("bad", value, **labels)
+    lab.finish()
+    assert len(stored(lab)["measurements"]) == 1
+
+
+def test_a_step_without_its_gpu_is_not_run(begin):
+    lab = begin(NO_GPU, "02_tinyblock")
+    assert lab.can_run("build", needs="tensorrt")
+    assert not lab.can_run("time", needs="gpu", measures={"gpu_time": "ms"}, claims=CLAIMS)
+    lab.finish()
+    result = stored(lab)
+    assert result["status"] == "partial"
+    assert [(m["value"], m["reason"]) for m in result["measurements"]] == [(None, "no GPU")]
+    assert {(c["verdict"], c["reason"]) for c in result["claims"]} == {("not_run", "no GPU")}
+
+
+def test_a_claim_that_differs_passes_and_a_forgotten_one_fails(begin):
+    lab = begin(name="02_tinyblock")
+    lab.finish()
+    assert "never judged" in stored(lab)["error"]
+    for name, measured in zip(CLAIMS, [False, 0.0017, 0.1, 4.0], strict=True):
+        lab.claim(name, measured)
+    assert list(lab.finish().verdict) == ["differs", "reproduced", "differs", "reproduced"]
+    assert stored(lab)["status"] == "passed"
+
+
+@pytest.mark.parametrize(("severity", "status"), [("error", "failed"), ("warning", "passed")])
+def test_only_an_error_fails_the_chapter(begin, severity, status):
+    lab = begin()
+    lab.record_problems([Problem("code", severity, "message", "fix")])
+    lab.finish()
+    assert stored(lab)["status"] == status
+
+
+def test_a_wrong_engine_is_recorded_without_time_or_speedup(begin):
+    lab = begin()
+    timings = Timings({"engine": Timing(labkit.compare(2.0, 1.0), {})})
+    lab.record_timings(timings)
+    lab.record_speedup(timings, "engine", over="engine")
+    rows = stored(lab)["measurements"]
+    assert [row["value"] for row in rows] == [None, None]
+    assert all("failed its comparison" in row["reason"] for row in rows)
+
+
+def test_the_report_holds_its_plots_and_keeps_text_as_text(begin):
+    lab, markup = begin(), '<script>alert("x")</script>'
+    lab.measure(markup, 1, markup, label=markup)
+    lab.record_problems([Problem("code", "error", markup, markup)])
+    lab.save_plot(Figure(), "empty", markup)
+    (lab.folder / "private.png").write_text("private")
+    lab.record.plots.append({"file": "plots/../private.png", "description": ""})
+    lab.finish()
+    page = write_report(lab.folder).read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page
+    assert page.count("data:image/png") == 1
+
+
+def test_a_record_saved_on_windows_reads_and_a_damaged_one_is_named(begin):
+    lab = begin()
+    path = lab.folder / "99_test.json"
+    text, page = path.read_text(), write_report(lab.folder).read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(text, encoding=encoding, newline="\r\n")
+        assert write_report(lab.folder).read_text() == page
+    for spoiled, message in [(text[:50], "99_test.json is damaged"), ('{"format": 2}', "format 2")]:
+        path.write_text(spoiled)
+        with pytest.raises(UsageError, match=message):
+            write_report(lab.folder)

@@ -1,0 +1,174 @@
+"""labkit run as a user calls it, on the real chapters and on chapters that misbehave."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import nbformat
+import pytest
+
+from labkit.files import ROOT
+from labkit.probe import child_environment
+
+CHAPTERS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def start(*arguments, **variables):
+    command = [sys.executable, "-m", "labkit", *map(str, arguments)]
+    return subprocess.Popen(
+        command,
+        env={**child_environment(), **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def labkit(*arguments, **variables):
+    process = start(*arguments, **variables)
+    output = process.communicate()[0]
+    assert "Traceback" not in output
+    return process.returncode, output
+
+
+def records(folder):
+    found = {
+        p.stem: json.loads(p.read_text(), parse_constant=pytest.fail) for p in folder.glob("*.json")
+    }
+    return dict(sorted(found.items()))
+
+
+def write_chapter(folder, name, body):
+    cells = [
+        "size = 1\nlabel = 'a'\nquick = False",
+        f"import os, sys, time, labkit\nlab = labkit.Chapter({name!r}, size=size, quick=quick)",
+        "lab.measure('before', size, label=label, pid=os.getpid(), prefix=sys.prefix)",
+        body,
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
+    notebook.cells[0].metadata.tags = ["parameters"]
+    nbformat.write(notebook, folder / f"{name}.ipynb")
+
+
+def assert_gone(record):
+    with pytest.raises(ProcessLookupError):
+        os.kill(record["measurements"][0]["pid"], 0)
+
+
+def test_failing_chapters_keep_their_figures_and_the_others_run(tmp_path):
+    bodies = {
+        "01_raises": "raise ValueError('[bold]no[/red]')",
+        "02_hangs": "time.sleep(600)",
+        "03_dies": "os.abort()",
+        "04_forgets": "pass",
+        "05_works": "lab.finish()",
+    }
+    for name, body in bodies.items():
+        write_chapter(tmp_path, name, body)
+    # A kernel of the same name from another environment must not be picked up.
+    decoy = tmp_path / "jupyter/kernels/python3/kernel.json"
+    decoy.parent.mkdir(parents=True)
+    decoy.write_text(json.dumps({"argv": ["false"], "display_name": "x", "language": "python"}))
+    out, text = tmp_path / "run {1}", '"; raise SystemExit #\n'
+    code, output = labkit(
+        *("run", "--notebooks", tmp_path, "--out", out, "--timeout", 15, "--quick"),
+        *("-p", "size", 7, "-p", "label", text),
+        JUPYTER_PATH=str(tmp_path / "jupyter"),
+    )
+
+    found = records(out)
+    assert code == 1
+    assert [record["status"] for record in found.values()] == ["failed"] * 4 + ["passed"]
+    causes = ["ValueError: [bold]no[/red]", "stopped after 15 s", "kernel died", "without calling"]
+    for name, cause in zip(bodies, causes, strict=False):
+        assert cause in found[name]["error"] and cause in output
+    for name, record in found.items():
+        (row,) = record["measurements"]
+        assert (row["value"], row["label"], row["prefix"]) == (7, text, sys.prefix)
+        assert record["parameters"] == {"size": 7, "quick": True}
+        assert nbformat.read(out / f"{name}.ipynb", 4).cells[0].source
+        assert name in (out / "report.html").read_text()
+        assert_gone(record)
+
+
+def test_ctrl_c_stops_the_run_and_keeps_what_was_measured(tmp_path):
+    write_chapter(tmp_path, "01_slow", f"open({str(tmp_path / 'ready')!r}, 'w')\ntime.sleep(600)")
+    write_chapter(tmp_path, "02_never", "lab.finish()")
+    process = start("run", "--notebooks", tmp_path, "--out", tmp_path / "run")
+    while not (tmp_path / "ready").exists():
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    output = process.communicate()[0]
+    (record,) = records(tmp_path / "run").values()
+    assert (process.returncode, record["error"]) == (130, "interrupted")
+    assert "Traceback" not in output
+    assert_gone(record)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["run", "77"], "01_environment, 02_tinyblock"),
+        (["run", "tinyblock", "-p", "sise", "3"], "size, channels"),
+        (["run", "1", "-p", "size", "3"], "01_environment: none"),
+        (["run", "02", "-p", "size", "big"], "like 256, not 'big'"),
+        (["run", "--board", "../up"], "names a folder"),
+        (["report", "nowhere"], "not a folder"),
+    ],
+)
+def test_an_unusable_call_exits_2_with_the_way_out(arguments, expected):
+    code, output = labkit(*arguments)
+    assert code == 2 and expected in output and len(output.splitlines()) == 1
+
+
+def test_an_earlier_run_is_not_overwritten(tmp_path):
+    (tmp_path / "01_environment.json").write_text("earlier")
+    code, output = labkit("run", "01", "--out", tmp_path)
+    assert code == 2 and "never overwrites" in output
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+@pytest.mark.notebooks
+@pytest.mark.parametrize("body", ["raise ImportError('libcudnn.so.9')", "import os; os.abort()"])
+def test_chapter_01_explains_a_torch_that_does_not_import(tmp_path, body):
+    (tmp_path / "torch.py").write_text(body)
+    path = os.pathsep.join([str(tmp_path), child_environment()["PYTHONPATH"]])
+    code, output = labkit(
+        "run", "01", "--out", tmp_path / "run", PYTHONPATH=path, LABKIT_TENSORRT="neither"
+    )
+    record = records(tmp_path / "run")["01_environment"]
+    assert (code, record["status"]) == (1, "failed")
+    assert {"torch-unusable", "tensorrt-unusable"} <= {p["code"] for p in record["problems"]}
+    assert "fix: " in output and "raised" not in record["error"]
+
+
+@pytest.mark.notebooks
+@pytest.mark.tensorrt
+def test_the_real_chapters_run(tmp_path, this_board):
+    code, output = labkit("run", "--quick", "--out", tmp_path)
+    found = records(tmp_path)
+    assert code == 0, output
+    assert list(found) == [path.stem for path in CHAPTERS]
+    for record in found.values():
+        assert record["status"] == ("partial" if this_board.lacks("gpu") else "passed")
+        assert all(m["value"] is not None or m["reason"] for m in record["measurements"])
+    sizes = [
+        m["value"] for m in found["02_tinyblock"]["measurements"] if m["name"] == "engine_size"
+    ]
+    assert len(sizes) >= 2 and all(sizes)
+
+
+@pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
+def test_notebooks_are_committed_clean(path):
+    notebook = nbformat.read(path, 4)
+    nbformat.validate(notebook)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            assert not cell.outputs and cell.execution_count is None
+            assert not any(
+                line.lstrip().startswith(("!", "%")) for line in cell.source.splitlines()
+            )

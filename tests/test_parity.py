@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import labkit
+from labkit.errors import MismatchError, UsageError
+from labkit.numerics import TOLERANCES
+
+REFERENCE = np.random.default_rng(0).standard_normal(1000)
+
+
+def test_figures_worked_out_by_hand():
+    found = labkit.compare([4.0, 3.0], [3.0, 4.0]).outputs["output"]
+    assert (found.max_error, found.low, found.high) == (1, 3, 4)
+    assert found.nrmse == pytest.approx(2**0.5 / 5)
+    assert found.cosine == pytest.approx(24 / 25)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
+def test_each_tolerance_is_where_it_says_at_any_scale(precision, scale):
+    limit, reference = TOLERANCES[precision].nrmse, REFERENCE * scale
+    assert labkit.compare(reference * (1 + 0.9 * limit), reference, precision)
+    assert not labkit.compare(reference * (1 + 1.1 * limit), reference, precision)
+
+
+@given(st.sampled_from([np.nan, np.inf, -np.inf]), st.integers(0, 999))
+def test_nan_and_inf_never_pass(poison, index):
+    spoiled = REFERENCE.copy()
+    spoiled[index] = poison
+    for pair in ((spoiled, REFERENCE), (REFERENCE, spoiled), (spoiled, spoiled)):
+        comparison = labkit.compare(*pair, labkit.Tolerance(1e30, "anything finite"))
+        assert not comparison and comparison.nrmse is None
+
+
+def test_one_wild_value_among_millions_fails():
+    reference = np.ones(4_000_000, np.float32)
+    actual = reference.copy()
+    actual[7] = 2
+    comparison = labkit.compare(actual, reference, "fp16")
+    assert comparison.nrmse < 1e-3
+    assert "one value is off by 1" in comparison.problem
+
+
+def test_shapes_are_not_broadcast():
+    with pytest.raises(MismatchError, match=r"shape \(3, 1\)"):
+        labkit.compare(np.ones((3, 1)), np.ones(3)).require()
+
+
+def test_zeros_and_empty_outputs():
+    assert labkit.compare(np.zeros(3), np.zeros(3))
+    assert not labkit.compare(np.full(3, 1e-9), np.zeros(3))
+    assert not labkit.compare(np.zeros(3), np.full(3, 1e-9))
+    assert labkit.compare(np.zeros((0, 3)), np.zeros((0, 3)))
+
+
+def test_integers_must_be_equal():
+    assert not labkit.compare(torch.tensor([2**60 + 1]), torch.tensor([2**60]), "bf16")
+    assert labkit.compare(torch.tensor([5], dtype=torch.int32), torch.tensor([5]))
+
+
+def test_outputs_pair_by_name_and_the_worst_decides():
+    a, b = torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True) * 2
+    assert labkit.compare({"a": a, "b": b}, {"b": b, "a": a})
+    comparison = labkit.compare({"a": a, "b": a}, {"a": a, "b": b})
+    assert comparison.nrmse == pytest.approx(0.5)
+    assert list(comparison.table().verdict == "passed") == [True, False]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [({"a": 1}, {"b": 1}), ({}, {}), (1, 1, "int3"), (1, 1, labkit.Tolerance(np.nan, ""))],
+)
+def test_a_comparison_that_could_not_fail_is_refused(arguments):
+    with pytest.raises(UsageError):
+        labkit.compare(*arguments)

@@ -117,16 +117,15 @@ class Environment:
                 base.append("onnxruntime")
         if not self._pip(base, options):
             raise UnavailableError("pip failed; its reason is above. Run the same command again.")
-        if stack.tensorrt is None or self._pip([*base, stack.tensorrt], options):
-            return stack
-        if not (may_fall_back and stack.fallback):
-            raise UnavailableError(
-                f"could not install the TensorRT of stack {stack.name}; pip's reason is above. "
-                "Try again, or see the other stacks: ./lab setup --help"
-            )
-        fallback = STACKS[stack.fallback]
-        say(f"{stack.summary} could not be downloaded; taking {fallback.summary} instead")
-        return self._install(fallback, may_fall_back=False)
+        while stack.tensorrt and not self._pip([*base, stack.tensorrt], options):
+            if not (may_fall_back and stack.fallback):
+                raise UnavailableError(
+                    f"could not install the TensorRT of stack {stack.name}; pip's reason is above. "
+                    "Try again, or see the other stacks: ./lab setup --help"
+                )
+            failed, stack = stack, STACKS[stack.fallback]
+            say(f"{failed.summary} could not be downloaded; taking {stack.summary} instead")
+        return stack
 
     def _pip(self, extras: list[str], options: list[str]) -> bool:
         say(f"pip install .[{','.join(extras)}]")

@@ -50,7 +50,7 @@ class Network:
         """The builder speaks of layers; find the ONNX node behind the first one that it names."""
         cause = self.backend.log.first_error(mark)
         owners = {name: name for name in nodes}
-        owners |= {layer.name: node for layer in self.layers() if (node := node_of(layer))}
+        owners |= {layer.name: made for layer in self.layers() if (made := node_of(layer))}
         hits = [
             (match.start(), -len(name), node)
             for name, node in owners.items()

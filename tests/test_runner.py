@@ -160,4 +160,7 @@ def test_work_that_cannot_be_captured_is_an_error(runner):
     with pytest.raises(RunError, match="capture failed"):
         labkit.CudaGraph(lambda: inputs["a"].sum().item())
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    assert randn(2).isfinite().all()
+    x = randn(2)
+    graph = labkit.CudaGraph(lambda: x + 1)
+    graph.replay()
+    assert torch.equal(graph.outputs, x + 1)

@@ -1,6 +1,7 @@
 """Recording GPU work once, to replay it with a single launch."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,10 +33,12 @@ class CudaGraph:
         with torch.cuda.stream(stream):
             for _ in range(WARM_UP_CALLS):  # First calls allocate and compile; a capture may not.
                 work()
+            pool = torch.cuda.graph_pool_handle()
             try:
-                with torch.cuda.graph(self._graph, stream=stream):
+                with torch.cuda.graph(self._graph, pool=pool, stream=stream):
                     self.outputs = work()
             except RuntimeError as error:
+                _leave_capture_mode(pool)
                 cause = summary(error.__context__ or error)
                 raise RunError(f"CUDA graph capture failed: {cause}") from error
         caller.wait_stream(stream)
@@ -43,3 +46,11 @@ class CudaGraph:
     def replay(self) -> None:
         """Queue the recorded work on the current stream."""
         self._graph.replay()
+
+
+def _leave_capture_mode(pool: Any) -> None:
+    """A broken capture leaves torch's allocator and random generator believing that it goes on."""
+    with suppress(RuntimeError, AttributeError):  # Already ended, or an older torch.
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")  # Only a capture that ends well releases the generator.

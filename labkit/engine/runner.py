@@ -160,7 +160,7 @@ class Runner:
 
     def _spec(self, name: str, is_input: bool) -> TensorSpec:
         engine = self.raw
-        dtype, layout = engine.get_tensor_dtype(name).name, engine.get_tensor_format(name).name
+        dtype, layout = engine.get_tensor_dtype(name).name, engine.get_tensor_format(name, 0).name
         if dtype not in _DTYPES or layout != "LINEAR":
             raise EngineRefusedError(f"{name!r} is {dtype} in {layout} layout, which torch lacks")
         shape = tuple(engine.get_tensor_shape(name))

@@ -21,6 +21,10 @@ class PrecisionError(LabkitError):
     """The precision that was asked for cannot be honoured."""
 
 
+class RewriteError(LabkitError):
+    """A graph cannot be rewritten or split without changing what it computes."""
+
+
 class BuildError(LabkitError):
     """TensorRT refused the graph. `node` names the ONNX node, where TensorRT points to one."""
 

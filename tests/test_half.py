@@ -2,35 +2,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnx.reference import ReferenceEvaluator
+from halving import halved, run
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import labkit
 from labkit.errors import PrecisionError, UsageError
-from labkit.graph.half import convert_to_fp16
-from labkit.graph.model_file import load_model
 
 
 def randn(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
-
-
-def halved(path, keep=()):
-    model = load_model(path)
-    kept = convert_to_fp16(model, keep)
-    proto = ir.to_proto(model)
-    onnx.checker.check_model(proto, full_check=True)
-    original = onnx.load(path).graph
-    assert [(v.name, v.type) for v in (*proto.graph.input, *proto.graph.output)] == [
-        (v.name, v.type) for v in (*original.input, *original.output)
-    ]
-    return proto, kept
-
-
-def run(proto, feeds):
-    """ONNX's reference rounds at every node; ONNX Runtime's CPU provider does not."""
-    evaluator = ReferenceEvaluator(proto)
-    return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
 
 
 def test_it_agrees_exactly_with_onnx_runtimes_converter(graph_file):

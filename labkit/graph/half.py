@@ -51,6 +51,11 @@ def convert_to_fp16(model: ir.Model, keep_fp32: Collection[str] = ()) -> list[st
     return left
 
 
+def finite_peak(array: np.ndarray) -> float:
+    """The largest magnitude short of inf, which fp16 holds as well as fp32 does."""
+    return float(np.abs(array).max(where=np.isfinite(array), initial=0))
+
+
 def _computes_in(node: ir.Node, dtype: ir.DataType) -> bool:
     values = (v for v in (*node.inputs, *node.outputs) if v is not None)
     first = next((v for v in values if v.dtype in (FP32, FP16)), None)
@@ -167,8 +172,7 @@ def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
 
 
 def _half_constant(value: ir.Value, array: np.ndarray, user: ir.Node) -> ir.Value:
-    size = np.abs(array)
-    peak = float(size.max(where=np.isfinite(size), initial=0))
+    size, peak = np.abs(array), finite_peak(array)
     if peak > LARGEST:
         users = sorted({node.name or "" for node, _ in value.uses()})
         raise PrecisionError(

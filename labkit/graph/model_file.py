@@ -38,9 +38,16 @@ def load_model(path: StrPath) -> ir.Model:
     return model
 
 
-def save_model(model: ir.Model, path: StrPath) -> Path:
-    """Write `model`. Weights that were external, or are large, go to `<path>.data`."""
+def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None) -> Path:
+    """Write `model`. Weights that were external, or are large, go to `<path>.data`.
+
+    Neither the `source` that it was read from nor its weights are ever overwritten.
+    """
     path = Path(path)
+    originals = {Path(t.path).resolve() for t in _external_tensors(model)}
+    originals |= {Path(source).resolve()} if source else set()
+    if clash := originals & {path.resolve(), path.with_name(f"{path.name}.data").resolve()}:
+        raise UsageError(f"writing {path} would overwrite {clash.pop()}. Choose another name.")
     size = sum(tensor.nbytes for tensor in _tensors(model))
     external = size > INLINE_LIMIT or any(_external_tensors(model))
     path.parent.mkdir(parents=True, exist_ok=True)

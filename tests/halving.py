@@ -1,0 +1,26 @@
+"""Converting a file to fp16, and running it with every rounding that a GPU would make."""
+
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from labkit.graph.half import convert_to_fp16
+from labkit.graph.model_file import load_model
+
+
+def halved(path, keep=()):
+    model = load_model(path)
+    kept = convert_to_fp16(model, keep)
+    proto = ir.to_proto(model)
+    onnx.checker.check_model(proto, full_check=True)
+    original = onnx.load(path).graph
+    assert [(v.name, v.type) for v in (*proto.graph.input, *proto.graph.output)] == [
+        (v.name, v.type) for v in (*original.input, *original.output)
+    ]
+    return proto, kept
+
+
+def run(proto, feeds):
+    """ONNX's reference rounds at every node; ONNX Runtime's CPU provider does not."""
+    evaluator = ReferenceEvaluator(proto)
+    return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))

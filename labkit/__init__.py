@@ -14,14 +14,22 @@ if TYPE_CHECKING:
     from labkit.engine.backend import backend as backend
     from labkit.engine.build import build_engine as build_engine
     from labkit.engine.cuda_graph import CudaGraph as CudaGraph
+    from labkit.engine.hybrid import build_hybrid as build_hybrid
+    from labkit.engine.hybrid_runner import HybridRunner as HybridRunner
+    from labkit.engine.misreadings import find_misreadings as find_misreadings
     from labkit.engine.runner import Runner as Runner
     from labkit.export import export_onnx as export_onnx
+    from labkit.graph.grid_sample import repair_grid_sample_modes as repair_grid_sample_modes
+    from labkit.graph.grid_sample_5d import rewrite_grid_sample_5d as rewrite_grid_sample_5d
+    from labkit.graph.overflow import find_fp16_overflows as find_fp16_overflows
+    from labkit.measure.contenders import Contender as Contender
+    from labkit.measure.contenders import checked_contenders as checked_contenders
     from labkit.measure.parity import compare as compare
-    from labkit.measure.stopwatch import Contender as Contender
     from labkit.measure.stopwatch import time_contenders as time_contenders
     from labkit.numerics import Tolerance as Tolerance
     from labkit.onnx_runtime import run_onnx as run_onnx
     from labkit.workbook.chapter import Chapter as Chapter
+    from labkit.workbook.plots import plot_images as plot_images
     from labkit.workbook.plots import plot_timings as plot_timings
 
 _HOMES = {
@@ -33,9 +41,17 @@ _HOMES = {
     "build_engine": "engine.build",
     "Runner": "engine.runner",
     "CudaGraph": "engine.cuda_graph",
+    "build_hybrid": "engine.hybrid",
+    "HybridRunner": "engine.hybrid_runner",
+    "find_misreadings": "engine.misreadings",
+    "repair_grid_sample_modes": "graph.grid_sample",
+    "rewrite_grid_sample_5d": "graph.grid_sample_5d",
+    "find_fp16_overflows": "graph.overflow",
+    "plot_images": "workbook.plots",
     "compare": "measure.parity",
     "Tolerance": "numerics",
-    "Contender": "measure.stopwatch",
+    "Contender": "measure.contenders",
+    "checked_contenders": "measure.contenders",
     "time_contenders": "measure.stopwatch",
     "Chapter": "workbook.chapter",
     "plot_timings": "workbook.plots",

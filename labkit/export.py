@@ -84,7 +84,7 @@ def export_onnx(
     expected = _name_outputs(result, outputs, inputs)
 
     try:
-        with _quiet_exporter():
+        with quiet_exporter():
             program = torch.onnx.export(
                 by_name,
                 tuple(tensor.detach().clone() for tensor in inputs.values()),
@@ -231,7 +231,7 @@ def _check(
 
 
 @contextmanager
-def _quiet_exporter() -> Iterator[None]:
+def quiet_exporter() -> Iterator[None]:
     """Hide the exporter's notes on its own internals; the checks here cover what matters."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]

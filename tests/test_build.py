@@ -63,7 +63,9 @@ def test_options_reach_the_builder(linear, monkeypatch):
 
     monkeypatch.setattr(Network, "add_profiles", watch)
     labkit.build_engine(linear, workspace_mib=64)
-    assert labkit.build_engine(linear, workspace_mib=128, tf32=False).precision == "fp32"
+    assert (
+        labkit.build_engine(linear, workspace_mib=128, tf32=False, guard=False).precision == "fp32"
+    )
     assert seen == [(True, 64 << 20), (False, 128 << 20)]
 
 

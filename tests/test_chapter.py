@@ -108,7 +108,8 @@ def test_a_wrong_engine_is_recorded_without_time_or_speedup(begin):
     timings = Timings({"engine": Timing(labkit.compare(2.0, 1.0), {})})
     lab.record_timings(timings)
     lab.record_speedup(timings, "engine", over="engine")
-    rows = stored(lab)["measurements"]
+    error, _, _, *rows = stored(lab)["measurements"]
+    assert (error["name"], error["value"]) == ("nrmse", 1)
     assert [row["value"] for row in rows] == [None, None]
     assert all("failed its comparison" in row["reason"] for row in rows)
 

@@ -96,3 +96,17 @@ def test_a_contender_that_synchronises_is_pointed_out():
     x = torch.zeros(8, device="cuda")
     with pytest.warns(TimingWarning, match="a waits for the GPU"):
         labkit.time_contenders({"a": labkit.Contender(x.cpu, RIGHT)}, samples=10)
+
+
+@pytest.mark.gpu
+def test_a_graph_is_checked_on_a_run_of_its_own():
+    x = torch.ones(8, device="cuda")
+
+    def idle_when_captured():
+        return torch.empty_like(x) if torch.cuda.is_current_stream_capturing() else x + 1
+
+    pair = labkit.checked_contenders("a", idle_when_captured, x + 1, "fp32")
+    assert pair["a"].comparison and "NaN" in pair["a + graph"].comparison.problem
+    assert labkit.checked_contenders("b", lambda: x.abs_(), torch.ones(8), "fp32")[
+        "b + graph"
+    ].comparison

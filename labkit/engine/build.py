@@ -5,20 +5,26 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from labkit.engine.backend import backend
+from labkit.engine.misreadings import correct_grid_samples
 from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions, ProfileSpec, checked_options
 from labkit.engine.progress import build_progress
+from labkit.engine.sample import make_sample
 from labkit.engine.store import Engine, EngineRecord, gpu_label, read_engine, write_engine
+from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir
+from labkit.graph.analysis import narrow_floats
+from labkit.graph.grid_sample import grid_sample_nodes
 from labkit.graph.half import convert_to_fp16
 from labkit.graph.model_file import all_nodes, fingerprint, load_model, save_model
 
@@ -35,6 +41,8 @@ def build_engine(
     workspace_mib: int | None = None,
     profiles: ProfileSpec | Sequence[ProfileSpec] = (),
     keep_fp32: Collection[str] = (),
+    sample: Mapping[str, Any] | None = None,
+    guard: bool = True,
     cache: bool = True,
     progress: bool = True,
 ) -> Engine:
@@ -42,8 +50,10 @@ def build_engine(
 
     `precision` is "fp32" (the graph as written), "fp16" (fp16 inside, inputs and outputs as they
     are) or "fp16-flag" (full TensorRT 10 picks for each layer). `cache=False` always builds.
+    With `sample` inputs, the engine carries a reference and checks itself wherever it is loaded.
+    `guard=False` leaves a misread GridSample, or an ignored `tf32=False`, as TensorRT has it.
     """
-    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32)
+    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     source = Path(onnx)
     model = load_model(source)
     if path is not None and Path(path).resolve() == source.resolve():
@@ -55,11 +65,13 @@ def build_engine(
         )
 
     graph_hash = fingerprint(source, model)
-    identity = [RECIPE, graph_hash, asdict(options), backend().label, gpu_label()]
+    carried = None if sample is None else make_sample(source, model, sample)
+    identity = [RECIPE, graph_hash, asdict(options), carried, backend().label, gpu_label()]
     key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     slot = cache_dir() / "engines" / f"{key[:32]}.plan"
     found = _from_cache(slot) if cache else None
     plan, record = found or _build(source, model, graph_hash, options, progress)
+    record = replace(record, sample=carried)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:
@@ -83,11 +95,14 @@ def _build(
     trt, log = backend().trt, backend().log
     started, mark = time.perf_counter(), log.mark()
     with tempfile.TemporaryDirectory(prefix="labkit-build-") as scratch:
-        kept = []
-        if options.precision == "fp16":
-            kept = convert_to_fp16(model, options.keep_fp32)
+        kept = convert_to_fp16(model, options.keep_fp32) if options.precision == "fp16" else []
+        samplers = grid_sample_nodes(model) if options.guard else []
+        if samplers or options.precision == "fp16":
             source = save_model(model, Path(scratch) / "model.onnx")
         network = Network(source, strongly_typed=options.precision != "fp16-flag")
+        repairs = [str(fault) for fault in correct_grid_samples(network, samplers)]
+        precision = coarsest_precision(model, options)
+        doubts = require_real_fp32(model) if precision == "fp32" and options.guard else []
 
         config = network.builder.create_builder_config()
         (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
@@ -107,11 +122,22 @@ def _build(
         tensorrt=backend().label,
         gpu=gpu_label(),
         options=json.loads(json.dumps(asdict(options))),  # As it will read back from disk.
+        precision=precision,
         graph_sha256=graph_hash,
         plan_sha256=hashlib.sha256(plan).hexdigest(),
         plan_bytes=len(plan),
         build_seconds=round(time.perf_counter() - started, 3),
         built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         kept_fp32=kept,
-        warnings=log.warnings(mark),
+        repairs=repairs,
+        warnings=doubts + log.warnings(mark),
     )
+
+
+def coarsest_precision(model: ir.Model, options: BuildOptions) -> str:
+    narrow = narrow_floats(model)
+    if ir.DataType.BFLOAT16 in narrow:
+        return "bf16"
+    if narrow or options.precision != "fp32":
+        return "fp16"
+    return "tf32" if options.tf32 else "fp32"

@@ -20,7 +20,7 @@ class Context:
         self.raw = engine.create_execution_context()
         self.require(self.raw is not None, "create_execution_context")
         self._stream = torch.cuda.current_stream(device)
-        self.stream_handle = self._stream.cuda_stream
+        self.stream_handle: int | None = self._stream.cuda_stream
         # An empty tensor has no address, and TensorRT takes a null one for "not set".
         self._nowhere = torch.empty(1, device=device)
         if profile:
@@ -46,7 +46,7 @@ class Context:
             self.require(
                 self.raw.set_input_shape(name, tuple(tensor.shape)), f"set_input_shape({name!r})"
             )
-            self._point(name, tensor)
+            self.point(name, tensor)
         try:
             unresolved = self.raw.infer_shapes()
         except RuntimeError:
@@ -68,7 +68,7 @@ class Context:
                 outputs[name] = given[name].detach()
             else:
                 outputs[name] = torch.empty(shape, dtype=spec.dtype, device=spec.device)
-            self._point(name, outputs[name])
+            self.point(name, outputs[name])
         return outputs
 
     def move_to_current_stream(self) -> torch.cuda.Stream:
@@ -80,7 +80,7 @@ class Context:
             self._stream, self.stream_handle = stream, stream.cuda_stream
         return stream
 
-    def _point(self, name: str, tensor: torch.Tensor) -> None:
+    def point(self, name: str, tensor: torch.Tensor) -> None:
         address = tensor.data_ptr() or self._nowhere.data_ptr()
         self.require(self.raw.set_tensor_address(name, address), f"set_tensor_address({name!r})")
 

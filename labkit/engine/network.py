@@ -49,7 +49,7 @@ class Network:
     def build_error(self, mark: int, nodes: Iterable[str]) -> BuildError:
         """The builder speaks of layers; find the ONNX node behind the first one that it names."""
         cause = self.backend.log.first_error(mark)
-        owners = {name: name for name in nodes}
+        owners: dict[str, str] = {name: name for name in nodes}
         owners |= {layer.name: made for layer in self.layers() if (made := node_of(layer))}
         hits = [
             (match.start(), -len(name), node)
@@ -66,10 +66,10 @@ class Network:
             return BuildError(f"{self.backend.label} could not read the graph: {cause}")
         error = self._parser.get_error(0)
         lines = [line for line in error.desc().splitlines() if line.strip()]
-        cause = next((line for line in lines if not line.startswith("Invalid Node")), None)
+        causes = [line for line in lines if not line.startswith("Invalid Node")]
         node = error.node_name() or None
         what = f"node {node!r} ({error.node_operator()})" if node else "the graph"
-        cause = cause or self.backend.log.first_error(mark)
+        cause = causes[0] if causes else self.backend.log.first_error(mark)
         return BuildError(f"{self.backend.label} refused {what}: {cause}", node)
 
 

@@ -21,6 +21,7 @@ class BuildOptions:
     workspace_mib: int | None
     profiles: tuple[dict[str, ShapeRange], ...]
     keep_fp32: tuple[str, ...]
+    guard: bool
 
 
 def checked_options(
@@ -29,6 +30,7 @@ def checked_options(
     workspace_mib: int | None,
     profiles: ProfileSpec | Sequence[ProfileSpec],
     keep_fp32: Collection[str],
+    guard: bool,
 ) -> BuildOptions:
     if precision not in PRECISIONS:
         raise PrecisionError(f"cannot build in {precision!r}. Choose from: {', '.join(PRECISIONS)}")
@@ -42,7 +44,8 @@ def checked_options(
         raise UsageError(f"workspace_mib is a whole number of MiB up to 2**20, not {workspace_mib}")
     listed = [profiles] if isinstance(profiles, Mapping) else profiles
     ranges = tuple({name: _range(name, given) for name, given in p.items()} for p in listed)
-    return BuildOptions(precision, bool(tf32), workspace_mib, ranges, tuple(sorted(keep_fp32)))
+    kept = tuple(sorted(keep_fp32))
+    return BuildOptions(precision, bool(tf32), workspace_mib, ranges, kept, bool(guard))
 
 
 def _range(name: str, given: Sequence) -> ShapeRange:

@@ -1,21 +1,22 @@
 """Running an engine on torch tensors: by name, with no copy, on the caller's stream."""
 
+import os
 import threading
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from labkit.engine.backend import backend
 from labkit.engine.binding import TensorSpec, choose_profile, conform, require_names
+from labkit.engine.call import Call, Tensors
 from labkit.engine.context import Context
-from labkit.engine.cuda_graph import CudaGraph, require_gpu
+from labkit.engine.cuda_graph import require_gpu
+from labkit.engine.sample import judge_outputs, sample_inputs
 from labkit.engine.store import read_engine
-from labkit.errors import EngineRefusedError, RunError, UsageError
+from labkit.errors import EngineRefusedError, UsageError
 from labkit.files import StrPath
-
-Tensors = Mapping[str, torch.Tensor]
+from labkit.numerics import Deviation
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -30,65 +31,11 @@ _DTYPES = {
 }
 
 
-class Call:
-    """An engine bound to fixed tensors. Each `enqueue()` reads `inputs` and rewrites `outputs`.
-
-    Feed it by writing into the inputs. `results()` gives copies that no later call touches.
-    """
-
-    def __init__(self, context: Context, inputs: Tensors, outputs: Tensors) -> None:
-        self.inputs, self.outputs = MappingProxyType(inputs), MappingProxyType(outputs)
-        self.profile = context.profile
-        self.context = context
-        self._tensors = [*inputs.values(), *outputs.values()]
-        self._addresses = [(tensor.data_ptr, tensor.data_ptr()) for tensor in self._tensors]
-        self._device = context.device.index
-        self._only_gpu = torch.cuda.device_count() == 1
-        self._execute = context.raw.execute_async_v3
-        # The handle alone, as compiled torch code reads it; torch.cuda.current_stream() takes µs.
-        self._current_stream = torch._C._cuda_getCurrentRawStream
-        self._join_current_stream()
-
-    def enqueue(self) -> None:
-        """Queue one run on the current stream, and return without waiting for it."""
-        for address_now, address in self._addresses:
-            if address_now() != address:
-                raise RunError("a bound tensor has been resized or moved. Call prepare() again.")
-        stream = self._current_stream(self._device)
-        if stream != self.context.stream_handle:
-            self._join_current_stream()
-        if self._only_gpu or torch.cuda.current_device() == self._device:
-            queued = self._execute(stream)
-        else:
-            with torch.cuda.device(self._device):
-                queued = self._execute(stream)
-        if not queued:
-            self.context.require(False, "execute_async_v3")
-
-    def results(self) -> dict[str, torch.Tensor]:
-        """Copies of the outputs as the last run left them."""
-        self._join_current_stream()
-        return {name: tensor.clone() for name, tensor in self.outputs.items()}
-
-    def capture(self) -> CudaGraph:
-        """This call as a CUDA graph, on the same `inputs` and `outputs`."""
-
-        def work() -> Tensors:
-            self.enqueue()
-            return self.outputs
-
-        with torch.cuda.device(self._device):
-            return CudaGraph(work)
-
-    def _join_current_stream(self) -> None:
-        stream = self.context.move_to_current_stream()
-        for tensor in self._tensors:
-            if tensor.is_cuda:  # Else torch may hand the memory out again while it is in use.
-                tensor.record_stream(stream)
-
-
 class Runner:
-    """A loaded engine. `inputs` and `outputs` say what it takes and gives."""
+    """A loaded engine. `inputs` and `outputs` say what it takes and gives.
+
+    An engine that carries a sample is run on it first, and refused if its answer is wrong.
+    """
 
     def __init__(
         self,
@@ -96,8 +43,9 @@ class Runner:
         *,
         device: torch.device | str | int = "cuda",
         allow_foreign: bool = False,
+        self_check: bool = True,
     ) -> None:
-        self.device = _cuda_device(device)
+        self.device = cuda_device(device)
         with torch.cuda.device(self.device.index if torch.cuda.is_available() else -1):
             plan, self.record = read_engine(engine, allow_foreign=allow_foreign)
             require_gpu("running an engine")
@@ -113,9 +61,24 @@ class Runner:
             (self.inputs if is_input else self.outputs)[name] = self._spec(name, is_input)
         self._shared: dict[int, Context] = {}
         self._lock = threading.Lock()
+        if self_check and self.record and self.record.sample:
+            faults = [f"{n}: {d.problem}" for n, d in self.self_check().items() if d.problem]
+            if faults:
+                raise EngineRefusedError(
+                    f"refusing {os.fspath(engine)}: it loads, but gets its own sample wrong "
+                    f"({'; '.join(faults)})"
+                )
+
+    def self_check(self) -> dict[str, Deviation]:
+        """Each output on the engine's own sample, against what ONNX Runtime gave at the build."""
+        if not (self.record and self.record.sample):
+            raise UsageError("this engine carries no sample. Build it with sample=inputs.")
+        with torch.cuda.device(self.device):
+            outputs = self.run(sample_inputs(self.record.sample), convert=True)
+            return judge_outputs(self.record.sample, outputs, self.record.precision)
 
     def run(
-        self, inputs: Tensors, *, convert: bool = False, profile: int | None = None
+        self, inputs: Mapping[str, Any], *, convert: bool = False, profile: int | None = None
     ) -> dict[str, torch.Tensor]:
         """Queue one run into new output tensors. Like any torch operation, it does not wait."""
         if torch.cuda.is_current_stream_capturing():
@@ -131,7 +94,7 @@ class Runner:
 
     def prepare(
         self,
-        inputs: Tensors,
+        inputs: Mapping[str, Any],
         outputs: Tensors | None = None,
         *,
         convert: bool = False,
@@ -148,7 +111,9 @@ class Runner:
             context = Context(self.raw, self.device, index)
             return Call(context, bound, context.bind(bound, self.outputs, outputs or {}))
 
-    def _conform(self, inputs: Tensors, convert: bool, profile: int | None) -> tuple[Tensors, int]:
+    def _conform(
+        self, inputs: Mapping[str, Any], convert: bool, profile: int | None
+    ) -> tuple[Tensors, int]:
         require_names(inputs, self.inputs)
         bound = {}
         for name, spec in self.inputs.items():
@@ -179,7 +144,7 @@ class Runner:
         return TensorSpec(name, _DTYPES[dtype], shape, device, tuple(ranges), holds_sizes)
 
 
-def _cuda_device(asked: torch.device | str | int) -> torch.device:
+def cuda_device(asked: torch.device | str | int) -> torch.device:
     device = torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
     if device.type != "cuda":
         raise UsageError(f"an engine runs on a CUDA device, not on {device}")

@@ -21,13 +21,18 @@ class EngineRecord:
     gpu: str | None
     """None when TensorRT-RTX built it without a GPU; it then compiles for the one it meets."""
     options: dict[str, Any]
+    precision: str
+    """The coarsest arithmetic that the graph and the options allow."""
     graph_sha256: str
     plan_sha256: str
     plan_bytes: int
     build_seconds: float
     built_at: str
     kept_fp32: list[str]
+    repairs: list[str]
     warnings: list[str]
+    sample: dict[str, Any] | None = None
+    """A small input and its right output, for the engine to check itself with."""
     source: str | None = None
     """The ONNX file, relative to the plan. Cached engines have none: their name is its hash."""
     format: int = FORMAT
@@ -43,11 +48,8 @@ class Engine:
 
     @property
     def precision(self) -> str:
-        """The coarsest arithmetic that the build allowed: the tolerance to compare it at."""
-        options = self.record.options
-        if options["precision"] != "fp32":
-            return "fp16"
-        return "tf32" if options["tf32"] else "fp32"
+        """The tolerance to compare it at: "fp32", "tf32", "fp16" or "bf16"."""
+        return self.record.precision
 
     def __fspath__(self) -> str:
         return str(self.path)

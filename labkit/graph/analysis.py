@@ -30,3 +30,12 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def constant(value: ir.Value) -> ir.TensorProtocol | None:
     """The value's contents, if it is a weight or comes from a Constant node."""
     return ir.convenience.get_const_tensor(value)
+
+
+def narrow_floats(model: ir.Model) -> set[ir.DataType]:
+    """Which of fp16 and bf16 the graph's inputs, weights and casts bring in."""
+    values = [v for graph in model.graphs() for v in (*graph.inputs, *graph.initializers.values())]
+    types = {value.dtype for value in values}
+    casts = (node for node in model.graph.all_nodes() if is_standard(node, "Cast"))
+    types |= {ir.DataType(node.attributes["to"].as_int()) for node in casts}
+    return {dtype for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if dtype in types}

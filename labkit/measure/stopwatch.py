@@ -3,14 +3,13 @@
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import torch
 
 from labkit.engine.cuda_graph import require_gpu
 from labkit.errors import UsageError
 from labkit.gpu import disturbances
-from labkit.measure.parity import Comparison
+from labkit.measure.contenders import Contender
 from labkit.measure.timings import Clock, Stats, Timing, Timings
 
 CALLS_A_TURN = 10
@@ -18,14 +17,6 @@ CALLS_A_TURN = 10
 
 class TimingWarning(UserWarning):
     """The figures were taken under conditions that distort them."""
-
-
-@dataclass(frozen=True)
-class Contender:
-    """`work` queues one run on the current stream; `comparison` vouches for its output."""
-
-    work: Callable[[], object]
-    comparison: Comparison | None
 
 
 def time_contenders(

@@ -61,6 +61,7 @@ class Chapter:
         needs: str,
         measures: Mapping[str, str] | None = None,
         claims: Sequence[str] = (),
+        **labels: Any,
     ) -> bool:
         """Whether this machine has what `step` needs: "torch", "tensorrt" or "gpu".
 
@@ -77,7 +78,7 @@ class Chapter:
         for claim in affected:
             claim["reason"] = reason
         for name, unit in (measures or {}).items():
-            self.measure(name, None, unit, reason=reason)
+            self.measure(name, None, unit, reason=reason, **labels)
         self._save()
         return False
 
@@ -113,9 +114,11 @@ class Chapter:
     def record_timings(
         self, timings: Timings, labels: Mapping[str, Row] | None = None, **shared: Any
     ) -> None:
-        """Each contender's time on each clock. `labels` adds labels to a contender's rows."""
+        """Each contender's comparison and times. `labels` adds labels to a contender's rows."""
         for name, timing in timings.contenders.items():
             tags = {"contender": name, **shared, **(labels or {}).get(name, {})}
+            if timing.comparison is not None:
+                self.record_comparison(timing.comparison, **tags)
             if not timing.clocks:
                 self.measure("gpu_time", None, "ms", reason=f"it {timing.objection}", **tags)
             for clock, stats in timing.clocks.items():

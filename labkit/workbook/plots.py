@@ -1,14 +1,18 @@
 """The plots that chapters share. They are plain figures, so a notebook can restyle them."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from labkit.measure.timings import Clock, Timings
+from labkit.numerics import to_numpy
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREY = "#0072B2", "#E69F00", "#555555"
+BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#555555"
 
 
 def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None = None) -> Figure:
@@ -29,6 +33,24 @@ def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None =
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=11, parse_math=False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def plot_images(images: Mapping[str, Any], title: str) -> Figure:
+    """2D images side by side, all on the first one's colour scale. NaN and inf show in red."""
+    arrays = {name: np.squeeze(to_numpy(image)) for name, image in images.items()}
+    first = np.ma.masked_invalid(next(iter(arrays.values())))
+    colours = colormaps["cividis"].with_extremes(bad=RED)
+    figure = Figure(figsize=(0.8 + 2.5 * len(arrays), 3.1), layout="constrained")
+    row = figure.subplots(1, len(arrays), squeeze=False)[0]
+    for axes, (name, array) in zip(row, arrays.items(), strict=True):
+        shown = axes.imshow(
+            array, colours, vmin=first.min(), vmax=first.max(), interpolation="nearest"
+        )
+        axes.set_title(name, fontsize=9, parse_math=False)
+        axes.set_axis_off()
+    figure.colorbar(shown, ax=list(row), shrink=0.8)
+    figure.suptitle(title, fontsize=11, parse_math=False)
     return figure
 
 

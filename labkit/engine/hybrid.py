@@ -1,0 +1,148 @@
+"""Building engines for all of a graph that TensorRT takes, and leaving the rest to torch."""
+
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from labkit.engine.build import build_engine, coarsest_precision
+from labkit.engine.options import BuildOptions, ProfileSpec, ShapeRange, checked_options
+from labkit.engine.store import Engine
+from labkit.engine.torch_ops import TorchOp, torch_op
+from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
+from labkit.files import StrPath
+from labkit.graph.analysis import flatten, is_standard
+from labkit.graph.half import convert_to_fp16
+from labkit.graph.model_file import load_model, save_model
+from labkit.graph.partition import partition, shapes_given, top_level_owners
+
+_Corners = list[dict[str, tuple[int, ...]]]  # Every value's shape at a profile's min, opt and max.
+
+
+@dataclass(frozen=True)
+class TorchPart:
+    node: ir.Node
+    function: TorchOp
+    reason: str
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    """Engines and torch operations in running order. A HybridRunner runs them."""
+
+    model: ir.Model
+    parts: tuple[Engine | TorchPart, ...]
+    precision: str
+
+    @property
+    def in_torch(self) -> dict[str, str]:
+        """The nodes left to torch, each with the reason."""
+        return {p.node.name or "": p.reason for p in self.parts if isinstance(p, TorchPart)}
+
+    def __str__(self) -> str:
+        words = [
+            "engine" if isinstance(p, Engine) else f"torch {p.node.op_type}" for p in self.parts
+        ]
+        return " -> ".join(words)
+
+
+def build_hybrid(
+    onnx: StrPath,
+    *,
+    precision: str = "fp32",
+    tf32: bool = True,
+    workspace_mib: int | None = None,
+    profiles: ProfileSpec | Sequence[ProfileSpec] = (),
+    keep_fp32: Collection[str] = (),
+    in_torch: Collection[str] = (),
+    fallbacks: Mapping[str, TorchOp] | None = None,
+) -> Hybrid:
+    """Find the nodes that TensorRT refuses by asking it, and build engines around them.
+
+    `in_torch` names further nodes to leave out. `fallbacks` maps an operator type to a torch
+    function of the node's inputs and attributes; GridSample and TopK are built in.
+    """
+    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard=True)
+    if precision == "fp16-flag":
+        raise PrecisionError("the FP16 flag would round the coordinates; use precision='fp16'")
+    model, fallbacks = load_model(onnx), fallbacks or {}
+    flatten(model)
+    if precision == "fp16":  # Before the cut, while it can be seen which values are coordinates.
+        convert_to_fp16(model, options.keep_fp32)
+    passes.RemoveUnusedNodesPass()(model)
+    owners = top_level_owners(model)
+    if unknown := sorted(set(in_torch) - owners.keys()):
+        raise UsageError(f"in_torch names nodes that the graph does not have: {unknown}")
+    corners = _corners(model, options)
+
+    left: dict[str, TorchPart] = {}
+
+    def leave_to_torch(node: ir.Node, reason: str) -> None:
+        function = torch_op(node, fallbacks)
+        if function is None:
+            raise BuildError(
+                f"{reason}\nlabkit has no torch stand-in for {node.op_type} node {node.name!r}. "
+                f"Pass fallbacks={{{node.op_type!r}: function}}.",
+                node.name,
+            )
+        left[node.name or ""] = TorchPart(node, function, reason)
+
+    for name in in_torch:
+        leave_to_torch(owners[name], "in_torch names it")
+    for node in model.graph:
+        if not is_standard(node) and node.op_type in fallbacks:
+            leave_to_torch(node, "it is not an ONNX operator")
+    while True:  # Each round moves one more node to torch; finished engines come from the cache.
+        try:
+            parts = tuple(
+                left[part.name or ""]
+                if isinstance(part, ir.Node)
+                else _engine(part, options, corners)
+                for part in partition(model, left)
+            )
+        except BuildError as refusal:
+            if refusal.node not in owners or owners[refusal.node].name in left:
+                raise
+            leave_to_torch(owners[refusal.node], str(refusal))
+        else:
+            return Hybrid(model, parts, coarsest_precision(model, options))
+
+
+def _corners(model: ir.Model, options: BuildOptions) -> list[_Corners]:
+    inputs = {value.name: value for value in model.graph.inputs if not value.is_initializer()}
+    dynamic = {name for name, v in inputs.items() if v.shape is None or not v.shape.is_static()}
+    for ranges in options.profiles or [{}]:
+        if not dynamic <= ranges.keys() <= inputs.keys():
+            raise UsageError(
+                f"each profile needs a range for the dynamic inputs {sorted(map(str, dynamic))}; "
+                f"one has {sorted(ranges)}"
+            )
+    return [
+        [shapes_given(model, {name: three[i] for name, three in ranges.items()}) for i in range(3)]
+        for ranges in options.profiles
+    ]
+
+
+def _engine(part: ir.Model, options: BuildOptions, corners: list[_Corners]) -> Engine:
+    dynamic = [v.name or "" for v in part.graph.inputs if v.shape and not v.shape.is_static()]
+    profiles = [{name: _range(name, three) for name in dynamic} for three in corners or [[{}]]]
+    with tempfile.TemporaryDirectory(prefix="labkit-part-") as scratch:
+        return build_engine(
+            save_model(part, Path(scratch) / "part.onnx"),
+            tf32=options.tf32,
+            workspace_mib=options.workspace_mib,
+            profiles=profiles if dynamic else (),
+        )
+
+
+def _range(name: str, corners: _Corners) -> ShapeRange:
+    if not all(name in shapes for shapes in corners):
+        raise RewriteError(
+            f"cannot cut the graph at {name!r}: its size does not follow from the inputs'"
+        )
+    three = [shapes[name] for shapes in corners]
+    return tuple(np.min(three, axis=0)), three[1], tuple(np.max(three, axis=0))

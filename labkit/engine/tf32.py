@@ -1,0 +1,52 @@
+"""Whether clearing the TF32 flag gives real fp32 here. It is found out by multiplying."""
+
+from functools import cache
+
+import onnx_ir as ir
+import torch
+
+from labkit.engine.backend import backend
+from labkit.errors import PrecisionError, RunError
+from labkit.graph.model_file import all_nodes
+from labkit.numerics import TOLERANCES, deviation
+
+_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+
+
+def require_real_fp32(model: ir.Model) -> list[str]:
+    """Raise if this graph would get TF32 regardless. Returns a warning if that cannot be tried."""
+    product = next((node for node in all_nodes(model) if node.op_type in _PRODUCTS), None)
+    if product is None:
+        return []
+    if not torch.cuda.is_available():
+        return ["Without a GPU it could not be tried whether tf32=False is honoured."]
+    error = _error_with_flag_cleared(torch.cuda.current_device())
+    if error > TOLERANCES["fp32"].nrmse:
+        raise PrecisionError(
+            f"{backend().label} ignores tf32=False on this GPU: a matrix product is still off by "
+            f"{error:.1e}, and node {product.name!r} would be too. Accept TF32 with tf32=True."
+        )
+    return []
+
+
+@cache
+def _error_with_flag_cleared(device: int) -> float:
+    trt, mark, size = backend().trt, backend().log.mark(), 512
+    builder = backend().new_builder()
+    network = backend().new_network(builder)
+    left, right = (network.add_input(name, trt.float32, (size, size)) for name in "ab")
+    plain = trt.MatrixOperation.NONE
+    network.mark_output(network.add_matrix_multiply(left, plain, right, plain).get_output(0))
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    plan = builder.build_serialized_network(network, config)
+    engine = plan and backend().runtime.deserialize_cuda_engine(plan)
+    context = engine and engine.create_execution_context()
+
+    numbers = torch.randn(3, size, size, generator=torch.Generator().manual_seed(0))
+    a, b, result = numbers.cuda(device)
+    torch.cuda.synchronize(device)
+    if not (context and context.execute_v2([a.data_ptr(), b.data_ptr(), result.data_ptr()])):
+        raise RunError(f"could not try tf32=False: {backend().log.first_error(mark)}")
+    error = deviation(result, numbers[0].double() @ numbers[1].double(), limit=0).nrmse
+    return float("inf") if error is None else error

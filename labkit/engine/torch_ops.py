@@ -1,0 +1,42 @@
+"""torch's stand-ins for ONNX nodes that TensorRT refuses."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.nn import functional
+
+from labkit.graph.analysis import constant, is_standard
+from labkit.graph.grid_sample import Sampling
+
+TorchOp = Callable[..., Any]
+"""Takes a node's inputs, then its attributes by name; gives a tensor or a tuple of them."""
+
+_TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
+
+
+def torch_op(node: ir.Node, fallbacks: Mapping[str, TorchOp]) -> TorchOp | None:
+    """A function of the node's inputs alone, or None if torch has nothing for it."""
+    if node.op_type in fallbacks:
+        return partial(fallbacks[node.op_type], **{n: a.value for n, a in node.attributes.items()})
+    if is_standard(node, "GridSample"):
+        how, volume = Sampling.of(node), node.inputs[0]
+        rank = len(volume.shape) if volume and volume.shape else None
+        if rank == 4 or (rank == 5 and how.mode != "cubic"):
+            return partial(_grid_sample, how)
+    # A k that is computed on the GPU could only be read by waiting for it.
+    if is_standard(node, "TopK") and (k := node.inputs[-1]) and (fixed := constant(k)) is not None:
+        axis, largest = node.attributes.get_int("axis", -1), node.attributes.get_int("largest", 1)
+        count = int(fixed.numpy().item())
+        return lambda x, _: torch.topk(x, count, axis, bool(largest))
+    return None
+
+
+def _grid_sample(how: Sampling, source: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    common = torch.promote_types(source.dtype, grid.dtype)  # Never round the grid to the source.
+    sampled = functional.grid_sample(
+        source.to(common), grid.to(common), _TORCH_MODES[how.mode], how.padding, how.align_corners
+    )
+    return sampled.to(source.dtype)

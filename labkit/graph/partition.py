@@ -1,0 +1,124 @@
+"""Cutting a graph around chosen nodes, into as few subgraphs as their order allows."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+
+from labkit.errors import RewriteError
+from labkit.graph.analysis import constant, flatten, is_standard, subgraphs
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def partition(model: ir.Model, excluded: Collection[str]) -> list[ir.Model | ir.Node]:
+    """The excluded nodes and the subgraphs between them, in an order in which they can run.
+
+    `model` has to be flattened, with no dead nodes. Arithmetic on constants and shapes is
+    repeated in each subgraph that needs it: an engine cannot take sizes from GPU memory.
+    """
+    graph = model.graph
+    outside = [node for node in graph if node.name in excluded]
+    stage: dict[ir.Value, int] = defaultdict(
+        int
+    )  # How many excluded nodes lie in series before it.
+    repeatable: set[ir.Value] = set(graph.initializers.values())
+    for node in graph:
+        reads, cut = _reads(node), node.name in excluded
+        stage.update(dict.fromkeys(node.outputs, max((stage[v] for v in reads), default=0) + cut))
+        fixed = (
+            is_standard(node)
+            and repeatable.issuperset(reads)
+            and not node.op_type.startswith(_RANDOM)
+        )
+        if not cut and (fixed or is_standard(node, "Shape", "Size")):
+            repeatable.update(node.outputs)
+
+    wanted: dict[int, dict[ir.Value, None]] = defaultdict(dict)  # Sets that keep their order.
+
+    def want(value: ir.Value) -> None:
+        producer = value.producer()
+        if producer and producer.name not in excluded and constant(value) is None:
+            wanted[stage[value]][value] = None
+
+    for value in (*graph.outputs, *(value for node in outside for value in _reads(node))):
+        want(value)
+    parts: list[ir.Model | ir.Node] = []
+    for level in range(max(stage.values(), default=0), -1, -1):
+        parts += reversed([node for node in outside if stage[node.outputs[0]] == level + 1])
+        if outputs := list(wanted[level]):
+            inputs = _frontier(outputs, level, stage, repeatable, excluded)
+            for value in inputs:
+                want(value)
+            parts.append(_extract(model, inputs, outputs))
+    return parts[::-1]
+
+
+def top_level_owners(model: ir.Model) -> dict[str | None, ir.Node]:
+    """For each node's name, the node of the main graph that it is, or that it lies inside."""
+    return {
+        inner.name: node
+        for node in model.graph
+        for inner in (node, *(n for body in subgraphs(node) for n in body.all_nodes()))
+    }
+
+
+def shapes_given(
+    model: ir.Model, inputs: Mapping[str, tuple[int, ...]]
+) -> dict[str, tuple[int, ...]]:
+    """The shape of each value that ONNX can work out once these inputs have these shapes."""
+    pinned = model.clone()
+    for value in pinned.graph.inputs:
+        if value.name and value.name in inputs:
+            value.shape = ir.Shape(inputs[value.name])
+    for node in pinned.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and not value.shape.is_static() and is_standard(node):
+                value.shape = None
+    flatten(pinned)
+    values = ir.convenience.create_value_mapping(pinned.graph)
+    return {
+        n: v.shape.numpy() for n, v in values.items() if v.shape is not None and v.shape.is_static()
+    }
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its subgraphs take from around it."""
+    inner = (v for body in subgraphs(node) for n in body.all_nodes() for v in n.inputs)
+    return [v for v in (*node.inputs, *inner) if v is not None and v.graph is node.graph]
+
+
+def _frontier(
+    outputs: list[ir.Value],
+    level: int,
+    stage: Mapping[ir.Value, int],
+    repeatable: set[ir.Value],
+    excluded: Collection[str],
+) -> list[ir.Value]:
+    """The values that this level's subgraph has to be given."""
+    inputs, seen, pending = [], set(outputs), list(outputs)
+    while pending:
+        value = pending.pop()
+        producer = value.producer()
+        made_here = value in repeatable or stage[value] == level
+        if producer and producer.name not in excluded and made_here:
+            fresh = [v for v in dict.fromkeys(_reads(producer)) if v not in seen]
+            seen.update(fresh)
+            pending += fresh
+        elif not value.is_initializer():
+            inputs.append(value)
+    return inputs
+
+
+def _extract(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
+    for value in (*inputs, *outputs):
+        if not isinstance(value.type, ir.TensorType) or value.shape is None:
+            raise RewriteError(
+                f"cannot cut the graph at {value.name!r}: its type or rank is unknown. "
+                "Add a value_info entry for it."
+            )
+    graph = ir.convenience.extract(model.graph, inputs, outputs)
+    # They come in no fixed order, which would give equal graphs different hashes.
+    for name in sorted(graph.initializers):
+        graph.initializers[name] = graph.initializers.pop(name)
+    return ir.Model(graph, ir_version=model.ir_version)

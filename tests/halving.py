@@ -1,8 +1,10 @@
 """Converting a file to fp16, and running it with every rounding that a GPU would make."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from labkit.graph.half import convert_to_fp16
 from labkit.graph.model_file import load_model
@@ -20,7 +22,14 @@ def halved(path, keep=()):
     return proto, kept
 
 
+class GatherElements(OpRun):
+    """ONNX's own fails on axes longer than 64 in the releases that Python 3.10 gets."""
+
+    def _run(self, data, indices, axis=0):
+        return (np.take_along_axis(data, indices, axis),)
+
+
 def run(proto, feeds):
     """ONNX's reference rounds at every node; ONNX Runtime's CPU provider does not."""
-    evaluator = ReferenceEvaluator(proto)
+    evaluator = ReferenceEvaluator(proto, new_ops=[GatherElements])
     return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))

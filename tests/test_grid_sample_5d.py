@@ -186,6 +186,18 @@ def test_one_function_called_in_4d_and_in_5d(graph_file):
     assert_close(labkit.run_onnx(result, feeds), labkit.run_onnx(path, feeds))
 
 
+def test_a_rank_hidden_behind_computed_shapes_is_found(graph_file):
+    path = graph_file(
+        """m (float[2,3,5,6,7] v, float[2,4,3,2,3] p) => (float[144] z) {
+        sv = Shape(v)  av = Abs(sv)  x = Reshape(v, av)  sp = Shape(p)  ap = Abs(sp)
+        g = Reshape(p, ap)  y = GridSample(x, g)  z = Reshape(y, flat) }""",
+        flat=np.array([-1]),
+    )
+    feeds = draw()
+    actual = labkit.run_onnx(rewritten(path), {"v": feeds["x"], "p": feeds["g"]})
+    assert_close(actual, torch_says(feeds).flatten())
+
+
 def test_external_weights_stay_external_and_the_source_stays_whole(graph_file, tmp_path):
     feeds = draw()
     text = "m (float[2,4,3,2,3] g) => (float[2,3,4,3,2] y) { y = GridSample(x, g) }"

@@ -90,6 +90,19 @@ def test_nodes_that_only_the_builder_refuses_are_found(crossing):
 
 
 @pytest.mark.tensorrt
+@pytest.mark.parametrize(("batch", "profiles"), [("2", ()), ("N", PROFILE)])
+def test_a_cut_where_onnx_cannot_infer_the_shape(graph_file, batch, profiles):
+    path = graph_file(
+        f"""m (float[{batch},5000] x) => (float[{batch},3841] y, int64[{batch},3841] i) {{
+        s = Shape(x)  same = Abs(s)  r = Reshape(x, same)  t, i = TopK(r, k)  y = Neg(t) }}""",
+        k=np.array([3841]),
+    )
+    last = labkit.build_hybrid(path, profiles=profiles).parts[-1]
+    ranges = [{"t": [[1, 3841], [2, 3841], [4, 3841]]}] if profiles else []
+    assert last.record.options["profiles"] == ranges
+
+
+@pytest.mark.tensorrt
 def test_the_warp_goes_to_torch_exactly_when_tensorrt_refuses_it(tmp_path):
     *_, export = warp_net(tmp_path)
     try:

@@ -18,9 +18,10 @@ from labkit.files import StrPath
 from labkit.graph.analysis import flatten, is_standard
 from labkit.graph.half import convert_to_fp16
 from labkit.graph.model_file import load_model, save_model
-from labkit.graph.partition import partition, shapes_given, top_level_owners
+from labkit.graph.partition import partition, top_level_owners
+from labkit.graph.shapes import Shapes, narrow_shapes, shapes_given
 
-_Corners = list[dict[str, tuple[int, ...]]]  # Every value's shape at a profile's min, opt and max.
+_Corners = list[Shapes]  # Every value's shape at a profile's min, opt and max.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def build_hybrid(
     if unknown := sorted(set(in_torch) - owners.keys()):
         raise UsageError(f"in_torch names nodes that the graph does not have: {unknown}")
     corners = _corners(model, options)
+    narrow_shapes(model, [shapes for three in corners for shapes in three])
 
     left: dict[str, TorchPart] = {}
 
@@ -121,6 +123,8 @@ def _corners(model: ir.Model, options: BuildOptions) -> list[_Corners]:
                 f"each profile needs a range for the dynamic inputs {sorted(map(str, dynamic))}; "
                 f"one has {sorted(ranges)}"
             )
+    if not dynamic:
+        return [[shapes_given(model, {})] * 3]
     return [
         [shapes_given(model, {name: three[i] for name, three in ranges.items()}) for i in range(3)]
         for ranges in options.profiles
@@ -129,7 +133,7 @@ def _corners(model: ir.Model, options: BuildOptions) -> list[_Corners]:
 
 def _engine(part: ir.Model, options: BuildOptions, corners: list[_Corners]) -> Engine:
     dynamic = [v.name or "" for v in part.graph.inputs if v.shape and not v.shape.is_static()]
-    profiles = [{name: _range(name, three) for name in dynamic} for three in corners or [[{}]]]
+    profiles = [{name: _range(name, three) for name in dynamic} for three in corners]
     with tempfile.TemporaryDirectory(prefix="labkit-part-") as scratch:
         return build_engine(
             save_model(part, Path(scratch) / "part.onnx"),

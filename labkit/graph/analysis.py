@@ -15,7 +15,22 @@ def flatten(model: ir.Model) -> None:
     for index, node in enumerate(model.graph.all_nodes()):
         node.name = node.name or f"{node.op_type}_{index}"
     passes.NameFixPass()(model)
-    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    infer = passes.ShapeInferencePass(check_type=False, strict_mode=False)
+    infer(model)
+    if _recover_ranks(model):
+        infer(model)
+
+
+def _recover_ranks(model: ir.Model) -> bool:
+    """ONNX gives up on a Reshape to computed sizes, although their number is the rank."""
+    recovered = False
+    for node in model.graph.all_nodes():
+        if is_standard(node, "Reshape") and node.outputs[0].shape is None:
+            sizes = node.inputs[-1].shape if node.inputs[-1] else None
+            if sizes is not None and len(sizes) == 1 and sizes.is_static():
+                node.outputs[0].shape = ir.Shape([None] * sizes.numpy()[0])
+                recovered = True
+    return recovered
 
 
 def is_standard(node: ir.Node, *op_types: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import constant, flatten, is_standard, subgraphs
+from labkit.graph.analysis import constant, is_standard, subgraphs
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -60,25 +60,6 @@ def top_level_owners(model: ir.Model) -> dict[str | None, ir.Node]:
         inner.name: node
         for node in model.graph
         for inner in (node, *(n for body in subgraphs(node) for n in body.all_nodes()))
-    }
-
-
-def shapes_given(
-    model: ir.Model, inputs: Mapping[str, tuple[int, ...]]
-) -> dict[str, tuple[int, ...]]:
-    """The shape of each value that ONNX can work out once these inputs have these shapes."""
-    pinned = model.clone()
-    for value in pinned.graph.inputs:
-        if value.name and value.name in inputs:
-            value.shape = ir.Shape(inputs[value.name])
-    for node in pinned.graph.all_nodes():
-        for value in node.outputs:
-            if value.shape is not None and not value.shape.is_static() and is_standard(node):
-                value.shape = None
-    flatten(pinned)
-    values = ir.convenience.create_value_mapping(pinned.graph)
-    return {
-        n: v.shape.numpy() for n, v in values.items() if v.shape is not None and v.shape.is_static()
     }
 
 

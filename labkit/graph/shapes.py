@@ -1,0 +1,79 @@
+"""The sizes of a graph's inner values, once its inputs' sizes are given."""
+
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.errors import summary
+from labkit.graph.analysis import flatten, is_standard
+from labkit.graph.model_file import save_model
+from labkit.onnx_runtime import run_onnx
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def shapes_given(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> Shapes:
+    """By ONNX's inference; what that leaves open, by a run on zeros. Some may stay unknown."""
+    pinned = model.clone()
+    for value in pinned.graph.inputs:
+        if value.name and value.name in inputs:
+            value.shape = ir.Shape(inputs[value.name])
+    for node in filter(is_standard, pinned.graph.all_nodes()):
+        for value in node.outputs:
+            if not _is_static(value):
+                value.shape = None
+    flatten(pinned)
+    values = ir.convenience.create_value_mapping(pinned.graph, include_subgraphs=False)
+    shapes = {
+        name: v.shape.numpy() for name, v in values.items() if v.shape is not None and _is_static(v)
+    }
+    tensors = [v for v in values.values() if isinstance(v.type, ir.TensorType)]
+    if unknown := [value for value in tensors if value.name not in shapes]:
+        shapes |= _measured(pinned, unknown)
+    return shapes
+
+
+def narrow_shapes(model: ir.Model, cases: Sequence[Shapes]) -> None:
+    """Declare static each inner axis that is the same in all cases; convolutions insist on it."""
+    for node in model.graph:
+        for value in node.outputs:
+            name = value.name or ""
+            if not _is_static(value) and all(name in case for case in cases):
+                axes = zip(*(case[name] for case in cases), strict=True)
+                value.shape = ir.Shape(
+                    [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+                )
+
+
+def _is_static(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
+
+
+def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
+    graph = model.graph
+    for index, value in enumerate(values):
+        size = ir.Value(name=f"labkit/size_{index}", type=ir.TensorType(ir.DataType.INT64))
+        graph.append(ir.node("Shape", [value], outputs=[size], name=size.name))
+        graph.outputs.append(size)
+    zeros = {
+        value.name or "": np.zeros(value.shape.numpy(), value.dtype.numpy())
+        for value in graph.inputs
+        if value.shape is not None
+        and value.dtype
+        and _is_static(value)
+        and not value.is_initializer()
+    }
+    with tempfile.TemporaryDirectory(prefix="labkit-shapes-") as scratch:
+        path = save_model(model, Path(scratch) / "model.onnx")
+        try:
+            found = run_onnx(path, zeros)
+        except (
+            Exception
+        ) as error:  # Such as a custom operator. It only matters if a cut lands there.
+            logging.getLogger("labkit").info("could not measure shapes: %s", summary(error))
+            return {}
+    return {v.name or "": tuple(found[f"labkit/size_{i}"].tolist()) for i, v in enumerate(values)}

@@ -156,6 +156,10 @@ def test_the_real_chapters_run(tmp_path, this_board):
     for record in found.values():
         assert record["status"] == ("partial" if this_board.lacks("gpu") else "passed")
         assert all(m["value"] is not None or m["reason"] for m in record["measurements"])
+    for name, record in found.items():
+        assert (tmp_path / f"{name}.ipynb").read_text().count('"image/png": "') == len(
+            record["plots"]
+        )
     sizes = [
         m["value"] for m in found["02_tinyblock"]["measurements"] if m["name"] == "engine_size"
     ]

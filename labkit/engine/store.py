@@ -128,7 +128,7 @@ def _read_record(path: Path) -> EngineRecord | None:
     if not file.exists():
         return None
     try:
-        stored = json.loads(file.read_text(encoding="utf-8-sig"))
+        stored = json.loads(file.read_bytes())
         if stored["format"] > FORMAT:
             raise EngineRefusedError(f"refusing {path}: a newer labkit wrote it. Update labkit.")
         known = {field.name for field in fields(EngineRecord)}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from IPython.display import Image
 from matplotlib.figure import Figure
 
 from labkit.board import NEEDS, Board, describe_board
@@ -165,8 +166,8 @@ class Chapter:
             claim |= {"measured": measured, "verdict": verdict, "reason": reason or rule}
         self._save()
 
-    def save_plot(self, figure: Figure, name: str, description: str) -> Figure:
-        """Store the figure for the report, where `description` is its caption and alt text."""
+    def save_plot(self, figure: Figure, name: str, description: str) -> Image:
+        """Store the figure and return it to be shown. `description` is its caption and alt text."""
         if not re.fullmatch(r"[\w-]+", name):
             raise UsageError(f"a plot's name takes letters, digits, _ and -; not {name!r}")
         file = f"plots/{self.record.chapter}_{name}.png"
@@ -176,7 +177,7 @@ class Chapter:
             self.record.plots, {"file": file, "description": description}, ignoring=("description",)
         )
         self._save()
-        return figure
+        return Image((self.folder / file).read_bytes(), format="png", alt=description)
 
     def finish(self) -> pd.DataFrame:
         """Settle the status, and return the claims with their verdicts."""

@@ -66,6 +66,19 @@ def test_a_prepared_call_uses_the_callers_memory(runner):
     assert torch.equal(y, a - b) and torch.equal(first, expected)
 
 
+def test_a_call_can_be_rebound_until_it_is_captured(runner):
+    a, b = randn(2), randn(2)
+    call = runner.prepare({"a": randn(2), "b": b})
+    with pytest.raises(UsageError, match="has shape"):
+        call.rebind({"a": randn(3)})
+    call.rebind({"a": a})
+    call.enqueue()
+    assert torch.equal(call.outputs["y"], a - b)
+    call.capture()
+    with pytest.raises(UsageError, match="CUDA graph holds"):
+        call.rebind({"a": b})
+
+
 def test_work_goes_on_the_callers_stream(runner):
     a, b = randn(2), randn(2)
     call = runner.prepare({"a": a, "b": b})

@@ -24,6 +24,7 @@ class Call:
         self._hold(inputs)
         self.profile = context.profile
         self.context = context
+        self._captured = False
         self._device = context.device.index
         self._only_gpu = torch.cuda.device_count() == 1
         self._execute = context.raw.execute_async_v3
@@ -49,6 +50,8 @@ class Call:
 
     def rebind(self, inputs: Tensors) -> None:
         """Read these inputs from other tensors of the same shape and type, from now on."""
+        if self._captured:
+            raise UsageError("a CUDA graph holds this call's addresses. Call prepare() again.")
         require_names({**self.inputs, **inputs}, self.inputs)
         checked = {}
         for name, tensor in inputs.items():
@@ -76,6 +79,7 @@ class Call:
             self.enqueue()
             return self.outputs
 
+        self._captured = True
         with torch.cuda.device(self._device):
             return CudaGraph(work)
 

@@ -126,6 +126,19 @@ def test_a_refused_node_with_no_stand_in_is_named(custom):
         labkit.build_hybrid(custom, in_torch=["typo"])
 
 
+@pytest.mark.tensorrt
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_batch_norm_in_training_mode_is_not_built_as_inference(graph_file, precision):
+    path = graph_file(
+        """m (float[2,3,4] x) => (float[2,3,4] y) { t = Tanh(x)
+        y, mean, variance = BatchNormalization<training_mode=1>(t, ones, ones, ones, ones) }""",
+        ones=np.ones(3, np.float32),
+    )
+    for build in (labkit.build_engine, labkit.build_hybrid):
+        with pytest.raises(BuildError, match="make_y.*training_mode"):
+            build(path, precision=precision)
+
+
 @pytest.mark.gpu
 def test_a_users_own_operator(custom):
     hybrid = labkit.build_hybrid(custom, fallbacks={"Shift": lambda t, w, by: t + w * by})

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from labkit.engine.build import build_engine, coarsest_precision
 from labkit.engine.options import BuildOptions, ProfileSpec, ShapeRange, checked_options
@@ -15,7 +14,7 @@ from labkit.engine.store import Engine
 from labkit.engine.torch_ops import TorchOp, torch_op
 from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
 from labkit.files import StrPath
-from labkit.graph.analysis import flatten, is_standard
+from labkit.graph.analysis import flatten, is_standard, remove_dead_nodes
 from labkit.graph.half import convert_to_fp16
 from labkit.graph.model_file import load_model, save_model
 from labkit.graph.partition import partition, top_level_owners
@@ -74,7 +73,7 @@ def build_hybrid(
     flatten(model)
     if precision == "fp16":  # Before the cut, while it can be seen which values are coordinates.
         convert_to_fp16(model, options.keep_fp32)
-    passes.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
     owners = top_level_owners(model)
     if unknown := sorted(set(in_torch) - owners.keys()):
         raise UsageError(f"in_torch names nodes that the graph does not have: {unknown}")

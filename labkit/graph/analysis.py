@@ -21,6 +21,19 @@ def flatten(model: ir.Model) -> None:
         infer(model)
 
 
+def remove_dead_nodes(model: ir.Model) -> None:
+    """Drop the nodes, weights and optional outputs that nothing reads."""
+    # onnx-ir 1.0 turns a training batch norm whose statistics go unread into an inference one,
+    # which computes something else. It leaves the nodes of other domains as they are.
+    nodes = model.graph.all_nodes()
+    domains = {node: node.domain for node in nodes if is_standard(node, "BatchNormalization")}
+    for node in domains:
+        node.domain = "labkit.hidden"
+    passes.RemoveUnusedNodesPass()(model)
+    for node, domain in domains.items():
+        node.domain = domain
+
+
 def _recover_ranks(model: ir.Model) -> bool:
     """ONNX gives up on a Reshape to computed sizes, although their number is the rank."""
     recovered = False

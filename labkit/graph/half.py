@@ -14,7 +14,7 @@ from onnx_ir.passes import common as passes
 from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST
 
 from labkit.errors import PrecisionError, UsageError
-from labkit.graph.analysis import constant, flatten, is_standard, subgraphs
+from labkit.graph.analysis import constant, flatten, is_standard, remove_dead_nodes, subgraphs
 
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 LARGEST = float(np.finfo(np.float16).max)
@@ -40,7 +40,7 @@ def convert_to_fp16(model: ir.Model, keep_fp32: Collection[str] = ()) -> list[st
     kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in keep_fp32}
     converter = _Converter(model.opset_imports.get("", 1), kept)
     converter.convert(model.graph)
-    passes.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
     passes.NameFixPass()(model)
 
     working = [node for node in nodes if node.graph and node.op_type not in _NO_ARITHMETIC]

@@ -1,4 +1,5 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -52,6 +53,17 @@ def test_results_survive_later_calls_across_shapes_and_profiles(runner):
     pairs = [(randn(rows), randn(rows)) for rows in (2, 2, 20, 1, 0, 32, 4)]
     results = [runner.run({"b": b, "a": a})["y"] for a, b in pairs]
     assert all(torch.equal(y, a - b) for y, (a, b) in zip(results, pairs, strict=True))
+
+
+def test_threads_on_their_own_streams_share_a_runner(runner):
+    def all_right(rows):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            pairs = [(randn(rows), randn(rows)) for _ in range(30)]
+            results = [runner.run({"a": a, "b": b})["y"] for a, b in pairs]
+            return all(torch.equal(y, a - b) for y, (a, b) in zip(results, pairs, strict=True))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(all_right, (2, 3, 8, 20))) == [True] * 4
 
 
 def test_a_prepared_call_uses_the_callers_memory(runner):

@@ -24,7 +24,8 @@ def require_real_fp32(model: ir.Model) -> list[str]:
     if error > TOLERANCES["fp32"].nrmse:
         raise PrecisionError(
             f"{backend().label} ignores tf32=False on this GPU: a matrix product is still off by "
-            f"{error:.1e}, and node {product.name!r} would be too. Accept TF32 with tf32=True."
+            f"{error:.1e}, and node {product.name!r} would be too. Accept TF32 with tf32=True, or "
+            "leave the product to torch with build_hybrid."
         )
     return []
 

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from labkit.files import ROOT
+from labkit.workbook.report import write_report
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -11,6 +12,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_run_opens_with_every_chapter_and_plot(tmp_path):
+    (folder,) = ROOT.glob("results/*/reference")
+    page = write_report(folder, tmp_path / "report.html").read_text()
+    chapters, plots = list(folder.glob("[0-9]*.json")), list(folder.glob("plots/*.png"))
+    assert chapters
+    assert all(chapter.stem in page for chapter in chapters)
+    assert page.count("data:image/png") == len(plots) > 0
 
 
 @pytest.mark.gpu

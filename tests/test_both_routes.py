@@ -1,8 +1,8 @@
 """One awkward model through the hybrid and through the rewrite, from export to comparison."""
 
-import onnx
 import pytest
 import torch
+from graphs import warps
 from torch import nn
 from torch.nn.functional import grid_sample
 
@@ -43,9 +43,8 @@ def test_it_matches_torch_at_every_corner_of_its_profile(tmp_path, route, precis
     export = labkit.export_onnx(model, feeds[1], tmp_path / "model.onnx", dynamic=AXES)
     profile = {name: [tuple(inputs[name].shape) for inputs in feeds] for name in AXES}
     if route == "hybrid":
-        warps = [n.name for n in onnx.load(export.path).graph.node if n.op_type == "GridSample"]
         built = labkit.build_hybrid(
-            export, precision=precision, profiles=profile, in_torch=warps[:2]
+            export, precision=precision, profiles=profile, in_torch=warps(export)[:2]
         )
         runner = labkit.HybridRunner(built)
     else:

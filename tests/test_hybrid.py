@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from graphs import warps
 
 import labkit
 from labkit.errors import BuildError, UsageError
@@ -36,14 +37,10 @@ def custom(graph_file):
     return graph_file(CUSTOM, w=np.arange(8, dtype=np.float32))
 
 
-def warp_net(tmp_path, **options):
+def warp_net(tmp_path):
     torch.manual_seed(0)
     net, scans = WarpNet((4, 8, 16), channels=8).eval(), torch.randn(2, 2, 4, 8, 16)
-    return net, scans, labkit.export_onnx(net, {"scans": scans}, tmp_path / "net.onnx", **options)
-
-
-def warps(export):
-    return [node.name for node in onnx.load(export.path).graph.node if node.op_type == "GridSample"]
+    return net, scans, labkit.export_onnx(net, {"scans": scans}, tmp_path / "net.onnx")
 
 
 def test_the_parts_compute_the_whole_and_pass_no_shapes(crossing, tmp_path):

@@ -19,9 +19,8 @@ def partition(model: ir.Model, excluded: Collection[str]) -> list[ir.Model | ir.
     """
     graph = model.graph
     outside = [node for node in graph if node.name in excluded]
-    stage: dict[ir.Value, int] = defaultdict(
-        int
-    )  # How many excluded nodes lie in series before it.
+    # For each value, how many excluded nodes lie in series before it.
+    stage: dict[ir.Value, int] = defaultdict(int)
     repeatable: set[ir.Value] = set(graph.initializers.values())
     for node in graph:
         reads, cut = _reads(node), node.name in excluded

@@ -71,9 +71,8 @@ def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
         path = save_model(model, Path(scratch) / "model.onnx")
         try:
             found = run_onnx(path, zeros)
-        except (
-            Exception
-        ) as error:  # Such as a custom operator. It only matters if a cut lands there.
+        except Exception as error:
+            # Such as a custom operator. It only matters if a cut lands there.
             logging.getLogger("labkit").info("could not measure shapes: %s", summary(error))
             return {}
     return {v.name or "": tuple(found[f"labkit/size_{i}"].tolist()) for i, v in enumerate(values)}

@@ -25,11 +25,11 @@ from labkit.errors import EngineRefusedError, PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir
 from labkit.graph.analysis import narrow_floats
 from labkit.graph.grid_sample import grid_sample_nodes
-from labkit.graph.half import convert_to_fp16
+from labkit.graph.half import HALVES, convert_to_half
 from labkit.graph.model_file import all_nodes, fingerprint, load_model, save_model
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
-RECIPE = 1
+RECIPE = 2
 
 
 def build_engine(
@@ -48,8 +48,9 @@ def build_engine(
 ) -> Engine:
     """Build an engine, or take it from the cache; with `path`, also put it there.
 
-    `precision` is "fp32" (the graph as written), "fp16" (fp16 inside, inputs and outputs as they
-    are) or "fp16-flag" (full TensorRT 10 picks for each layer). `cache=False` always builds.
+    `precision` is "fp32" (the graph as written), "fp16" or "bf16" (inside; inputs and outputs stay
+    as they are) or "fp16-flag" (full TensorRT 10 picks for each layer).
+    `cache=False` always builds.
     With `sample` inputs, the engine carries a reference and checks itself wherever it is loaded.
     `guard=False` leaves a misread GridSample, or an ignored `tf32=False`, as TensorRT has it.
     """
@@ -95,9 +96,9 @@ def _build(
     trt, log = backend().trt, backend().log
     started, mark = time.perf_counter(), log.mark()
     with tempfile.TemporaryDirectory(prefix="labkit-build-") as scratch:
-        kept = convert_to_fp16(model, options.keep_fp32) if options.precision == "fp16" else []
+        kept = apply_precision(model, options)
         samplers = grid_sample_nodes(model) if options.guard else []
-        if samplers or options.precision == "fp16":
+        if samplers or options.precision in HALVES:
             source = save_model(model, Path(scratch) / "model.onnx")
         network = Network(source, strongly_typed=options.precision != "fp16-flag")
         repairs = [str(fault) for fault in correct_grid_samples(network, samplers)]
@@ -105,6 +106,7 @@ def _build(
         doubts = require_real_fp32(model) if precision == "fp32" and options.guard else []
 
         config = network.builder.create_builder_config()
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
         (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         if options.precision == "fp16-flag":
             config.set_flag(trt.BuilderFlag.FP16)
@@ -132,6 +134,13 @@ def _build(
         repairs=repairs,
         warnings=doubts + log.warnings(mark),
     )
+
+
+def apply_precision(model: ir.Model, options: BuildOptions) -> list[str]:
+    """Convert `model` in place for `options.precision`, and return the nodes kept in fp32."""
+    if options.precision not in HALVES:
+        return []
+    return convert_to_half(model, options.precision, options.keep_fp32)
 
 
 def coarsest_precision(model: ir.Model, options: BuildOptions) -> str:

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from labkit.engine.build import build_engine, coarsest_precision
+from labkit.engine.build import apply_precision, build_engine, coarsest_precision
 from labkit.engine.options import BuildOptions, ProfileSpec, ShapeRange, checked_options
 from labkit.engine.store import Engine
 from labkit.engine.torch_ops import TorchOp, torch_op
 from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
 from labkit.files import StrPath
-from labkit.graph.analysis import flatten, is_standard, remove_dead_nodes
-from labkit.graph.half import convert_to_fp16
+from labkit.graph.analysis import fed_inputs, flatten, is_standard, remove_dead_nodes
+from labkit.graph.half import HALVES
 from labkit.graph.model_file import load_model, save_model
 from labkit.graph.partition import partition, top_level_owners
 from labkit.graph.shapes import Shapes, narrow_shapes, shapes_given
@@ -70,10 +70,11 @@ def build_hybrid(
     if precision == "fp16-flag":
         raise PrecisionError("the FP16 flag would round the coordinates; use precision='fp16'")
     model, fallbacks = load_model(onnx), fallbacks or {}
-    flatten(model)
-    if precision == "fp16":  # Before the cut, while it can be seen which values are coordinates.
-        convert_to_fp16(model, options.keep_fp32)
-    remove_dead_nodes(model)
+    if precision in HALVES:  # Before the cut, while it can be seen which values are coordinates.
+        apply_precision(model, options)  # It leaves the graph flat and without dead nodes.
+    else:
+        flatten(model)
+        remove_dead_nodes(model)
     owners = top_level_owners(model)
     if unknown := sorted(set(in_torch) - owners.keys()):
         raise UsageError(f"in_torch names nodes that the graph does not have: {unknown}")
@@ -114,7 +115,7 @@ def build_hybrid(
 
 
 def _corners(model: ir.Model, options: BuildOptions) -> list[_Corners]:
-    inputs = {value.name: value for value in model.graph.inputs if not value.is_initializer()}
+    inputs = {value.name: value for value in fed_inputs(model.graph)}
     dynamic = {name for name, v in inputs.items() if v.shape is None or not v.shape.is_static()}
     for ranges in options.profiles or [{}]:
         if not dynamic <= ranges.keys() <= inputs.keys():

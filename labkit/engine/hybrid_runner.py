@@ -15,7 +15,7 @@ from labkit.engine.hybrid import Hybrid, TorchPart
 from labkit.engine.runner import Runner, cuda_device
 from labkit.engine.store import Engine
 from labkit.errors import RunError
-from labkit.graph.analysis import constant
+from labkit.graph.analysis import constant, fed_inputs
 
 
 class HybridRunner:
@@ -28,12 +28,12 @@ class HybridRunner:
             Runner(part, device=self.device) if isinstance(part, Engine) else part
             for part in hybrid.parts
         ]
-        specs = [self._spec(value) for value in graph.inputs if not value.is_initializer()]
+        specs = [self._spec(value) for value in fed_inputs(graph)]
         self.inputs = {spec.name: spec for spec in specs}
         self.output_names = [value.name or "" for value in graph.outputs]
         read = [v for p in hybrid.parts if isinstance(p, TorchPart) for v in p.node.inputs if v]
         self.constants = {
-            value.name or "": torch.tensor(tensor.numpy(), device=self.device)
+            value.name or "": _to_torch(tensor).to(self.device)
             for value in (*read, *graph.outputs)
             if (tensor := constant(value)) is not None
         }
@@ -107,6 +107,12 @@ class HybridCall:
 
         with torch.cuda.device(self._runner.device):
             return CudaGraph(work)
+
+
+def _to_torch(tensor: ir.TensorProtocol) -> torch.Tensor:
+    if tensor.dtype == ir.DataType.BFLOAT16:  # torch does not read NumPy's stand-in for it.
+        return torch.tensor(tensor.numpy().astype("float32")).bfloat16()
+    return torch.tensor(tensor.numpy())
 
 
 def _run_in_torch(part: TorchPart, values: Tensors) -> dict[str, torch.Tensor]:

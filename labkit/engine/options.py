@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from labkit.errors import PrecisionError, UsageError
 
-PRECISIONS = ("fp32", "fp16", "fp16-flag")
+PRECISIONS = ("fp32", "fp16", "bf16", "fp16-flag")
 
 Shape = tuple[int, ...]
 ShapeRange = tuple[Shape, Shape, Shape]
@@ -36,8 +36,8 @@ def checked_options(
         raise PrecisionError(f"cannot build in {precision!r}. Choose from: {', '.join(PRECISIONS)}")
     if isinstance(keep_fp32, str):
         raise UsageError(f"keep_fp32 takes a list of node names: [{keep_fp32!r}]")
-    if keep_fp32 and precision != "fp16":
-        raise UsageError(f"keep_fp32 goes with precision='fp16', not {precision!r}")
+    if keep_fp32 and precision not in ("fp16", "bf16"):
+        raise UsageError(f"keep_fp32 goes with precision='fp16' or 'bf16', not {precision!r}")
     if workspace_mib is not None and not (
         isinstance(workspace_mib, int) and 0 <= workspace_mib <= 1 << 20
     ):

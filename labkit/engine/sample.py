@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from labkit.engine.binding import require_names
 from labkit.errors import UsageError, summary
+from labkit.graph.analysis import fed_inputs
 from labkit.numerics import Deviation, deviation, to_numpy, tolerance_for
 from labkit.onnx_runtime import run_onnx
 
@@ -25,7 +26,7 @@ Sample = dict[str, Any]
 
 
 def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sample:
-    require_names(inputs, [v.name or "" for v in model.graph.inputs if not v.is_initializer()])
+    require_names(inputs, [v.name or "" for v in fed_inputs(model.graph)])
     sample: Sample = {"inputs": {n: _pack(to_numpy(v), extremes=True) for n, v in inputs.items()}}
     try:
         outputs = run_onnx(onnx, sample_inputs(sample))

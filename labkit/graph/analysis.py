@@ -51,6 +51,11 @@ def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.domain in ("", "ai.onnx") and (not op_types or node.op_type in op_types)
 
 
+def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs that a caller has to give. Older exporters list the weights as inputs too."""
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 

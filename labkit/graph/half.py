@@ -1,4 +1,4 @@
-"""fp16 inside a graph whose inputs and outputs stay fp32.
+"""fp16 or bf16 inside a graph whose inputs and outputs stay fp32.
 
 ONNX Runtime's converter supplies the list of operators to leave alone, and the tests hold this
 one to its results. It is not called itself: it clamps large constants silently, and it rounds
@@ -7,6 +7,7 @@ the inputs of fp32 nodes through fp16, which ruins coordinates.
 
 from collections.abc import Collection, Iterable
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -17,8 +18,10 @@ from labkit.errors import PrecisionError, UsageError
 from labkit.graph.analysis import constant, flatten, is_standard, remove_dead_nodes, subgraphs
 
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+HALVES = {"fp16": FP16, "bf16": ir.DataType.BFLOAT16}
 LARGEST = float(np.finfo(np.float16).max)
-SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
+# ONNX gave bf16 to convolutions and pooling only here. TensorRT takes it at any opset.
+_BF16_OPSET = 22
 
 # Nodes that only read or restate a value; converting them would add a rounding and gain nothing.
 _NO_ARITHMETIC = {"Cast", "CastLike", "Constant", "Identity", "Shape", "Size"}
@@ -29,25 +32,35 @@ _LEARNED = {"Conv", "ConvTranspose", "Gemm"}
 
 
 def convert_to_fp16(model: ir.Model, keep_fp32: Collection[str] = ()) -> list[str]:
+    """`convert_to_half` for fp16."""
+    return convert_to_half(model, "fp16", keep_fp32)
+
+
+def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] = ()) -> list[str]:
     """Convert `model` in place, and return the names of the nodes that still compute in fp32.
 
-    Those are the nodes in `keep_fp32`, operators with no safe fp16 form, and coordinate arithmetic.
+    Those are the nodes in `keep_fp32`, operators with no safe 16-bit form, and coordinate
+    arithmetic. The opset stays, so a bf16 graph below opset 22 is for TensorRT alone.
     """
+    if precision not in HALVES:
+        raise PrecisionError(f"cannot convert to {precision!r}. Choose from: {', '.join(HALVES)}")
     flatten(model)
     nodes = list(model.graph.all_nodes())
     if unknown := set(keep_fp32) - {node.name for node in nodes}:
         raise UsageError(f"keep_fp32 names nodes that the graph does not have: {sorted(unknown)}")
     kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in keep_fp32}
-    converter = _Converter(model.opset_imports.get("", 1), kept)
+    converter = _Converter(model.opset_imports.get("", 1), kept, precision)
     converter.convert(model.graph)
     remove_dead_nodes(model)
     passes.NameFixPass()(model)
 
     working = [node for node in nodes if node.graph and node.op_type not in _NO_ARITHMETIC]
-    left = [node.name or "" for node in working if _computes_in(node, FP32)]
-    if not any(_computes_in(node, FP16) for node in working):
+    left = [node.name or "" for node in working if _float_type(node) == FP32]
+    if not any(_float_type(node) == HALVES[precision] for node in working):
         reason = f"{left[:5]} must stay fp32" if left else "it has no floating-point work"
-        raise PrecisionError(f"nothing in this graph can run in fp16: {reason}. Build it in fp32.")
+        raise PrecisionError(
+            f"nothing in this graph can run in {precision}: {reason}. Build it in fp32."
+        )
     return left
 
 
@@ -56,10 +69,9 @@ def finite_peak(array: np.ndarray) -> float:
     return float(np.abs(array).max(where=np.isfinite(array), initial=0))
 
 
-def _computes_in(node: ir.Node, dtype: ir.DataType) -> bool:
+def _float_type(node: ir.Node) -> ir.DataType | None:
     values = (v for v in (*node.inputs, *node.outputs) if v is not None)
-    first = next((v for v in values if v.dtype in (FP32, FP16)), None)
-    return first is not None and first.dtype == dtype
+    return next((v.dtype for v in values if v.dtype in (FP32, *HALVES.values())), None)
 
 
 def _fp32(values: Iterable[ir.Value | None]) -> list[ir.Value]:
@@ -93,8 +105,9 @@ def _coordinate_nodes(nodes: list[ir.Node]) -> set[ir.Node]:
 class _Converter:
     """Walks the nodes in order, giving each the types that it needs and casting only where due."""
 
-    def __init__(self, opset: int, kept: set[ir.Node]) -> None:
+    def __init__(self, opset: int, kept: set[ir.Node], precision: str) -> None:
         self.opset, self.kept = opset, kept
+        self.precision, self.dtype = precision, HALVES[precision]
         self.halved: set[ir.Value] = set()
         self.copies: dict[tuple[ir.Graph, ir.Value], ir.Value] = {}
 
@@ -107,16 +120,16 @@ class _Converter:
                 if value is not None and (slot in slots) != (value in self.halved):
                     node.replace_input_with(slot, self._other_type(value, graph, node))
             for value in outputs:
-                value.type = ir.TensorType(FP16)
+                value.type = ir.TensorType(self.dtype)
                 self.halved.add(value)
         restored: dict[ir.Value, ir.Value] = {}
         for index, value in enumerate(graph.outputs):
             if value in self.halved:
                 if value not in restored:
-                    cast = _cast(value, FP32)
+                    cast = _cast(value, "fp32")
                     graph.append(cast)
                     restored[value] = cast.outputs[0]
-                    restored[value].name, value.name = value.name, f"{value.name}_fp16"
+                    restored[value].name, value.name = value.name, f"{value.name}_{self.precision}"
                 graph.outputs[index] = restored[value]
 
     def _half_slots(self, node: ir.Node) -> tuple[set[int], list[ir.Value]]:
@@ -139,7 +152,7 @@ class _Converter:
             i
             for i, value in inputs.items()
             if (value.dtype == FP32 or value in self.halved)
-            and "tensor(float16)" in formal[i].types
+            and self._takes_half(node, formal[i])
             and i not in positions
         }
         changed = {formal[i].type_str for i in slots}
@@ -150,36 +163,49 @@ class _Converter:
         ]
         return slots, outputs
 
+    def _takes_half(self, node: ir.Node, formal: onnx.defs.OpSchema.FormalParameter) -> bool:
+        if "tensor(float16)" not in formal.types:
+            return False
+        if self.dtype == FP16:
+            return True
+        later = onnx.defs.get_schema(node.op_type, max(self.opset, _BF16_OPSET))
+        return any(p.name == formal.name and "tensor(bfloat16)" in p.types for p in later.inputs)
+
     def _other_type(self, value: ir.Value, graph: ir.Graph, user: ir.Node) -> ir.Value:
         if (graph, value) not in self.copies:
             if (tensor := constant(value)) is not None:
-                copy = _half_constant(value, tensor.numpy(), user)
+                copy = _half_constant(value, tensor.numpy(), user, self.precision)
                 while copy.name in graph.initializers:
                     copy.name = f"{copy.name}_"
                 graph.register_initializer(copy)
             else:
-                cast = _cast(value, FP32 if value in self.halved else FP16)
+                cast = _cast(value, "fp32" if value in self.halved else self.precision)
                 graph.insert_before(user, cast)
                 copy = cast.outputs[0]
             self.copies[graph, value] = copy
         return self.copies[graph, value]
 
 
-def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
-    name = f"{value.name}_to_{'fp16' if dtype == FP16 else 'fp32'}"
+def _cast(value: ir.Value, precision: str) -> ir.Node:
+    name, dtype = f"{value.name}_to_{precision}", HALVES.get(precision, FP32)
     result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
     return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
 
 
-def _half_constant(value: ir.Value, array: np.ndarray, user: ir.Node) -> ir.Value:
+def _half_constant(value: ir.Value, array: np.ndarray, user: ir.Node, precision: str) -> ir.Value:
+    dtype = HALVES[precision].numpy()
+    limits = ml_dtypes.finfo(dtype)
+    largest, smallest = float(limits.max), float(limits.smallest_subnormal)
     size, peak = np.abs(array), finite_peak(array)
-    if peak > LARGEST:
+    if precision == "bf16":  # It has fp32's exponents, so stopping at its end is only a rounding.
+        array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
+    elif peak > largest:
         users = sorted({node.name or "" for node, _ in value.uses()})
         raise PrecisionError(
             f"the constant {value.name!r} of node {user.name!r} reaches {peak:.3g}, and fp16 ends "
-            f"at {LARGEST:.0f}. Pass keep_fp32={users}, or build in fp32."
+            f"at {largest:.0f}. Pass keep_fp32={users}, or build in fp32."
         )
     # An epsilon that rounded to zero would no longer guard its division.
-    array = np.where((size > 0) & (size < SMALLEST), np.copysign(SMALLEST, array), array)
-    name = f"{value.name}_fp16"
-    return ir.val(name, const_value=ir.tensor(np.asarray(array, np.float16), name=name))
+    array = np.where((size > 0) & (size < smallest), np.copysign(smallest, array), array)
+    name = f"{value.name}_{precision}"
+    return ir.val(name, const_value=ir.tensor(np.asarray(array).astype(dtype), name=name))

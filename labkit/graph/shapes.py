@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.errors import summary
-from labkit.graph.analysis import flatten, is_standard
+from labkit.graph.analysis import fed_inputs, flatten, is_standard
 from labkit.graph.model_file import save_model
 from labkit.onnx_runtime import run_onnx
 
@@ -61,11 +61,8 @@ def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
         graph.outputs.append(size)
     zeros = {
         value.name or "": np.zeros(value.shape.numpy(), value.dtype.numpy())
-        for value in graph.inputs
-        if value.shape is not None
-        and value.dtype
-        and _is_static(value)
-        and not value.is_initializer()
+        for value in fed_inputs(graph)
+        if value.shape is not None and value.dtype and _is_static(value)
     }
     with tempfile.TemporaryDirectory(prefix="labkit-shapes-") as scratch:
         path = save_model(model, Path(scratch) / "model.onnx")

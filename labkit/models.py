@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from labkit.weights import load_weights
+
 
 class TinyBlock(nn.Sequential):
     """Three rounds of 3×3 convolution, batch norm and ReLU, as Qualiteg's guide specifies."""
@@ -59,3 +61,56 @@ def _conv3d(inputs: int, outputs: int) -> list[nn.Module]:
     # With torch's default weights the signal fades, and any warp would give much the same output.
     nn.init.kaiming_normal_(convolution.weight)
     return [convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True)]
+
+
+class _Residual(nn.Module):
+    """Two 3×3 convolutions, added to their input."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample: nn.Module = nn.Identity()
+        if stride != 1 or inputs != outputs:
+            shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+            self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(outputs))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        inner = self.bn1(self.conv1(x)).relu()
+        return (self.bn2(self.conv2(inner)) + self.downsample(x)).relu()
+
+
+class ResNet18(nn.Module):
+    """He et al.'s 18-layer network, with torchvision's parameter names and initialisation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
+        self.bn1 = nn.BatchNorm2d(64)
+        self.layer1 = nn.Sequential(_Residual(64, 64), _Residual(64, 64))
+        self.layer2 = nn.Sequential(_Residual(64, 128, stride=2), _Residual(128, 128))
+        self.layer3 = nn.Sequential(_Residual(128, 256, stride=2), _Residual(256, 256))
+        self.layer4 = nn.Sequential(_Residual(256, 512, stride=2), _Residual(512, 512))
+        self.fc = nn.Linear(512, 1000)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = functional.max_pool2d(self.bn1(self.conv1(x)).relu(), 3, stride=2, padding=1)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+def resnet18(weights: str = "") -> nn.Module:
+    """ResNet-18 in eval mode, for normalised RGB images of any size.
+
+    `weights` is a .safetensors or .pth file, or a Hugging Face repository such as
+    timm/resnet18.a1_in1k. Without it the weights are random, from torch's generator.
+    """
+    model = ResNet18()
+    if weights:
+        load_weights(model, weights)
+    return model.eval()

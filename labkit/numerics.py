@@ -35,6 +35,16 @@ TOLERANCES = {
         "and some sums, which costs about three times as much.",
     ),
     "bf16": Tolerance(8e-2, "bf16 has three mantissa bits fewer than fp16: eight times the error."),
+    "int8": Tolerance(
+        1e-1,
+        "127 steps up to a peak of five standard deviations round an operand by 1%, and a product "
+        "by 1.5%. Independent errors of that size reach this after about fifty layers.",
+    ),
+    "fp8": Tolerance(
+        2.5e-1,
+        "Three mantissa bits round an operand by 2.7%, and a product by 3.7%. "
+        "Independent errors of that size reach this after about fifty layers.",
+    ),
 }
 
 

@@ -20,7 +20,10 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Run an ONNX file on the CPU, with inputs and outputs by name."""
-    session = ort.InferenceSession(os.fspath(path), _quiet_options(), providers=[CPU])
+    options = _quiet_options()
+    # Q/DQ as written: the integer kernels that would replace it saturate on some processors.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    session = ort.InferenceSession(os.fspath(path), options, providers=[CPU])
     values = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
 

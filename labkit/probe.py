@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,30 @@ from labkit.errors import LabkitError, summary
 from labkit.files import ROOT
 
 
-def probe(target: str, timeout: float = 180) -> dict[str, Any]:
-    """What `module:function` returns in a new interpreter, or {"error": how it failed}."""
+def probe(
+    target: str,
+    timeout: float | None = 180,
+    *,
+    arguments: Mapping[str, Any] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """What `module:function` returns in a new interpreter, or {"error": how it failed}.
+
+    `arguments` and the answer travel as JSON. `environment` adds to this process's variables.
+    """
+    variables = {**child_environment(), **(environment or {})}
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch) / "answer.json"
         command = [sys.executable, "-m", "labkit.probe", target, str(answer)]
+        question = json.dumps(arguments or {}, default=os.fspath).encode()
         try:
             done = subprocess.run(
-                command, env=child_environment(), capture_output=True, timeout=timeout, cwd=scratch
+                command,
+                input=question,
+                env=variables,
+                capture_output=True,
+                timeout=timeout,
+                cwd=scratch,
             )
         except subprocess.TimeoutExpired:
             return {"error": f"it gave no answer in {timeout:g} s"}
@@ -57,13 +74,14 @@ def describe_torch() -> dict[str, Any]:
     return facts
 
 
-def _answer(target: str) -> dict[str, Any]:
+def _answer(target: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     module, function = target.split(":")
     try:
-        return getattr(importlib.import_module(module), function)()
+        return getattr(importlib.import_module(module), function)(**arguments)
     except Exception as error:
         return {"error": str(error) if isinstance(error, LabkitError) else summary(error)}
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(_answer(sys.argv[1])), encoding="utf-8")
+    found = _answer(sys.argv[1], json.load(sys.stdin))
+    Path(sys.argv[2]).write_text(json.dumps(found), encoding="utf-8")

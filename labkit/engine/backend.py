@@ -46,6 +46,13 @@ class Backend:
             hasattr(self.trt.BuilderFlag, "FP16") and self.build_probe(fp16_flag=True) is not None
         )
 
+    @property
+    def cache_kind(self) -> str:
+        """Where this release spends its time, and so what it can cache: "timing" or "runtime"."""
+        # TensorRT-RTX has the timing cache's methods too, but they do nothing.
+        config = getattr(self.trt, "IRuntimeConfig", None)
+        return "runtime" if hasattr(config, "create_runtime_cache") else "timing"
+
     def build_probe(self, *, fp16_flag: bool = False) -> Any:
         """The plan of a one-layer network, or None if the build fails."""
         builder = self.new_builder()

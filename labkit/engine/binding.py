@@ -10,6 +10,7 @@ import torch
 from labkit.engine.network import fits
 from labkit.engine.options import Shape, ShapeRange
 from labkit.errors import UsageError
+from labkit.graph.contract import InputContract
 
 ALIGNMENT = 256  # What TensorRT's documentation asks for; it only checks for the element's size.
 
@@ -25,6 +26,12 @@ class TensorSpec:
     ranges: tuple[ShapeRange, ...] = ()
     """(min, opt, max) in each profile: of the shape, or of the values if `holds_sizes`."""
     holds_sizes: bool = False
+    contract: InputContract | None = None
+
+    def refusal(self, fault: str) -> UsageError:
+        return UsageError(
+            f"{self.name!r} {fault}" + (f". {self.contract}" if self.contract else "")
+        )
 
 
 def require_names(given: Any, expected: Collection[str]) -> None:
@@ -46,17 +53,19 @@ def conform(spec: TensorSpec, tensor: Any, *, convert: bool) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"{spec.name!r} is a {type(tensor).__name__}; expected a torch tensor")
     if not fits(tuple(tensor.shape), spec.shape):
-        raise UsageError(f"{spec.name!r} has shape {tuple(tensor.shape)}; expected {spec.shape}")
+        raise spec.refusal(f"has shape {tuple(tensor.shape)}; expected {spec.shape}")
+    if spec.contract:
+        _require_contract(spec, spec.contract, tensor)
     tensor = tensor.detach()
     fault = misfit(spec, tensor)
     if fault is None:
         return tensor
     if not convert:
-        raise UsageError(f"{spec.name!r} {fault}. Fix the tensor, or pass convert=True to copy it.")
+        raise spec.refusal(f"{fault}. Fix the tensor, or pass convert=True to copy it")
     dense = tensor.to_dense()
     copy = torch.empty(dense.shape, dtype=spec.dtype, device=spec.device).copy_(dense)
     if dense.dtype != spec.dtype and not _survived(dense.to(spec.device), copy):
-        raise UsageError(f"{spec.name!r} has {tensor.dtype} values that {spec.dtype} cannot hold")
+        raise spec.refusal(f"has {tensor.dtype} values that {spec.dtype} cannot hold")
     return copy
 
 
@@ -94,7 +103,8 @@ def choose_profile(
                 break
             distances[index] += float(np.abs(np.log1p(actual) - np.log1p(best)).sum())
     if not distances:
-        raise UsageError(f"no profile fits: {'; '.join(complaints)}")
+        contracts = "".join(f". {spec.contract}" for spec, _ in sizes if spec.contract)
+        raise UsageError(f"no profile fits: {'; '.join(complaints)}{contracts}")
     return min(distances, key=distances.__getitem__)
 
 
@@ -105,6 +115,16 @@ def require_apart(name: str, output: torch.Tensor, others: Mapping[str, torch.Te
             start + output.nbytes, tensor.data_ptr() + tensor.nbytes
         ):
             raise UsageError(f"output {name!r} shares memory with {other!r}")
+
+
+def _require_contract(spec: TensorSpec, contract: InputContract, tensor: torch.Tensor) -> None:
+    if not fits(tuple(tensor.shape), tuple(size or -1 for size in contract.shape)):
+        raise spec.refusal(f"has shape {tuple(tensor.shape)}")
+    # Bytes and floats are on different scales, so even a cast that loses nothing would be wrong.
+    if tensor.dtype != spec.dtype and not (
+        tensor.is_floating_point() and spec.dtype.is_floating_point
+    ):
+        raise spec.refusal(f"is {tensor.dtype}; expected {spec.dtype}, and a cast is no cure")
 
 
 def _sizes(spec: TensorSpec, tensor: torch.Tensor) -> Shape:

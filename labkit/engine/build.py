@@ -14,6 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.engine.backend import backend
+from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
 from labkit.engine.misreadings import correct_grid_samples
 from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions, ProfileSpec, checked_options
@@ -23,7 +24,8 @@ from labkit.engine.store import Engine, EngineRecord, gpu_label, read_engine, wr
 from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir
-from labkit.graph.analysis import narrow_floats
+from labkit.graph.analysis import narrow_floats, quantized_types
+from labkit.graph.contract import InputContract
 from labkit.graph.grid_sample import grid_sample_nodes
 from labkit.graph.half import HALVES, convert_to_half
 from labkit.graph.model_file import all_nodes, fingerprint, load_model, save_model
@@ -44,6 +46,7 @@ def build_engine(
     sample: Mapping[str, Any] | None = None,
     guard: bool = True,
     cache: bool = True,
+    timing_cache: StrPath | None = None,
     progress: bool = True,
 ) -> Engine:
     """Build an engine, or take it from the cache; with `path`, also put it there.
@@ -53,6 +56,7 @@ def build_engine(
     `cache=False` always builds.
     With `sample` inputs, the engine carries a reference and checks itself wherever it is loaded.
     `guard=False` leaves a misread GridSample, or an ignored `tf32=False`, as TensorRT has it.
+    `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
     """
     options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     source = Path(onnx)
@@ -65,13 +69,14 @@ def build_engine(
             "precision='fp16' works on every release."
         )
 
+    timings = usable_cache(timing_cache, "timing")
     graph_hash = fingerprint(source, model)
     carried = None if sample is None else make_sample(source, model, sample)
     identity = [RECIPE, graph_hash, asdict(options), carried, backend().label, gpu_label()]
     key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     slot = cache_dir() / "engines" / f"{key[:32]}.plan"
     found = _from_cache(slot) if cache else None
-    plan, record = found or _build(source, model, graph_hash, options, progress)
+    plan, record = found or _build(source, model, graph_hash, options, timings, progress)
     record = replace(record, sample=carried)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
@@ -91,10 +96,16 @@ def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:
 
 
 def _build(
-    source: Path, model: ir.Model, graph_hash: str, options: BuildOptions, progress: bool
+    source: Path,
+    model: ir.Model,
+    graph_hash: str,
+    options: BuildOptions,
+    timings: CacheFile | None,
+    progress: bool,
 ) -> tuple[bytes, EngineRecord]:
     trt, log = backend().trt, backend().log
     started, mark = time.perf_counter(), log.mark()
+    contract = InputContract.of_model(model)
     with tempfile.TemporaryDirectory(prefix="labkit-build-") as scratch:
         kept = apply_precision(model, options)
         samplers = grid_sample_nodes(model) if options.guard else []
@@ -114,8 +125,8 @@ def _build(
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
         network.add_profiles(config, options.profiles)
 
-        building = log.mark()
-        with build_progress(trt, config, show=progress):
+        with timing_cache_on(config, timings), build_progress(trt, config, show=progress):
+            building = log.mark()
             built = network.builder.build_serialized_network(network.definition, config)
         if built is None:
             raise network.build_error(building, (n.name for n in all_nodes(model) if n.name))
@@ -133,6 +144,7 @@ def _build(
         kept_fp32=kept,
         repairs=repairs,
         warnings=doubts + log.warnings(mark),
+        contract=contract.as_dict() if contract else None,
     )
 
 
@@ -144,7 +156,9 @@ def apply_precision(model: ir.Model, options: BuildOptions) -> list[str]:
 
 
 def coarsest_precision(model: ir.Model, options: BuildOptions) -> str:
-    narrow = narrow_floats(model)
+    narrow, quantized = narrow_floats(model), quantized_types(model)
+    if quantized:
+        return "int8" if all(dtype.is_integer() for dtype in quantized) else "fp8"
     if ir.DataType.BFLOAT16 in narrow:
         return "bf16"
     if narrow or options.precision != "fp32":

@@ -9,6 +9,7 @@ from labkit.engine.binding import TensorSpec, conform, require_apart, require_na
 from labkit.engine.context import Context
 from labkit.engine.cuda_graph import CudaGraph
 from labkit.errors import RunError, UsageError
+from labkit.graph.contract import InputContract
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -19,8 +20,14 @@ class Call:
     Feed it by writing into the inputs. `results()` gives copies that no later call touches.
     """
 
-    def __init__(self, context: Context, inputs: Tensors, outputs: Tensors) -> None:
-        self.outputs = MappingProxyType(outputs)
+    def __init__(
+        self,
+        context: Context,
+        inputs: Tensors,
+        outputs: Tensors,
+        contract: InputContract | None = None,
+    ) -> None:
+        self.outputs, self._contract = MappingProxyType(outputs), contract
         self._hold(inputs)
         self.profile = context.profile
         self.context = context
@@ -58,7 +65,8 @@ class Call:
             old = self.inputs[name]
             if not old.is_cuda:
                 raise UsageError(f"{name!r} holds sizes, so changing it takes a new prepare()")
-            spec = TensorSpec(name, old.dtype, tuple(old.shape), old.device)
+            contract = self._contract if self._contract and self._contract.name == name else None
+            spec = TensorSpec(name, old.dtype, tuple(old.shape), old.device, contract=contract)
             checked[name] = conform(spec, tensor, convert=False)
         for name, output in self.outputs.items():
             require_apart(name, output, checked)

@@ -7,18 +7,25 @@ import torch
 
 from labkit.engine.backend import backend
 from labkit.engine.binding import TensorSpec, misfit, require_apart
+from labkit.engine.caches import RuntimeCache
 from labkit.errors import RunError, UsageError
 
 
 class Context:
     """A context owns scratch memory, so work on it is kept in order even across streams."""
 
-    def __init__(self, engine: Any, device: torch.device, profile: int) -> None:
+    def __init__(
+        self, engine: Any, device: torch.device, profile: int, cache: RuntimeCache | None = None
+    ) -> None:
         self._log = backend().log
         self._mark = self._log.mark()
         self.device, self.profile = device, profile
-        self.raw = engine.create_execution_context()
+        self.raw = engine.create_execution_context(*([cache.config] if cache else []))
+        self.engine, self.cache = engine, cache  # Set after `raw`, so that they are freed after it.
         self.require(self.raw is not None, "create_execution_context")
+        # Engines keep layer details for the inspector; left on, they slow every enqueue down.
+        if engine.profiling_verbosity.name == "DETAILED":
+            self.raw.nvtx_verbosity = backend().trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         self._stream = torch.cuda.current_stream(device)
         self.stream_handle: int | None = self._stream.cuda_stream
         # An empty tensor has no address, and TensorRT takes a null one for "not set".

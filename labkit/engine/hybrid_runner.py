@@ -16,6 +16,7 @@ from labkit.engine.runner import Runner, cuda_device
 from labkit.engine.store import Engine
 from labkit.errors import RunError
 from labkit.graph.analysis import constant, fed_inputs
+from labkit.graph.contract import InputContract
 
 
 class HybridRunner:
@@ -28,7 +29,7 @@ class HybridRunner:
             Runner(part, device=self.device) if isinstance(part, Engine) else part
             for part in hybrid.parts
         ]
-        specs = [self._spec(value) for value in fed_inputs(graph)]
+        specs = [self._spec(hybrid.model, value) for value in fed_inputs(graph)]
         self.inputs = {spec.name: spec for spec in specs}
         self.output_names = [value.name or "" for value in graph.outputs]
         read = [v for p in hybrid.parts if isinstance(p, TorchPart) for v in p.node.inputs if v]
@@ -61,10 +62,13 @@ class HybridRunner:
         require_names(inputs, self.inputs)
         return {n: conform(spec, inputs[n], convert=convert) for n, spec in self.inputs.items()}
 
-    def _spec(self, value: ir.Value) -> TensorSpec:
+    def _spec(self, model: ir.Model, value: ir.Value) -> TensorSpec:
         assert value.dtype is not None
         shape = tuple(size if isinstance(size, int) else -1 for size in value.shape or ())
-        return TensorSpec(value.name or "", to_torch_dtype(value.dtype), shape, self.device)
+        name, dtype = value.name or "", to_torch_dtype(value.dtype)
+        return TensorSpec(
+            name, dtype, shape, self.device, contract=InputContract.of_model(model, name)
+        )
 
 
 class HybridCall:

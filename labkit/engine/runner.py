@@ -9,6 +9,7 @@ import torch
 
 from labkit.engine.backend import backend
 from labkit.engine.binding import TensorSpec, choose_profile, conform, require_names
+from labkit.engine.caches import RuntimeCache, usable_cache
 from labkit.engine.call import Call, Tensors
 from labkit.engine.context import Context
 from labkit.engine.cuda_graph import require_gpu
@@ -16,6 +17,7 @@ from labkit.engine.sample import judge_outputs, sample_inputs
 from labkit.engine.store import read_engine
 from labkit.errors import EngineRefusedError, UsageError
 from labkit.files import StrPath
+from labkit.graph.contract import InputContract
 from labkit.numerics import Deviation
 
 _DTYPES = {
@@ -35,6 +37,8 @@ class Runner:
     """A loaded engine. `inputs` and `outputs` say what it takes and gives.
 
     An engine that carries a sample is run on it first, and refused if its answer is wrong.
+    `contract` states what the caller will feed, and must agree with the engine's input contract.
+    `runtime_cache` is a file in which TensorRT-RTX keeps the kernels that it compiles.
     """
 
     def __init__(
@@ -44,16 +48,25 @@ class Runner:
         device: torch.device | str | int = "cuda",
         allow_foreign: bool = False,
         self_check: bool = True,
+        contract: Mapping[str, Any] | InputContract | None = None,
+        runtime_cache: StrPath | None = None,
     ) -> None:
         self.device = cuda_device(device)
         with torch.cuda.device(self.device.index if torch.cuda.is_available() else -1):
             plan, self.record = read_engine(engine, allow_foreign=allow_foreign)
+            stored = self.record.contract if self.record else None
+            self.contract = InputContract.from_dict(stored) if stored else None
+            if contract is not None:
+                _require_contract(engine, self.contract, contract)
             require_gpu("running an engine")
             mark = backend().log.mark()
             self.raw = backend().runtime.deserialize_cuda_engine(plan)
         if self.raw is None:
             cause = backend().log.first_error(mark)
             raise EngineRefusedError(f"{backend().label} cannot load this engine: {cause}")
+        kernels = usable_cache(runtime_cache, "runtime")
+        with torch.cuda.device(self.device):
+            self.runtime_cache = RuntimeCache(self.raw, kernels) if kernels else None
         self.inputs: dict[str, TensorSpec] = {}
         self.outputs: dict[str, TensorSpec] = {}
         for name in map(self.raw.get_tensor_name, range(self.raw.num_io_tensors)):
@@ -86,7 +99,7 @@ class Runner:
         with self._lock, torch.cuda.device(self.device):
             bound, index = self._conform(inputs, convert, profile)
             if index not in self._shared:
-                self._shared[index] = Context(self.raw, self.device, index)
+                self._shared[index] = self._new_context(index)
             context = self._shared[index]
             outputs = context.bind(bound, self.outputs, {})
             Call(context, bound, outputs).enqueue()
@@ -108,8 +121,16 @@ class Runner:
             raise UsageError(f"unknown output {unknown}: the engine gives {list(self.outputs)}")
         with torch.cuda.device(self.device):
             bound, index = self._conform(inputs, convert, profile)
-            context = Context(self.raw, self.device, index)
-            return Call(context, bound, context.bind(bound, self.outputs, outputs or {}))
+            context = self._new_context(index)
+            return Call(
+                context, bound, context.bind(bound, self.outputs, outputs or {}), self.contract
+            )
+
+    def _new_context(self, profile: int) -> Context:
+        context = Context(self.raw, self.device, profile, self.runtime_cache)
+        if self.runtime_cache:
+            self.runtime_cache.save()
+        return context
 
     def _conform(
         self, inputs: Mapping[str, Any], convert: bool, profile: int | None
@@ -141,7 +162,19 @@ class Runner:
                 )
                 ranges.append(tuple(map(tuple, three)))
         device = torch.device("cpu") if on_host else self.device
-        return TensorSpec(name, _DTYPES[dtype], shape, device, tuple(ranges), holds_sizes)
+        contract = self.contract if self.contract and self.contract.name == name else None
+        return TensorSpec(name, _DTYPES[dtype], shape, device, tuple(ranges), holds_sizes, contract)
+
+
+def _require_contract(
+    engine: StrPath, own: InputContract | None, stated: Mapping[str, Any] | InputContract
+) -> None:
+    if own is None:
+        raise UsageError(
+            f"{os.fspath(engine)} has no input contract to check against. Build it from a graph "
+            "that fold_preprocessing or attach_contract wrote."
+        )
+    own.require(stated)
 
 
 def cuda_device(asked: torch.device | str | int) -> torch.device:

@@ -36,6 +36,8 @@ class EngineRecord:
     source: str | None = None
     """The ONNX file, relative to the plan. Cached engines have none: their name is its hash."""
     format: int = FORMAT
+    contract: dict[str, Any] | None = None
+    """What the graph's image input means, as `InputContract.as_dict` gives it."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
-        """The tolerance to compare it at: "fp32", "tf32", "fp16" or "bf16"."""
+        """The tolerance to compare it at: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8"."""
         return self.record.precision
 
     def __fspath__(self) -> str:

@@ -3,6 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from labkit.graph.model_file import all_nodes
+
 
 def flatten(model: ir.Model) -> None:
     """Inline local functions, give everything a unique name, and infer types and shapes.
@@ -72,3 +74,19 @@ def narrow_floats(model: ir.Model) -> set[ir.DataType]:
     casts = (node for node in model.graph.all_nodes() if is_standard(node, "Cast"))
     types |= {ir.DataType(node.attributes["to"].as_int()) for node in casts}
     return {dtype for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if dtype in types}
+
+
+def quantized_types(model: ir.Model) -> set[ir.DataType]:
+    """The 8-bit types that the graph rounds its weights or activations to."""
+    types = set()
+    for node in all_nodes(model):
+        if not is_standard(node, "QuantizeLinear", "DequantizeLinear"):
+            continue
+        if len(node.inputs) > 2 and (zero_point := node.inputs[2]) is not None:
+            tensor = constant(zero_point)
+            types.add(zero_point.dtype if tensor is None else tensor.dtype)
+        elif node.op_type == "QuantizeLinear":
+            types.add(ir.DataType(node.attributes.get_int("output_dtype") or ir.DataType.UINT8))
+        elif node.inputs[0] is not None:
+            types.add(node.inputs[0].dtype)
+    return {dtype for dtype in types if dtype and dtype.bitwidth == 8}

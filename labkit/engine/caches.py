@@ -1,0 +1,138 @@
+"""What TensorRT learns the slow way, kept in a file for the next process.
+
+Full TensorRT times kernels while it builds, and remembers the winners in a timing cache.
+TensorRT-RTX compiles kernels when a context is made, and keeps them in a runtime cache.
+"""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from labkit.engine.backend import backend
+from labkit.engine.store import gpu_label
+from labkit.errors import BuildError, RunError, UsageError
+from labkit.files import StrPath, replacing
+
+
+class CacheWarning(UserWarning):
+    """A cache could not be read or written, so the work is done without it."""
+
+
+class CacheFile:
+    """TensorRT's bytes behind two lines: the kind of cache, then its maker and their hash.
+
+    The bytes steer or are GPU code, so TensorRT sees only those that it wrote on such a GPU.
+    """
+
+    def __init__(self, path: StrPath, kind: str) -> None:
+        self.path, self.kind = Path(path), kind
+        self._title = f"labkit {kind} cache\n".encode()
+        self._maker = f"{backend().label} on {gpu_label() or 'no GPU'}"
+        self._stored = b""
+
+    def read(self) -> bytes:
+        """The cache, or nothing if it is absent, damaged or foreign. Any other file is an error."""
+        try:
+            content = self.path.read_bytes()
+        except FileNotFoundError:
+            return b""
+        except OSError as error:
+            raise UsageError(f"cannot read the cache {self.path}: {error.strerror}") from error
+        if not self._title.startswith(content[: len(self._title)]):
+            raise UsageError(
+                f"{self.path} is not a labkit {self.kind} cache, and would be overwritten. "
+                "Delete it, or choose another name."
+            )
+        header, _, blob = content[len(self._title) :].partition(b"\n")
+        try:
+            maker, digest = json.loads(header)
+        except (ValueError, TypeError):
+            maker, digest = None, None
+        if digest == hashlib.sha256(blob).hexdigest() and maker == self._maker:
+            self._stored = blob
+        elif maker not in (None, self._maker):
+            self.discard(f"it was made by {maker}, and this is {self._maker}")
+        elif content:
+            self.discard("it is damaged")
+        return self._stored
+
+    def discard(self, reason: str) -> None:
+        self._stored = b""
+        message = f"starting the {self.kind} cache {self.path} anew: {reason}"
+        warnings.warn(message, CacheWarning, stacklevel=2)
+
+    def write(self, blob: bytes) -> None:
+        """Replace the file whole. A failure is a warning, since the work itself has succeeded."""
+        if blob == self._stored:
+            return
+        header = json.dumps([self._maker, hashlib.sha256(blob).hexdigest()]).encode()
+        try:
+            with replacing(self.path) as scratch:
+                scratch.write_bytes(self._title + header + b"\n" + blob)
+        except OSError as error:
+            warnings.warn(f"cannot write {self.path}: {error.strerror}", CacheWarning, stacklevel=2)
+        else:
+            self._stored = blob
+
+
+def usable_cache(path: StrPath | None, kind: str) -> CacheFile | None:
+    """The file, if one was asked for and this release has that kind of cache."""
+    if path is None:
+        return None
+    if kind != backend().cache_kind:
+        message = f"{backend().label} has no {kind} cache, only a {backend().cache_kind} cache"
+        warnings.warn(f"{message}; {path} is not used", CacheWarning, stacklevel=3)
+        return None
+    return CacheFile(path, kind)
+
+
+@contextmanager
+def timing_cache_on(config: Any, file: CacheFile | None) -> Iterator[None]:
+    """Give the build inside the block this timing cache, and store what it adds."""
+    if file is None:
+        yield
+        return
+    log = backend().log
+    mark = log.mark()
+
+    def attach(blob: bytes) -> Any:
+        cache = config.create_timing_cache(blob)
+        return cache if cache is not None and config.set_timing_cache(cache, False) else None
+
+    stored = file.read()
+    cache = attach(stored)  # TensorRT does not own it, so the name holds it through the build.
+    if cache is None and stored:
+        file.discard(log.first_error(mark))
+        cache = attach(b"")
+    if cache is None:
+        raise BuildError(f"{backend().label} cannot make a timing cache: {log.last_error(mark)}")
+    yield
+    file.write(bytes(config.get_timing_cache().serialize()))
+
+
+class RuntimeCache:
+    """The kernels compiled for one engine. Contexts made with `config` use and extend them.
+
+    `warm` says whether the file gave any.
+    """
+
+    def __init__(self, engine: Any, file: CacheFile) -> None:
+        log, self._file = backend().log, file
+        mark = log.mark()
+        self.config = engine.create_runtime_config()
+        self._raw = self.config.create_runtime_cache()
+        stored = file.read()
+        self.warm = bool(stored) and bool(self._raw.deserialize(stored))
+        if stored and not self.warm:
+            file.discard(log.first_error(mark))
+            self._raw.reset()
+        if not self.config.set_runtime_cache(self._raw):
+            raise RunError(f"TensorRT's set_runtime_cache failed: {log.last_error(mark)}")
+
+    def save(self) -> None:
+        """Write the file, if there is anything new."""
+        self._file.write(bytes(self._raw.serialize()))

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,13 +11,14 @@ import click
 
 from labkit.board import describe_board
 from labkit.errors import LabkitError, UnavailableError
-from labkit.files import ROOT
+from labkit.files import ROOT, strict_json
+from labkit.measure.trtexec_log import read_trtexec_log
 from labkit.workbook.batch import claim_folder, run_chapters
 from labkit.workbook.catalogue import assign_parameters, select_chapters
 from labkit.workbook.kernel import INTERRUPTED
 from labkit.workbook.record import check_board_name, new_run_folder
 from labkit.workbook.report import write_report
-from labkit.workbook.terminal import cell_progress, print_verdicts
+from labkit.workbook.terminal import cell_progress, print_trtexec_runs, print_verdicts
 
 _PATH = click.Path(path_type=Path)
 _PASS_THROUGH = {"ignore_unknown_options": True}
@@ -83,6 +85,20 @@ def run(
 def report(run_dir: Path, out: Path | None) -> None:
     """Write the report of a run again, from its JSON and plots."""
     click.echo(f"Report: {write_report(run_dir, out)}")
+
+
+@cli.command()
+@click.argument("logs", nargs=-1, required=True, type=_PATH, metavar="LOG...")
+@click.option("--json", "as_json", is_flag=True, help="Print a list with one object a run.")
+def trtexec(logs: tuple[Path, ...], as_json: bool) -> None:
+    """Read the runs in logs of trtexec or tensorrt_rtx. A failed run in them still exits 0."""
+    runs = [found for log in logs for found in read_trtexec_log(log)]
+    if as_json:
+        # A file name need not be valid UTF-8; what is not comes out as a JSON escape.
+        text = strict_json([asdict(found) for found in runs])
+        click.echo(text.encode("utf-8", "backslashreplace"), nl=False)
+    else:
+        print_trtexec_runs(runs)
 
 
 @cli.command("open", context_settings=_PASS_THROUGH)

@@ -1,13 +1,15 @@
-"""What labkit run shows while it works, and when it is done."""
+"""What the labkit command shows while it works, and when it is done."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from labkit.measure.trtexec_figures import TrtexecRun
 from labkit.workbook.record import Record
 
 _COLOURS = {"passed": "green", "partial": "yellow", "failed": "red"}
@@ -63,3 +65,55 @@ def print_verdicts(records: Sequence[Record]) -> None:
         )
     console.print()
     console.print(table)
+
+
+def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:
+    """A table for each file, release and device, and under it what went wrong."""
+    console = plain_console()
+    console.width = max(console.width, 100)  # Narrower, and rich would drop a figure's digits.
+    groups = groupby(runs, lambda run: (run.file, run.tool, run.tensorrt_version, run.device))
+    for index, ((file, tool, version, device), members) in enumerate(groups):
+        flavour = "TensorRT-RTX" if tool == "tensorrt_rtx" else "TensorRT"
+        heading = f"{file}: {flavour} {version or '(version unknown)'}, {device or 'GPU unknown'}"
+        figures = ("Queries/s", "GPU median ms", "GPU p99 ms", "Enqueue ms")
+        columns = [Column(name, justify="right") for name in figures]
+        table, notes = Table("Run", "Status", "CUDA graph", *columns, box=None, pad_edge=False), []
+        for run in members:
+            values = (
+                run.throughput_qps,
+                run.gpu_compute_median_ms,
+                run.gpu_compute_p99_ms,
+                run.enqueue_median_ms,
+            )
+            table.add_row(
+                str(run.run),
+                Text(run.status or "unknown", _COLOURS[(run.status or "partial").lower()]),
+                "failed" if run.capture_failed else run.cuda_graph or "-",
+                *("-" if value is None else f"{value:g}" for value in values),
+            )
+            notes += [f"run {run.run}: {note}" for note in _trtexec_notes(run)]
+        if index:
+            console.print()
+        console.print(_printable(heading), soft_wrap=True)
+        console.print(table)
+        for note in notes:
+            console.print(_printable(note), soft_wrap=True)
+
+
+def _trtexec_notes(run: TrtexecRun) -> Iterator[str]:
+    if run.cut_off:
+        yield f"the log lacks its {'start' if run.status else 'end'}"
+    if run.capture_failed:
+        yield "the CUDA graph capture failed, so any figures are without a graph"
+    if run.status == "PASSED" and run.throughput_qps is None and not run.cut_off:
+        yield "no performance summary, as with --skipInference or --dumpProfile"
+    if run.gpu_compute_p99_ms is None:
+        for percent, value in run.gpu_compute_percentiles_ms.items():
+            yield f"GPU p{percent} is {value:g} ms"
+    if run.first_error:
+        yield f"error: {run.first_error}"
+
+
+def _printable(text: str) -> str:
+    """Control codes spelled out, so that text from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

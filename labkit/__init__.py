@@ -16,16 +16,23 @@ if TYPE_CHECKING:
     from labkit.engine.cuda_graph import CudaGraph as CudaGraph
     from labkit.engine.hybrid import build_hybrid as build_hybrid
     from labkit.engine.hybrid_runner import HybridRunner as HybridRunner
+    from labkit.engine.inspector import inspect_engine as inspect_engine
     from labkit.engine.misreadings import find_misreadings as find_misreadings
     from labkit.engine.runner import Runner as Runner
+    from labkit.engine.trtexec import trtexec_command as trtexec_command
     from labkit.export import export_onnx as export_onnx
+    from labkit.graph.contract import InputContract as InputContract
     from labkit.graph.grid_sample import repair_grid_sample_modes as repair_grid_sample_modes
     from labkit.graph.grid_sample_5d import rewrite_grid_sample_5d as rewrite_grid_sample_5d
     from labkit.graph.overflow import find_fp16_overflows as find_fp16_overflows
+    from labkit.graph.preprocess import fold_preprocessing as fold_preprocessing
+    from labkit.graph.quantize import quantize_onnx as quantize_onnx
+    from labkit.measure.ceilings import measure_ceilings as measure_ceilings
     from labkit.measure.contenders import Contender as Contender
     from labkit.measure.contenders import checked_contenders as checked_contenders
     from labkit.measure.parity import compare as compare
     from labkit.measure.stopwatch import time_contenders as time_contenders
+    from labkit.measure.trtexec_log import read_trtexec_log as read_trtexec_log
     from labkit.numerics import Tolerance as Tolerance
     from labkit.onnx_runtime import run_onnx as run_onnx
     from labkit.workbook.chapter import Chapter as Chapter
@@ -55,6 +62,13 @@ _HOMES = {
     "time_contenders": "measure.stopwatch",
     "Chapter": "workbook.chapter",
     "plot_timings": "workbook.plots",
+    "fold_preprocessing": "graph.preprocess",
+    "InputContract": "graph.contract",
+    "quantize_onnx": "graph.quantize",
+    "inspect_engine": "engine.inspector",
+    "measure_ceilings": "measure.ceilings",
+    "trtexec_command": "engine.trtexec",
+    "read_trtexec_log": "measure.trtexec_log",
 }
 
 

@@ -1,6 +1,7 @@
 """ONNX Runtime as the referee for exports, and a look at where it really runs a graph."""
 
 import json
+import mmap
 import os
 import tempfile
 import warnings
@@ -21,8 +22,10 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Run an ONNX file on the CPU, with inputs and outputs by name."""
     options = _quiet_options()
-    # Q/DQ as written: the integer kernels that would replace it saturate on some processors.
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # Q/DQ has to run as written. The optimiser's integer kernels saturate on some processors,
+    # and it drops a Relu that comes before an FP8 QuantizeLinear.
+    if _is_quantized(Path(path)):
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(os.fspath(path), options, providers=[CPU])
     values = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
@@ -74,6 +77,14 @@ def describe() -> dict[str, Any]:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     nodes = node_placement(model.SerializeToString(), {"x": rng.random((1, 4, 8, 8), np.float32)})
     return {"version": ort.__version__, "providers": ort.get_available_providers(), "nodes": nodes}
+
+
+def _is_quantized(path: Path) -> bool:
+    """Operator names are plain text in the file, so this needs no second copy of the weights."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"DequantizeLinear") >= 0
 
 
 def _quiet_options() -> Any:

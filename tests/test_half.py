@@ -7,6 +7,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import labkit
 from labkit.errors import PrecisionError, UsageError
+from labkit.graph.half import convert_to_half
+from labkit.graph.model_file import load_model
 
 
 def randn(*shape):
@@ -85,3 +87,44 @@ def test_an_epsilon_does_not_vanish(graph_file):
 def test_fp16_in_name_only_is_an_error(graph_file):
     with pytest.raises(PrecisionError, match="nothing in this graph can run in fp16.*make_y"):
         halved(graph_file("g (float[8] x, int64 a) => (float[8] y) { y = CumSum(x, a) }"))
+
+
+def in_bf16(path, keep=()):
+    model = load_model(path)
+    kept = convert_to_half(model, "bf16", keep)
+    return ir.to_proto(model), kept
+
+
+def test_bf16_is_coarser_than_fp16_and_holds_what_fp16_cannot(graph_file):
+    text = "g (float[4,8] x) => (float[4,8] y) { a = Mul(x, w)  y = Add(a, a) }"
+    feeds = {"x": randn(4, 8)}
+    path = graph_file(text, w=randn(8))
+    exact = labkit.run_onnx(path, feeds)
+    coarse, fine = (labkit.compare(run(f(path)[0], feeds), exact).nrmse for f in (in_bf16, halved))
+    assert 3 * fine < coarse < 1e-2
+
+    path = graph_file(text, w=randn(8) * np.float32(1e20))
+    proto, kept = in_bf16(path)
+    onnx.checker.check_model(proto, full_check=True)
+    assert kept == []
+    assert labkit.compare(run(proto, feeds), labkit.run_onnx(path, feeds), "bf16")
+
+
+def test_a_mask_of_the_lowest_float_stays_finite_in_bf16(graph_file):
+    lowest = np.float32([np.finfo(np.float32).min, -np.inf])
+    proto, _ = in_bf16(graph_file("g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=lowest))
+    y = run(proto, {"x": np.zeros(2, np.float32)})["y"]
+    assert np.isfinite(y).tolist() == [True, False]
+
+
+def test_a_convolution_gets_bf16_below_the_opset_that_allows_it(graph_file):
+    text = "g (float[1,2,4,4] x) => (float[1,3,4,4] y) { c = Conv(x, w)  y = Tanh(c) }"
+    proto, kept = in_bf16(graph_file(text, opset=17, w=randn(3, 2, 1, 1)), keep=["make_y"])
+    assert kept == ["make_y"]
+    assert [w.data_type for w in proto.graph.initializer] == [onnx.TensorProto.BFLOAT16]
+
+
+def test_only_16_bit_types_are_offered(graph_file):
+    model = load_model(graph_file("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    with pytest.raises(PrecisionError, match="cannot convert to 'fp8'. Choose from: fp16, bf16"):
+        convert_to_half(model, "fp8")

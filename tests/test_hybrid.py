@@ -7,8 +7,10 @@ from graphs import warps
 import labkit
 from labkit.errors import BuildError, UsageError
 from labkit.graph.analysis import flatten
+from labkit.graph.half import convert_to_half
 from labkit.graph.model_file import load_model, save_model
 from labkit.graph.partition import partition
+from labkit.graph.shapes import shapes_given
 from labkit.models import WarpNet
 
 # A skip connection and a computed shape both cross the cut, and two refused nodes are in series.
@@ -184,3 +186,31 @@ def test_the_parts_share_their_memory(custom):
     before, after = (part.context.raw for part in call.calls.values())
     assert before.get_tensor_address("t") == seen[-1][0] == after.get_tensor_address("t")
     assert after.get_tensor_address("u") == seen[-1][1].data_ptr() != seen[0][1].data_ptr()
+
+
+@pytest.mark.tensorrt
+def test_a_bf16_hybrid_keeps_its_coordinates_in_fp32(tmp_path):
+    *_, export = warp_net(tmp_path)
+    hybrid = labkit.build_hybrid(export, precision="bf16", in_torch=warps(export))
+    assert [part.precision for part in (hybrid, *hybrid.parts[::2])] == ["bf16"] * 3
+    assert hybrid.parts[1].node.inputs[1].dtype.name == "FLOAT"
+
+
+@pytest.mark.gpu
+def test_a_bf16_hybrid_hands_its_weights_to_torch(graph_file):
+    text = "m (float[8] x) => (float[8] y) { t = Tanh(x)  u = Add(t, w)  y = Mul(u, u) }"
+    path, x = graph_file(text, w=np.arange(8, dtype=np.float32)), torch.randn(8)
+    hybrid = labkit.build_hybrid(
+        path, precision="bf16", in_torch=["make_u"], fallbacks={"Add": torch.add}
+    )
+    y = labkit.HybridRunner(hybrid).run({"x": x.cuda()})
+    assert labkit.compare(y, labkit.run_onnx(path, {"x": x}), "bf16").require().nrmse > 1e-4
+
+
+def test_sizes_that_need_a_run_are_found_in_a_bf16_graph(graph_file):
+    text = """m (float[N,1,4,4] x) => (float[N,M] y) {
+        c = Conv(x, w)  s = Shape(c)  a = Abs(s)  r = Reshape(c, a)  y = Flatten(r) }"""
+    model = load_model(graph_file(text, w=np.ones((2, 1, 1, 1), np.float32)))
+    convert_to_half(model, "bf16")
+    assert shapes_given(model, {"x": (3, 1, 4, 4)})["r"] == (3, 2, 4, 4)
+    assert {w.dtype.name for w in model.graph.initializers.values()} == {"BFLOAT16"}

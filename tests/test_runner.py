@@ -29,7 +29,7 @@ def runner(engine):
     return labkit.Runner(engine)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp16-flag"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "fp16-flag"])
 def test_tinyblock_matches_torch(tmp_path, precision):
     if precision == "fp16-flag" and not labkit.backend().has_fp16_flag:
         pytest.skip("only full TensorRT 10 has the FP16 flag")
@@ -39,7 +39,8 @@ def test_tinyblock_matches_torch(tmp_path, precision):
     built = labkit.build_engine(export, precision=precision)
     y = labkit.Runner(built).run({"x": x.cuda()})["y"]
     assert y.dtype == torch.float32
-    assert labkit.compare(y, model(x), built.precision).require().nrmse < 0.003
+    error = labkit.compare(y, model(x), built.precision).require().nrmse
+    assert 0.002 < error < 0.024 if precision == "bf16" else error < 0.003
     if precision == "fp16":
         assert not labkit.compare(y, model(x), "fp32")
 

@@ -23,7 +23,8 @@ _TYPE_WORDS = {
     "fp4e2m1": "fp4",
 }
 _TYPE = re.compile(r"\b(half|float|bfloat16|double|bool|bf16|fp4e2m1|fp\d+|u?int\d+)\b")
-_NARROWEST_FIRST = ("int4", "fp4", "fp8", "int8", "bf16", "fp16", "fp32", "fp64")
+_UNTOLD = "fp32 or tf32"
+_NARROWEST_FIRST = ("int4", "fp4", "fp8", "int8", "bf16", "fp16", "tf32", _UNTOLD, "fp32", "fp64")
 _MAY_MULTIPLY = re.compile(r"conv|correlation|gemm|matrix|fusion|mha|myelin", re.IGNORECASE)
 _NODE = re.compile(r"\[ONNX Layer: (.*?)(?: \| .*?)?\](?=[\x1e\x1f]|\[[A-Z]|$)", re.DOTALL)
 _PROFILE = re.compile(r"\[profile +(\d+)\]")
@@ -64,6 +65,12 @@ class Layers:
     def of_node(self, node: str) -> list[Layer]:
         """The layers that do work for this ONNX node; none if it was folded away."""
         return [layer for layer in self if node in (layer.nodes or ())]
+
+    def narrowest_for(self, node: str) -> Layer | None:
+        """Of those, the one in the narrowest type: the product, and not the casts around it."""
+        ranks = {name: rank for rank, name in enumerate(_NARROWEST_FIRST)}
+        layers = self.of_node(node)
+        return min(layers, key=lambda x: ranks.get(x.precision or "", len(ranks)), default=None)
 
     def table(self) -> pd.DataFrame:
         """A row for each layer, with `ms` if they were profiled."""
@@ -144,4 +151,4 @@ def _precision(kind: str | None, tactic: str | None, inputs: tuple[str | None, .
     if "tf32" in (tactic or ""):
         return "tf32"
     untold = _MAY_MULTIPLY.search(kind or "") and "f32" not in (tactic or "")
-    return "fp32 or tf32" if untold else "fp32"
+    return _UNTOLD if untold else "fp32"

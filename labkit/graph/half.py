@@ -25,7 +25,7 @@ _BF16_OPSET = 22
 
 # Nodes that only read or restate a value; converting them would add a rounding and gain nothing.
 _NO_ARITHMETIC = {"Cast", "CastLike", "Constant", "Identity", "Shape", "Size"}
-_STAY_FP32 = {*DEFAULT_OP_BLOCK_LIST, "GridSample", "QuantizeLinear", "DequantizeLinear"}
+_STAY_FP32 = {*DEFAULT_OP_BLOCK_LIST, "GridSample"}
 # Which inputs are positions or counts. fp16 cannot tell 2048 from 2049.
 _POSITION_INPUTS = {"GridSample": (1,), "Resize": (1, 2), "Range": (0, 1, 2), "RoiAlign": (1,)}
 _LEARNED = {"Conv", "ConvTranspose", "Gemm"}
@@ -140,6 +140,8 @@ class _Converter:
             return set(), []
         if node.op_type in _STAY_FP32 | _NO_ARITHMETIC:
             return set(), []
+        if self._tied_to_fp32_scales(node):
+            return set(), []
         if not onnx.defs.has(node.op_type, self.opset):
             return set(), []
         inputs = {i: v for i, v in enumerate(node.inputs) if v is not None}
@@ -155,6 +157,8 @@ class _Converter:
             and self._takes_half(node, formal[i])
             and i not in positions
         }
+        if slots and node.op_type == "DequantizeLinear":  # It gives the type of its scale.
+            return slots, list(node.outputs)
         changed = {formal[i].type_str for i in slots}
         outputs = [
             value
@@ -162,6 +166,15 @@ class _Converter:
             if schema.outputs[min(i, len(schema.outputs) - 1)].type_str in changed
         ]
         return slots, outputs
+
+    def _tied_to_fp32_scales(self, node: ir.Node) -> bool:
+        """A cast between a DequantizeLinear and its product would undo the 8-bit arithmetic."""
+        if node.op_type == "DequantizeLinear":
+            return bool(node.attributes.get_int("output_dtype"))
+        producers = (value.producer() for value in _fp32(node.inputs))
+        return node.op_type in {*_LEARNED, "MatMul"} and any(
+            producer and producer.op_type == "DequantizeLinear" for producer in producers
+        )
 
     def _takes_half(self, node: ir.Node, formal: onnx.defs.OpSchema.FormalParameter) -> bool:
         if "tensor(float16)" not in formal.types:

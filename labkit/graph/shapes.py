@@ -53,8 +53,23 @@ def _is_static(value: ir.Value) -> bool:
     return value.shape is not None and value.shape.is_static()
 
 
+def _widen_bf16(model: ir.Model) -> None:
+    """ONNX Runtime has few bf16 kernels, and a size does not depend on the type."""
+    bf16, fp32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+    for node in model.graph.all_nodes():
+        if is_standard(node, "Cast") and node.attributes.get_int("to") == bf16:
+            node.attributes["to"] = ir.AttrInt64("to", fp32)
+        for value in (*node.inputs, *node.outputs):
+            if value is not None and value.dtype == bf16:
+                value.type = ir.TensorType(fp32)
+                if value.const_value is not None:
+                    array = value.const_value.numpy().astype(np.float32)
+                    value.const_value = ir.tensor(array, name=value.name)
+
+
 def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
     graph = model.graph
+    _widen_bf16(model)
     for index, value in enumerate(values):
         size = ir.Value(name=f"labkit/size_{index}", type=ir.TensorType(ir.DataType.INT64))
         graph.append(ir.node("Shape", [value], outputs=[size], name=size.name))

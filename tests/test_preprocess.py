@@ -66,7 +66,7 @@ def fold(tmp_path):
     return folded
 
 
-@pytest.mark.parametrize("opset", [9, 10, 11, 12, 13, 18, 20, 23])
+@pytest.mark.parametrize("opset", [7, 9, 10, 11, 12, 13, 18, 20, 23])
 @pytest.mark.parametrize("convention", RESIZES)
 @pytest.mark.parametrize("frame_size", [(17, 23), (4, 5), (6, 19)])
 def test_each_convention_matches_torch(graph_file, fold, opset, convention, frame_size):

@@ -85,6 +85,8 @@ def fold_preprocessing(
         outputs=[image],
         name=f"{writer.prefix}/result",
     )
+    if opset < 9:
+        _constants_to_weights(writer, model)
     model.graph.extend([*writer.nodes, last])
     model.graph.sort()
     contract.store_in(model)
@@ -113,6 +115,16 @@ def _preprocess(
             )
         pixels = normalise(pixels, network.normalisation)
     return change_layout(pixels, "NCHW", network.layout, opset)
+
+
+def _constants_to_weights(writer: Writer, model: ir.Model) -> None:
+    """Before opset 9 a Constant node cannot hold integers, but a weight can."""
+    model.ir_version = max(model.ir_version, 4)  # From here on, a weight need not be an input.
+    for node in [node for node in writer.nodes if node.op_type == "Constant"]:
+        weight = ir.val(node.name or "", const_value=node.attributes["value"].as_tensor())
+        model.graph.register_initializer(weight)
+        ir.convenience.replace_all_uses_with(node.outputs[0], weight)
+        writer.nodes.remove(node)
 
 
 def _axes(contract: InputContract) -> dict[str, int | None]:

@@ -28,7 +28,8 @@ def read(*entries, profile=0):
         (entry("Channel major FP16 format where channel % 8 == 0"), "fp16"),
         (entry("Thirty-two wide channel vectorized row major Int8 format"), "int8"),
         (entry("Row major linear UInt8 format"), "uint8"),
-        (entry("Float", "FP8", "Int32"), "fp8"),
+        (entry("Float", "FP8", LayerType="gemm"), "fp8"),
+        (entry("Float", "FP8"), "mixed"),
         (entry("Int32", "Float"), "fp32"),
         (entry("Float", LayerType="gemm", TacticName="sm80_xmma_gemm_f32f32_tf32f32_f32"), "tf32"),
         (entry("Float", LayerType="gemm", TacticName="sm80_xmma_gemm_f32f32_f32f32_f32"), "fp32"),
@@ -37,7 +38,7 @@ def read(*entries, profile=0):
         (entry(), None),
     ],
 )
-def test_the_precision_is_the_narrowest_operand_and_never_a_guess(layer, precision):
+def test_the_precision_follows_the_operands_and_is_never_a_guess(layer, precision):
     assert read(layer)[0].precision == precision
 
 

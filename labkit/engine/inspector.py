@@ -39,8 +39,8 @@ class Layer:
     tactic: str | None = None
     """The kernel's name. TensorRT-RTX gives only those that it generates itself."""
     precision: str | None = None
-    """The narrowest type that it reads. TF32 is stored as fp32, so only a kernel's name tells
-    them apart; a product without one is "fp32 or tf32"."""
+    """The type that it reads. Of several, the narrowest for a product, and otherwise "mixed".
+    TF32 is stored as fp32, so a product whose kernel has no telling name is "fp32 or tf32"."""
     nodes: tuple[str, ...] | None = None
     """The ONNX nodes that it does work for. Several layers can share a node."""
     inputs: tuple[str | None, ...] | None = None
@@ -145,10 +145,12 @@ def _types(tensors: Iterable[Mapping[str, Any]] | None) -> tuple[str | None, ...
 def _precision(kind: str | None, tactic: str | None, inputs: tuple[str | None, ...]) -> str | None:
     if not inputs or None in inputs:
         return None
-    narrowest = next((name for name in _NARROWEST_FIRST if name in inputs), inputs[0])
-    if narrowest != "fp32":
-        return narrowest
+    numbers = [name for name in _NARROWEST_FIRST if name in inputs] or inputs[:1]  # Not indices.
+    product = _MAY_MULTIPLY.search(kind or "")
+    if len(numbers) > 1 and not product:
+        return "mixed"
+    if numbers[0] != "fp32":
+        return numbers[0]
     if "tf32" in (tactic or ""):
         return "tf32"
-    untold = _MAY_MULTIPLY.search(kind or "") and "f32" not in (tactic or "")
-    return _UNTOLD if untold else "fp32"
+    return _UNTOLD if product and "f32" not in (tactic or "") else "fp32"

@@ -55,10 +55,9 @@ def test_what_is_not_told_is_none():
     assert (stub.tactic, stub.nodes, silent.nodes) == (None, (), None)
 
 
-def test_a_profile_gets_its_own_layers():
-    both = ["conv", "conv [profile 1]"]
-    assert [read(*both, profile=index) for index in (0, 1)] == [(Layer(name),) for name in both]
-    assert read("conv", profile=1) == (Layer("conv"),)
+def test_the_layers_of_another_profile_are_left_out():
+    names = ["cast_myl1_0", "conv [profile 1]_myl1_1", "conv [profile 2]_myl2_1"]
+    assert [layer.name for layer in read(*names, profile=1)] == names[:2]
 
 
 def test_a_node_is_judged_by_its_product_and_not_its_cast():

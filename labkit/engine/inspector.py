@@ -96,9 +96,7 @@ def read_layers(report: str, profile: int = 0) -> Layers:
         layers = [_layer(entry) for entry in entries]
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"this is not the JSON of TensorRT's inspector: {error!r}") from error
-    # Some releases list the layers of every profile, and mark all but the first one's.
-    own = [layer for layer in layers if _profile_of(layer) == profile]
-    return Layers(tuple(own or layers))
+    return Layers(tuple(layer for layer in layers if _marked_profile(layer) in (None, profile)))
 
 
 def _report(subject: Runner | Call) -> str:
@@ -115,9 +113,10 @@ def _report(subject: Runner | Call) -> str:
     return report
 
 
-def _profile_of(layer: Layer) -> int:
+def _marked_profile(layer: Layer) -> int | None:
+    """Only some layers are marked, so one without a mark may belong to any profile."""
     match = _PROFILE.search(layer.name)
-    return int(match[1]) if match else 0
+    return int(match[1]) if match else None
 
 
 def _layer(entry: str | Mapping[str, Any]) -> Layer:

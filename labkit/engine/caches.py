@@ -125,6 +125,7 @@ class RuntimeCache:
         mark = log.mark()
         self.config = engine.create_runtime_config()
         self._raw = self.config.create_runtime_cache()
+        self._engine = engine  # Set after those two, so that it is freed after them.
         stored = file.read()
         self.warm = bool(stored) and bool(self._raw.deserialize(stored))
         if stored and not self.warm:

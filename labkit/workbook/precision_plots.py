@@ -1,0 +1,121 @@
+"""The plots that set precisions side by side."""
+
+import textwrap
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from labkit.engine.inspector import Layers
+from labkit.workbook.plots import BLUE, GREY, ORANGE, RED
+
+_PRECISION_COLOURS = {
+    "fp32": GREY,
+    "fp32 or tf32": "#999999",
+    "tf32": "#56B4E9",
+    "fp16": BLUE,
+    "bf16": "#009E73",
+    "int8": ORANGE,
+    "fp8": RED,
+    "mixed": "#CC79A7",
+}
+
+
+def plot_error_against_time(modes: pd.DataFrame, title: str) -> Figure:
+    """A point for each row that has a `GPU µs`; any other row is listed with its `outcome`.
+
+    The other columns are `nRMSE`, `floor µs`, `build s`, `MB` and `graph nRMSE`.
+    """
+    timed, untimed = (modes[modes["GPU µs"].notna() == flag] for flag in (True, False))
+    notes = [
+        textwrap.shorten(f"{mode}: {row['outcome']}", 115, placeholder=" …")
+        for mode, row in untimed.iterrows()
+    ]
+    figure = Figure(figsize=(8.5, 4.8 + 0.2 * len(notes)), layout="constrained")
+    axes = figure.subplots()
+    axes.hlines(timed["nRMSE"], timed["floor µs"], timed["GPU µs"], color=GREY, linewidth=0.6)
+    axes.plot(timed["floor µs"], timed["nRMSE"], "|", color=GREY, ms=12, label="predicted floor")
+    axes.plot(timed["GPU µs"], timed["nRMSE"], "o", color=BLUE, ms=8, label="measured")
+    for mode, row in timed.iterrows():
+        text = (
+            f"{mode}: {row['GPU µs']:,.0f} µs\n{row['MB']:.1f} MB, built in {row['build s']:.1f} s"
+        )
+        point = row["GPU µs"], row["nRMSE"]
+        axes.annotate(text, point, (9, 0), textcoords="offset points", va="center", fontsize=9)
+    for mode, error in untimed["graph nRMSE"].dropna().items():
+        axes.axhline(error, color=ORANGE, linestyle="--", linewidth=1)
+        text = f"the {mode} graph on ONNX Runtime; no time"
+        axes.text(
+            0.99,
+            error,
+            text,
+            transform=axes.get_yaxis_transform(),
+            ha="right",
+            va="bottom",
+            fontsize=9,
+        )
+    axes.set(yscale="log", xlabel="median GPU time (µs); further left is faster")
+    axes.set_ylabel("nRMSE against torch in fp32; lower is closer")
+    axes.margins(y=0.15)
+    axes.set_xlim(0, 1.4 * timed["GPU µs"].max() if len(timed) else 1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=9, color=RED, parse_math=False)
+    return figure
+
+
+def plot_node_precisions(
+    engines: Mapping[str, Layers], nodes: Mapping[str, str], title: str
+) -> Figure:
+    """A row for each engine and a cell for each of `nodes` (name: operator), in its precision.
+
+    Neighbours that one layer computes are drawn as one block.
+    """
+    figure = Figure(figsize=(10, 2.2 + 0.45 * len(engines)), layout="constrained")
+    axes, colours = figure.subplots(), {}
+    for row, layers in enumerate(engines.values()):
+        previous = None
+        for column, node in enumerate(nodes):
+            layer = layers.narrowest_for(node)
+            used = (layer.precision or "not told") if layer else "in no layer"
+            colours[used] = _PRECISION_COLOURS.get(used, "#DDDDDD" if layer else "white")
+            gap = 0 if layer is not None and layer is previous else 0.2
+            axes.barh(
+                row,
+                1 - gap,
+                0.75,
+                left=column - 0.6 + gap,
+                color=colours[used],
+                snap=False,
+                edgecolor=colours[used],
+                linewidth=0.4,
+            )
+            previous = layer
+    axes.set_xticks(range(len(nodes)), list(nodes.values()), rotation=90, fontsize=8)
+    axes.set_yticks(range(len(engines)), list(engines))
+    axes.set(xlim=(-0.6, len(nodes) - 0.4), ylim=(len(engines) - 0.5, -0.5), ylabel="asked for")
+    axes.set_xlabel("the graph's nodes in order; one block is one layer of the engine")
+    axes.spines[:].set_visible(False)
+    keys = [Patch(facecolor=c, edgecolor=GREY, label=name) for name, c in colours.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    return figure
+
+
+def plot_stages(seconds: pd.DataFrame, title: str) -> Figure:
+    """A bar for each row, made of up to three columns of seconds laid end to end."""
+    figure = Figure(figsize=(8.5, 1.6 + 0.35 * len(seconds)), layout="constrained")
+    axes, rows, total = figure.subplots(), range(len(seconds)), seconds.sum(axis=1)
+    starts = seconds.cumsum(axis=1) - seconds
+    for stage, colour in zip(seconds, (BLUE, ORANGE, GREY), strict=False):
+        bars = axes.barh(rows, seconds[stage], 0.7, left=starts[stage], color=colour, label=stage)
+    axes.bar_label(bars, [f"{value:,.2f} s" for value in total], padding=3, fontsize=9)
+    axes.set_yticks(rows, [", ".join(labels) for labels in seconds.index], fontsize=9)
+    axes.set(xlim=(0, 1.12 * total.max()), ylim=(len(seconds) - 0.5, -0.5))
+    axes.set_xlabel("from the ONNX file to the first result, in a new process (s)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure

@@ -55,9 +55,30 @@ def test_what_is_not_told_is_none():
     assert (stub.tactic, stub.nodes, silent.nodes) == (None, (), None)
 
 
-def test_the_layers_of_another_profile_are_left_out():
-    names = ["cast_myl1_0", "conv [profile 1]_myl1_1", "conv [profile 2]_myl2_1"]
-    assert [layer.name for layer in read(*names, profile=1)] == names[:2]
+# As TensorRT-RTX 1.4 names them.
+FIRST = ["__mye94_0_myl0_0", "__myl_Cast_myl0_1", "make_c_myl0_2", "__myl_Cast_myl0_3"]
+SECOND = ["__mye94_0_myl1_0", "__myl_Cast_myl1_1", "make_c [profile 1]_myl1_2", "__myl_Cast_myl1_3"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "profile", "expected"),
+    [
+        (FIRST + SECOND, 0, FIRST),
+        (FIRST + SECOND, 1, SECOND),
+        (["conv", "conv [profile 1]"], 1, ["conv [profile 1]"]),
+        (["reformat", "conv [profile 1]"], 1, ["reformat", "conv [profile 1]"]),
+        (["a_myl0_0", "b_myl1_0"], 0, ["a_myl0_0", "b_myl1_0"]),
+    ],
+)
+def test_a_profile_gets_its_own_layers(listed, profile, expected):
+    assert [layer.name for layer in read(*listed, profile=profile)] == expected
+
+
+@pytest.mark.parametrize(("second", "kept"), [("add", 1), ("other", 2)])
+def test_unmarked_regions_are_profiles_if_they_repeat_the_graph(second, kept):
+    names = {"k_myl0_0": "add", "k_myl1_0": second}
+    entries = [entry(Name=name, Metadata=f"[ONNX Layer: {node}]") for name, node in names.items()]
+    assert [layer.name for layer in read(*entries, profile=1)] == list(names)[-kept:]
 
 
 def test_a_node_is_judged_by_its_product_and_not_its_cast():
@@ -101,7 +122,7 @@ def test_a_dynamic_engine_is_inspected_and_profiled_in_each_profile(graph_file, 
     assert [layer.name for layer in timed] == [layer.name for layer in labkit.inspect_engine(call)]
     convolution = timed.narrowest_for("make_c")
     assert (convolution.precision, "make_r" in convolution.nodes) == ("fp16", True)
-    assert all(layer.ms is not None for layer in timed.of_node("make_c"))
+    assert all(layer.ms is not None for layer in timed)
     assert len(timed.of_node("make_c")) == len(labkit.inspect_engine(runner).of_node("make_c"))
 
     assert not call.outputs["y"].any()

@@ -27,6 +27,7 @@ _UNTOLD = "fp32 or tf32"
 _NARROWEST_FIRST = ("int4", "fp4", "fp8", "int8", "bf16", "fp16", "tf32", _UNTOLD, "fp32", "fp64")
 _MAY_MULTIPLY = re.compile(r"conv|correlation|gemm|matrix|fusion|mha|myelin", re.IGNORECASE)
 _NODE = re.compile(r"\[ONNX Layer: (.*?)(?: \| .*?)?\](?=[\x1e\x1f]|\[[A-Z]|$)", re.DOTALL)
+_REGION = re.compile(r"_myl(\d+)_\d+$")
 _PROFILE = re.compile(r"\[profile +(\d+)\]")
 
 
@@ -80,7 +81,7 @@ class Layers:
 
 
 def inspect_engine(subject: Runner | Call) -> Layers:
-    """The layers of a loaded engine, or those that a prepared call runs in its profile."""
+    """The layers of a loaded engine's first profile, or those that a prepared call runs."""
     if not isinstance(subject, Runner | Call):
         raise UsageError(
             f"inspect a Runner or a prepared call, not a {type(subject).__name__}. "
@@ -96,7 +97,7 @@ def read_layers(report: str, profile: int = 0) -> Layers:
         layers = [_layer(entry) for entry in entries]
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"this is not the JSON of TensorRT's inspector: {error!r}") from error
-    return Layers(tuple(layer for layer in layers if _marked_profile(layer) in (None, profile)))
+    return Layers(tuple(_of_profile(layers, profile)))
 
 
 def _report(subject: Runner | Call) -> str:
@@ -113,9 +114,32 @@ def _report(subject: Runner | Call) -> str:
     return report
 
 
-def _marked_profile(layer: Layer) -> int | None:
-    """Only some layers are marked, so one without a mark may belong to any profile."""
-    match = _PROFILE.search(layer.name)
+def _of_profile(layers: list[Layer], profile: int) -> list[Layer]:
+    """TensorRT-RTX lists the layers of every profile, whichever context it is asked about.
+
+    Each profile has a compiled region of its own, whose number ends its layers' names. After the
+    first profile, the layers that are named after a node carry a mark as well.
+    """
+    regions = [_number(_REGION, layer) for layer in layers]
+    marks = [_number(_PROFILE, layer) for layer in layers]
+    rows = list(zip(layers, regions, marks, strict=True))
+    owners: dict[int | None, int] = {
+        region: mark for _, region, mark in rows if mark and region is not None
+    }
+    if not any(marks) and None not in regions:
+        work = {frozenset(n for x, r, _ in rows if r == k for n in x.nodes or ()) for k in regions}
+        if len(set(regions)) > 1 and len(work) == 1 and all(work):  # Each is the whole graph.
+            return [layer for layer, region, _ in rows if region == profile]
+    # Unmarked layers are the first profile's, unless the list has no other than the one asked for.
+    stems = [_PROFILE.sub("", _REGION.sub("", layer.name)).strip() for layer in layers]
+    marked = {stem for stem, mark in zip(stems, marks, strict=True) if mark}
+    repeated = any(stem in marked for stem, mark in zip(stems, marks, strict=True) if not mark)
+    unmarked = 0 if repeated else profile
+    return [layer for layer, r, mark in rows if (mark or owners.get(r, unmarked)) == profile]
+
+
+def _number(pattern: re.Pattern[str], layer: Layer) -> int | None:
+    match = pattern.search(layer.name)
     return int(match[1]) if match else None
 
 

@@ -1,20 +1,18 @@
 """A description of this machine, gathered without importing torch or TensorRT into it."""
 
-import os
 import platform
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cuda import pathfinder
 from packaging.utils import canonicalize_name
 
 from labkit.bootstrap.stacks import is_jetson
 from labkit.gpu import Driver, Gpu, driver, gpu_from_driver
+from labkit.nvcc import Nvcc, describe_nvcc, output_of
 from labkit.probe import probe
 
 NEEDS = ("torch", "tensorrt", "gpu")
@@ -51,12 +49,6 @@ class OnnxRuntime:
     @property
     def cpu_nodes(self) -> list[str]:
         return [node["node"] for node in self.nodes if node["provider"] == "CPUExecutionProvider"]
-
-
-@dataclass(frozen=True)
-class Nvcc:
-    version: str | None
-    targets: list[str]
 
 
 @dataclass(frozen=True)
@@ -118,6 +110,11 @@ class Board:
             return f"TensorRT cannot run on this GPU: {self.tensorrt.load_error}"
         return None
 
+    @property
+    def caption(self) -> str:
+        """The GPU and TensorRT, for the title of a plot."""
+        return f"{self.gpu.name if self.gpu else 'no GPU'}, {self.summary()['TensorRT']}"
+
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -157,24 +154,11 @@ def describe_board() -> Board:
     )
 
 
-def describe_nvcc() -> Nvcc | None:
-    search = [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    on_path = (Path(folder) / "nvcc" for folder in search)
-    tool = next(filter(Path.is_file, on_path), None) or pathfinder.find_nvidia_binary_utility(
-        "nvcc"
-    )
-    version = re.search(r"release (\d+\.\d+)", _output(str(tool), "--version")) if tool else None
-    if version is None:
-        return None
-    targets = set(re.findall(r"\bsm_(\d+)\b", _output(str(tool), "--list-gpu-code")))
-    return Nvcc(version[1], [f"sm_{number}" for number in sorted(targets, key=int)])
-
-
 def describe_jetson(root: Path = Path("/")) -> Jetson | None:
     if not is_jetson(root):
         return None
     release = re.search(r"R(\d+).*?REVISION: ([\d.]+)", _text(root / "etc/nv_tegra_release"))
-    mode = re.search(r"NV Power Mode: *(\S+)", _output("nvpmodel", "-q"))
+    mode = re.search(r"NV Power Mode: *(\S+)", output_of("nvpmodel", "-q"))
     return Jetson(
         _text(root / "proc/device-tree/model").strip("\0\n") or None,
         release and f"{release[1]}.{release[2]}",
@@ -199,11 +183,4 @@ def _text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
-        return ""
-
-
-def _output(*command: str) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
         return ""

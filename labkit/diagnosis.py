@@ -9,9 +9,9 @@ from packaging.version import Version
 
 from labkit.board import Board
 from labkit.files import read_data
+from labkit.nvcc import INSTALL_JETPACK, install_command
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
-_INSTALL_JETPACK = "sudo apt install --reinstall nvidia-jetpack"
 _INSTALL_JETSON_TORCH = "python3 -m pip install --user --force-reinstall torch-*linux_aarch64.whl"
 
 
@@ -119,7 +119,7 @@ def _torch(board: Board) -> Iterator[Problem]:
 
 def _tensorrt(board: Board) -> Iterator[Problem]:
     tensorrt, known = board.tensorrt, generation(board)
-    fix = _INSTALL_JETPACK if board.jetson else _reinstall(board)
+    fix = INSTALL_JETPACK if board.jetson else _reinstall(board)
     name, rtx = f"{tensorrt.flavour} {tensorrt.version}", tensorrt.flavour == "TensorRT-RTX"
     if tensorrt.error:
         # TensorRT-RTX, the only one that works without a GPU, is installed on x86-64 alone.
@@ -176,11 +176,7 @@ def _nvcc(board: Board) -> Iterator[Problem]:
     if board.gpu is None:
         return
     release = board.driver.cuda or generation(board).get("cuda", "12.8")
-    fix = (
-        _INSTALL_JETPACK
-        if board.jetson
-        else f"conda install -c conda-forge 'cuda-nvcc<={release}.999'"
-    )
+    fix = install_command(release, jetson=board.jetson is not None)
     if board.nvcc is None:
         message = "There is no nvcc. Engines do not need it; compiling a CUDA plugin does."
         yield Problem("no-nvcc", "warning", message, fix)

@@ -33,6 +33,10 @@ class BuildError(LabkitError):
         self.node = node
 
 
+class CompileError(LabkitError):
+    """nvcc could not compile the kernel or the plugin."""
+
+
 class EngineRefusedError(LabkitError):
     """An engine file is foreign, stale or damaged."""
 

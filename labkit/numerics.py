@@ -1,5 +1,6 @@
 """How far one array is from another, and how far each precision is allowed to be."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,28 +77,37 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
+def _side_by_side(actual: Any, reference: Any) -> tuple[Any, Any, Any]:
+    """The library to compute with, and both as its arrays. Floats on one GPU stay there."""
+    pair = (actual, reference)
+    on_gpu = all(getattr(x, "is_cuda", False) and x.is_floating_point() for x in pair)
+    if on_gpu and actual.device == reference.device:
+        return sys.modules["torch"], actual.detach(), reference.detach()
+    return np, to_numpy(actual), to_numpy(reference)
+
+
 def deviation(actual: Any, reference: Any, limit: float) -> Deviation:
     """Measure in fp64. Floats may differ by nRMSE `limit`; integers and booleans not at all."""
-    got, want = to_numpy(actual), to_numpy(reference)
+    xp, got, want = _side_by_side(actual, reference)
     if got.shape != want.shape:
-        return Deviation(f"shape {got.shape} where the reference has {want.shape}")
-    if want.size == 0:
+        return Deviation(f"shape {tuple(got.shape)} where the reference has {tuple(want.shape)}")
+    a, b = (xp.asarray(side, dtype=xp.float64).ravel() for side in (got, want))
+    if len(b) == 0:
         return Deviation(None, max_error=0.0, nrmse=0.0)
-    a, b = got.astype(np.float64).ravel(), want.astype(np.float64).ravel()
     for which, values in (("reference", b), ("output", a)):
-        if bad := int(np.count_nonzero(~np.isfinite(values))):
-            problem = f"{bad:,} of {values.size:,} values of the {which} are NaN or inf"
+        if bad := int(xp.count_nonzero(~xp.isfinite(values))):
+            problem = f"{bad:,} of {len(values):,} values of the {which} are NaN or inf"
             return Deviation(problem, non_finite=bad)
 
-    low, high, peak = float(a.min()), float(a.max()), float(np.abs(b).max())
+    low, high, peak = float(a.min()), float(a.max()), float(abs(b).max())
     scale = max(peak, -low, high) or 1.0  # Keeps the squares inside fp64's range.
-    max_error = float(np.abs(a - b).max())
+    max_error = float(abs(a - b).max())
     a, b = a / scale, b / scale
-    norm_a, norm_b = float(np.linalg.norm(a)), float(np.linalg.norm(b))
-    nrmse = float(np.linalg.norm(a - b)) / norm_b if norm_b else (None if max_error else 0.0)
+    norm_a, norm_b = float(xp.linalg.norm(a)), float(xp.linalg.norm(b))
+    nrmse = float(xp.linalg.norm(a - b)) / norm_b if norm_b else (None if max_error else 0.0)
     cosine = float(a @ b) / norm_a / norm_b if norm_a and norm_b else None
 
-    if want.dtype.kind in "biu":
+    if xp is np and want.dtype.kind in "biu":
         differing = int(np.count_nonzero(got != want))
         verdict = f"{differing:,} of {want.size:,} whole numbers differ" if differing else None
     elif nrmse is None:

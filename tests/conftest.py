@@ -6,20 +6,56 @@ import pytest
 from hypothesis import settings
 
 import labkit
+from labkit.files import cache_dir
+from labkit.kernel.headers import find_headers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 board = cache(labkit.describe_board)
+USUAL_CACHE = str(cache_dir())
+os.environ["LABKIT_HEADERS_URL"] = "file:///no-test-downloads-anything"
 
 
 def pytest_runtest_setup(item):
     for need in ("gpu", "tensorrt"):
         if item.get_closest_marker(need) and (reason := board().lacks(need)):
-            # A machine that is meant to run these must not go green by skipping them.
-            if need in os.environ.get("LABKIT_TEST_NEEDS", "").split(","):
-                pytest.fail(reason)
-            pytest.skip(reason)
+            go_without(need, reason)
+
+
+def go_without(need, reason):
+    # A machine that is meant to run these must not go green by skipping them.
+    if need in os.environ.get("LABKIT_TEST_NEEDS", "").split(","):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def in_usual_cache(need, make):
+    """Compiling takes a while, and the cache is keyed by the source, so all tests share it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LABKIT_CACHE", USUAL_CACHE)
+        try:
+            return make()
+        except labkit.errors.UnavailableError as error:
+            go_without(need, str(error))
+
+
+@pytest.fixture(scope="session")
+def kernel():
+    return in_usual_cache("nvcc", labkit.build_kernel)
+
+
+@pytest.fixture(scope="session")
+def header_folders():
+    """Those in LABKIT_TEST_HEADERS, separated like PATH; else whichever are at hand."""
+    if listed := os.environ.get("LABKIT_TEST_HEADERS"):
+        return [find_headers(folder).folder for folder in listed.split(os.pathsep)]
+    return [in_usual_cache("headers", find_headers).folder]
+
+
+@pytest.fixture(scope="session")
+def plugins(kernel, header_folders):
+    return in_usual_cache("nvcc", lambda: [labkit.build_plugin(f) for f in header_folders])
 
 
 @pytest.fixture(autouse=True)

@@ -85,6 +85,14 @@ def test_a_step_without_its_gpu_is_not_run(begin):
     assert {(c["verdict"], c["reason"]) for c in result["claims"]} == {("not_run", "no GPU")}
 
 
+def test_a_chapter_can_give_its_own_reason_not_to_run(begin):
+    lab = begin()
+    assert lab.can_run("compile", needs="gpu", unless=None)
+    assert not lab.can_run("compile", needs="gpu", unless="no nvcc", measures={"time": "s"})
+    assert stored(lab)["not_run"] == [{"step": "compile", "reason": "no nvcc"}]
+    assert stored(lab)["measurements"][0]["reason"] == "no nvcc"
+
+
 def test_a_claim_that_differs_passes_and_a_forgotten_one_fails(begin):
     lab = begin(name="02_tinyblock")
     lab.finish()

@@ -153,8 +153,10 @@ def test_the_real_chapters_run(tmp_path, this_board):
     found = records(tmp_path)
     assert code == 0, output
     assert list(found) == [path.stem for path in CHAPTERS]
-    for record in found.values():
-        assert record["status"] == ("partial" if this_board.lacks("gpu") else "passed")
+    for name, record in found.items():
+        # These two also need full TensorRT, with its headers and its trtexec.
+        allowed = {"passed", "partial"} if name[:2] in ("05", "06") else {"passed"}
+        assert record["status"] in ({"partial"} if this_board.lacks("gpu") else allowed)
         assert all(m["value"] is not None or m["reason"] for m in record["measurements"])
     for name, record in found.items():
         assert (tmp_path / f"{name}.ipynb").read_text().count('"image/png": "') == len(

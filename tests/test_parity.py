@@ -76,3 +76,15 @@ def test_outputs_pair_by_name_and_the_worst_decides():
 def test_a_comparison_that_could_not_fail_is_refused(arguments):
     with pytest.raises(UsageError):
         labkit.compare(*arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("fault", [0, 1e-3, 5, float("nan"), float("inf")])
+def test_tensors_on_the_gpu_are_judged_as_on_the_cpu(dtype, fault):
+    reference = torch.linspace(-90, 100, 999).reshape(27, 37)
+    actual = reference + torch.eye(27, 37) * fault if fault else reference
+    pair = [actual.to(dtype), reference.to(dtype)]
+    on_cpu = vars(labkit.compare(*pair).outputs["output"])
+    on_gpu = vars(labkit.compare(*(tensor.cuda() for tensor in pair)).outputs["output"])
+    assert on_gpu == pytest.approx(on_cpu)

@@ -110,3 +110,19 @@ def test_a_graph_is_checked_on_a_run_of_its_own():
     assert labkit.checked_contenders("b", lambda: x.abs_(), torch.ones(8), "fp32")[
         "b + graph"
     ].comparison
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cold", [False, True])
+def test_repeated_calls_are_checked_and_reported_for_one(cold):
+    x, calls = torch.ones(8, device="cuda"), []
+
+    def idle_when_captured():
+        return torch.empty_like(x) if torch.cuda.is_current_stream_capturing() else x + 1
+
+    assert not labkit.repeated_in_graph(idle_when_captured, x + 1, "fp32").comparison
+    repeated = labkit.repeated_in_graph(lambda: calls.append(1) or x + 1, x + 1, "fp32", calls=7)
+    assert repeated.comparison and repeated.calls == 7 and len(calls) % 7 == 1
+    whole = labkit.Contender(lambda: time.sleep(0.01), RIGHT, calls=10**6)
+    timings = labkit.time_contenders({"a": whole}, samples=10, warm_up=1, cold=cold)
+    assert 10 / 10**6 <= timings["a"].clocks["host"].median < 1

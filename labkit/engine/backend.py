@@ -53,6 +53,11 @@ class Backend:
         config = getattr(self.trt, "IRuntimeConfig", None)
         return "runtime" if hasattr(config, "create_runtime_cache") else "timing"
 
+    @property
+    def plugin_refusal(self) -> str | None:
+        """Why no engine here can hold a plugin. Trying would abort the process on RTX 1.7."""
+        return f"{self.label} takes no custom plugins" if self.flavour == "TensorRT-RTX" else None
+
     def build_probe(self, *, fp16_flag: bool = False) -> Any:
         """The plan of a one-layer network, or None if the build fails."""
         builder = self.new_builder()

@@ -18,6 +18,7 @@ from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
 from labkit.engine.misreadings import correct_grid_samples
 from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions, ProfileSpec, checked_options
+from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.progress import build_progress
 from labkit.engine.sample import make_sample
 from labkit.engine.store import Engine, EngineRecord, gpu_label, read_engine, write_engine
@@ -29,6 +30,7 @@ from labkit.graph.contract import InputContract
 from labkit.graph.grid_sample import grid_sample_nodes
 from labkit.graph.half import HALVES, convert_to_half
 from labkit.graph.model_file import all_nodes, fingerprint, load_model, save_model
+from labkit.graph.plugin_node import uses_plugin
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
 RECIPE = 2
@@ -106,6 +108,8 @@ def _build(
     trt, log = backend().trt, backend().log
     started, mark = time.perf_counter(), log.mark()
     contract = InputContract.of_model(model)
+    plugins = [PLUGIN] if uses_plugin(model) else []
+    require_plugins(plugins, str(source))
     with tempfile.TemporaryDirectory(prefix="labkit-build-") as scratch:
         kept = apply_precision(model, options)
         samplers = grid_sample_nodes(model) if options.guard else []
@@ -145,6 +149,7 @@ def _build(
         repairs=repairs,
         warnings=doubts + log.warnings(mark),
         contract=contract.as_dict() if contract else None,
+        plugins=plugins,
     )
 
 

@@ -12,15 +12,27 @@ from labkit.errors import RunError, UsageError
 
 
 class Context:
-    """A context owns scratch memory, so work on it is kept in order even across streams."""
+    """A context has scratch memory, so work on it is kept in order even across streams.
+
+    Contexts that are given the same `scratch` share it, and must never run at the same time.
+    """
 
     def __init__(
-        self, engine: Any, device: torch.device, profile: int, cache: RuntimeCache | None = None
+        self,
+        engine: Any,
+        device: torch.device,
+        profile: int,
+        cache: RuntimeCache | None = None,
+        scratch: torch.Tensor | None = None,
     ) -> None:
         self._log = backend().log
         self._mark = self._log.mark()
         self.device, self.profile = device, profile
-        self.raw = engine.create_execution_context(*([cache.config] if cache else []))
+        strategies = backend().trt.ExecutionContextAllocationStrategy
+        strategy = strategies.STATIC if scratch is None else strategies.USER_MANAGED
+        if cache:
+            cache.config.set_execution_context_allocation_strategy(strategy)
+        self.raw = engine.create_execution_context(cache.config if cache else strategy)
         self.engine, self.cache = engine, cache  # Set after `raw`, so that they are freed after it.
         self.require(self.raw is not None, "create_execution_context")
         # Engines keep layer details for the inspector; left on, they slow every enqueue down.
@@ -36,6 +48,9 @@ class Context:
             except RuntimeError:
                 done = False
             self.require(done, f"set_optimization_profile_async({profile})")
+        self._scratch = scratch
+        if scratch is not None:
+            self.raw.set_device_memory(scratch.data_ptr(), scratch.nbytes)
 
     def require(self, succeeded: bool, call: str) -> None:
         if not succeeded:

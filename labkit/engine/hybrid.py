@@ -11,7 +11,7 @@ import onnx_ir as ir
 from labkit.engine.build import apply_precision, build_engine, coarsest_precision
 from labkit.engine.options import BuildOptions, ProfileSpec, ShapeRange, checked_options
 from labkit.engine.store import Engine
-from labkit.engine.torch_ops import TorchOp, torch_op
+from labkit.engine.torch_ops import KernelOp, TorchOp, torch_op
 from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
 from labkit.files import StrPath
 from labkit.graph.analysis import fed_inputs, flatten, is_standard, remove_dead_nodes
@@ -29,6 +29,9 @@ class TorchPart:
     function: TorchOp
     reason: str
 
+    def __str__(self) -> str:
+        return f"{'labkit' if isinstance(self.function, KernelOp) else 'torch'} {self.node.op_type}"
+
 
 @dataclass(frozen=True)
 class Hybrid:
@@ -44,10 +47,7 @@ class Hybrid:
         return {p.node.name or "": p.reason for p in self.parts if isinstance(p, TorchPart)}
 
     def __str__(self) -> str:
-        words = [
-            "engine" if isinstance(p, Engine) else f"torch {p.node.op_type}" for p in self.parts
-        ]
-        return " -> ".join(words)
+        return " -> ".join("engine" if isinstance(p, Engine) else str(p) for p in self.parts)
 
 
 def build_hybrid(
@@ -60,11 +60,13 @@ def build_hybrid(
     keep_fp32: Collection[str] = (),
     in_torch: Collection[str] = (),
     fallbacks: Mapping[str, TorchOp] | None = None,
+    kernel: bool = True,
 ) -> Hybrid:
     """Find the nodes that TensorRT refuses by asking it, and build engines around them.
 
     `in_torch` names further nodes to leave out. `fallbacks` maps an operator type to a torch
     function of the node's inputs and attributes; GridSample and TopK are built in.
+    A 5D GridSample runs on labkit's kernel once `build_kernel` has built it, unless `kernel=False`.
     """
     options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard=True)
     if precision == "fp16-flag":
@@ -84,7 +86,7 @@ def build_hybrid(
     left: dict[str, TorchPart] = {}
 
     def leave_to_torch(node: ir.Node, reason: str) -> None:
-        function = torch_op(node, fallbacks)
+        function = torch_op(node, fallbacks, kernel=kernel)
         if function is None:
             raise BuildError(
                 f"{reason}\nlabkit has no torch stand-in for {node.op_type} node {node.name!r}. "

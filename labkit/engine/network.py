@@ -30,7 +30,9 @@ class Network:
         inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
         by_name = {tensor.name: tensor for tensor in inputs}
         varying = {t.name: tuple(t.shape) for t in inputs if -1 in t.shape or t.is_shape_tensor}
-        for index, ranges in enumerate(list(profiles) or ([{}] if varying else [])):
+        dynamic = {name for name in varying if not by_name[name].is_shape_tensor}
+        profiles = list(profiles)
+        for index, ranges in enumerate(profiles or ([{}] if varying else [])):
             if unknown := sorted(ranges.keys() - by_name.keys()):
                 raise UsageError(f"profile {index} names {unknown}; the inputs are {list(by_name)}")
             if missing := {name: shape for name, shape in varying.items() if name not in ranges}:
@@ -41,6 +43,8 @@ class Network:
             profile = self.builder.create_optimization_profile()
             for name, shapes in ranges.items():
                 _set_range(profile, by_name[name], shapes)
+                if len(profiles) == 1 and shapes[0] == shapes[2] and name in dynamic:
+                    by_name[name].shape = shapes[0]  # One shape in all is a static input.
             mark = self.backend.log.mark()
             if config.add_optimization_profile(profile) < 0:
                 cause = self.backend.log.first_error(mark)

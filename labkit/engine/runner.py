@@ -13,6 +13,7 @@ from labkit.engine.caches import RuntimeCache, usable_cache
 from labkit.engine.call import Call, Tensors
 from labkit.engine.context import Context
 from labkit.engine.cuda_graph import require_gpu
+from labkit.engine.plugin import require_plugins
 from labkit.engine.sample import judge_outputs, sample_inputs
 from labkit.engine.store import read_engine
 from labkit.errors import EngineRefusedError, UsageError
@@ -58,6 +59,7 @@ class Runner:
             self.contract = InputContract.from_dict(stored) if stored else None
             if contract is not None:
                 _require_contract(engine, self.contract, contract)
+            require_plugins(self.record.plugins if self.record else [], os.fspath(engine))
             require_gpu("running an engine")
             mark = backend().log.mark()
             self.raw = backend().runtime.deserialize_cuda_engine(plan)
@@ -112,22 +114,33 @@ class Runner:
         *,
         convert: bool = False,
         profile: int | None = None,
+        scratch: torch.Tensor | None = None,
     ) -> Call:
         """Check and bind once, on a context of its own. Outputs not given are allocated.
 
         With `convert`, a tensor that does not fit is copied once; `call.inputs` holds the copy.
+        Calls that never overlap can share one `scratch` tensor, of at least `scratch_bytes`.
         """
         if unknown := [name for name in outputs or {} if name not in self.outputs]:
             raise UsageError(f"unknown output {unknown}: the engine gives {list(self.outputs)}")
+        if scratch is not None:
+            conform(TensorSpec("scratch", torch.uint8, (-1,), self.device), scratch, convert=False)
+            if len(scratch) < self.scratch_bytes:
+                raise UsageError(f"scratch has {len(scratch):,} bytes of {self.scratch_bytes:,}")
         with torch.cuda.device(self.device):
             bound, index = self._conform(inputs, convert, profile)
-            context = self._new_context(index)
+            context = self._new_context(index, scratch)
             return Call(
                 context, bound, context.bind(bound, self.outputs, outputs or {}), self.contract
             )
 
-    def _new_context(self, profile: int) -> Context:
-        context = Context(self.raw, self.device, profile, self.runtime_cache)
+    @property
+    def scratch_bytes(self) -> int:
+        """The working memory of one call, which is enough for any of the engine's profiles."""
+        return self.raw.device_memory_size_v2
+
+    def _new_context(self, profile: int, scratch: torch.Tensor | None = None) -> Context:
+        context = Context(self.raw, self.device, profile, self.runtime_cache, scratch)
         if self.runtime_cache:
             self.runtime_cache.save()
         return context

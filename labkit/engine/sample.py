@@ -6,6 +6,7 @@ spread selection of it is kept.
 """
 
 import base64
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ import onnx_ir as ir
 from labkit.engine.binding import require_names
 from labkit.errors import UsageError, summary
 from labkit.graph.analysis import fed_inputs
+from labkit.graph.model_file import save_model
+from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.numerics import Deviation, deviation, to_numpy, tolerance_for
 from labkit.onnx_runtime import run_onnx
 
@@ -29,7 +32,10 @@ def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sampl
     require_names(inputs, [v.name or "" for v in fed_inputs(model.graph)])
     sample: Sample = {"inputs": {n: _pack(to_numpy(v), extremes=True) for n, v in inputs.items()}}
     try:
-        outputs = run_onnx(onnx, sample_inputs(sample))
+        with tempfile.TemporaryDirectory(prefix="labkit-sample-") as scratch:
+            if uses_plugin(model):
+                onnx = save_model(without_plugin(model), Path(scratch) / "model.onnx")
+            outputs = run_onnx(onnx, sample_inputs(sample))
     except Exception as error:
         raise UsageError(f"ONNX Runtime cannot run the sample: {summary(error)}") from error
     for name, output in outputs.items():

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class EngineRecord:
     format: int = FORMAT
     contract: dict[str, Any] | None = None
     """What the graph's image input means, as `InputContract.as_dict` gives it."""
+    plugins: list[str] = field(default_factory=list)
+    """What has to be registered before the plan is deserialised."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ def _read_record(path: Path) -> EngineRecord | None:
         stored = json.loads(file.read_bytes())
         if stored["format"] > FORMAT:
             raise EngineRefusedError(f"refusing {path}: a newer labkit wrote it. Update labkit.")
-        known = {field.name for field in fields(EngineRecord)}
+        known = {part.name for part in fields(EngineRecord)}
         return EngineRecord(**{key: value for key, value in stored.items() if key in known})
     except (ValueError, TypeError, KeyError) as error:
         raise EngineRefusedError(

@@ -1,7 +1,9 @@
 """torch's stand-ins for ONNX nodes that TensorRT refuses."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +12,8 @@ from torch.nn import functional
 
 from labkit.graph.analysis import constant, is_standard
 from labkit.graph.grid_sample import Sampling
+from labkit.kernel.compile import KERNEL_FILE, already_built
+from labkit.kernel.on_torch import grid_sample_5d
 
 TorchOp = Callable[..., Any]
 """Takes a node's inputs, then its attributes by name; gives a tensor or a tuple of them."""
@@ -17,13 +21,34 @@ TorchOp = Callable[..., Any]
 _TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 
 
-def torch_op(node: ir.Node, fallbacks: Mapping[str, TorchOp]) -> TorchOp | None:
-    """A function of the node's inputs alone, or None if torch has nothing for it."""
+@dataclass(frozen=True)
+class KernelOp:
+    how: Sampling
+    library: Path
+
+    def __call__(self, volume: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+        how = self.how
+        return grid_sample_5d(
+            volume, grid, how.mode, how.padding, how.align_corners, library=self.library
+        )
+
+
+def torch_op(
+    node: ir.Node, fallbacks: Mapping[str, TorchOp], *, kernel: bool = True
+) -> TorchOp | None:
+    """A function of the node's inputs alone, or None if torch has nothing for it.
+
+    With `kernel`, a 5D GridSample goes to labkit's own kernel if that has been built here.
+    """
     if node.op_type in fallbacks:
         return partial(fallbacks[node.op_type], **{n: a.value for n, a in node.attributes.items()})
     if is_standard(node, "GridSample"):
         how, volume = Sampling.of(node), node.inputs[0]
         rank = len(volume.shape) if volume and volume.shape else None
+        if rank == 5 and how.mode != "cubic":
+            library = already_built(KERNEL_FILE) if kernel else None
+            if library and all(v and v.dtype != ir.DataType.DOUBLE for v in node.inputs):
+                return KernelOp(how, library)
         if rank == 4 or (rank == 5 and how.mode != "cubic"):
             return partial(_grid_sample, how)
     # A k that is computed on the GPU could only be read by waiting for it.

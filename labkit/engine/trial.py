@@ -18,9 +18,9 @@ from labkit.engine.build import build_engine
 from labkit.engine.inspector import Layer, Layers, inspect_engine
 from labkit.engine.runner import Runner
 from labkit.engine.store import Engine, read_engine
-from labkit.errors import UsageError
+from labkit.errors import EngineRefusedError, UsageError
 from labkit.files import StrPath, write_text
-from labkit.numerics import to_numpy
+from labkit.numerics import Deviation, to_numpy
 from labkit.probe import probe
 
 _NOT_OPTIONS = {"onnx", "path", "sample", "cache", "progress", "timing_cache"}
@@ -85,6 +85,18 @@ def try_engine(
     layers = Layers(tuple(map(_layer, answer["layers"]))) if "layers" in answer else None
     engine = Engine(Path(path), record) if record else None
     return Trial(engine, outputs, layers, seconds, answer.get("error"))
+
+
+def check_in_new_process(engine: StrPath) -> dict[str, Deviation]:
+    """Load an engine that carries a sample where nothing is loaded yet, and run its self-check."""
+    answer = probe(f"{__name__}:_self_check", arguments={"engine": Path(engine).absolute()})
+    if "error" in answer:
+        raise EngineRefusedError(f"in a new process, {answer['error']}")
+    return {name: Deviation(**found) for name, found in answer["outputs"].items()}
+
+
+def _self_check(engine: str) -> dict[str, Any]:
+    return {"outputs": {name: asdict(found) for name, found in Runner(engine).self_check().items()}}
 
 
 def _layer(stored: Mapping[str, Any]) -> Layer:

@@ -1,5 +1,6 @@
 """What a GridSample node means, under either of the spellings that ONNX has had for it."""
 
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -18,6 +19,7 @@ _MODES = {
     "bicubic": "cubic",
 }
 _PADDINGS = ("zeros", "border", "reflection")
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,15 @@ def grid_sample_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if is_standard(node, "GridSample")]
 
 
+def volumetric_nodes(model: ir.Model, most_voxels: float = math.inf) -> list[ir.Node]:
+    """The GridSample nodes that are not 4D, or an error naming each that cannot be replaced."""
+    nodes = [node for node in grid_sample_nodes(model) if _rank(node) != 4]
+    obstacles = {node.name: _obstacle(node, most_voxels) for node in nodes}
+    if refusals := [f"node {name!r} {why}" for name, why in obstacles.items() if why]:
+        raise RewriteError(f"cannot rewrite GridSample: {'; '.join(refusals)}")
+    return nodes
+
+
 def repair_grid_sample_modes(source: StrPath, destination: StrPath) -> list[str]:
     """Write a copy that every TensorRT parser reads rightly, and return the nodes changed.
 
@@ -65,3 +76,23 @@ def repair_grid_sample_modes(source: StrPath, destination: StrPath) -> list[str]
             repaired.append(node.name or "")
     save_model(model, destination, source=source)
     return repaired
+
+
+def _rank(node: ir.Node) -> int | None:
+    """The volume, the grid and the output have one rank, so any of them will do."""
+    shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
+    return next((len(shape) for shape in shapes if shape is not None), None)
+
+
+def _obstacle(node: ir.Node, most_voxels: float) -> str | None:
+    if (rank := _rank(node)) != 5:
+        return f"has rank {rank}" if rank else "has no known rank; give its inputs shapes"
+    if Sampling.of(node).mode == "cubic":
+        return "is cubic; only linear and nearest can be rewritten"
+    for value in node.inputs:
+        if value is None or value.dtype not in _FLOATS:
+            return f"has an input of type {value and value.dtype}; it takes fp32, fp16 and bf16"
+    shape = list(node.inputs[0].shape or ()) if node.inputs[0] else []
+    if math.prod(size for size in shape[2:] if isinstance(size, int)) > most_voxels:
+        return f"has more than {most_voxels:,} voxels in a channel"
+    return None

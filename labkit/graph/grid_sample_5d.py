@@ -6,29 +6,24 @@ fp32 would lose count of them past 2^24.
 """
 
 import itertools
-import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from labkit.errors import RewriteError
 from labkit.files import StrPath
 from labkit.graph.expressions import Term, Writer
-from labkit.graph.grid_sample import Sampling, grid_sample_nodes
+from labkit.graph.grid_sample import Sampling, volumetric_nodes
 from labkit.graph.model_file import load_model, save_model
 
 FP32, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
-_FLOATS = (FP32, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 MOST_VOXELS = 2**31 - 1
 
 
 def rewrite_grid_sample_5d(source: StrPath, destination: StrPath) -> list[str]:
     """Write a copy of `source` with no 5D GridSample, and return the names of those replaced."""
     model = load_model(source)
-    nodes = [node for node in grid_sample_nodes(model) if _rank(node) != 4]
-    if refusals := [f"node {node.name!r} {why}" for node in nodes if (why := _obstacle(node))]:
-        raise RewriteError(f"cannot rewrite GridSample: {'; '.join(refusals)}")
+    nodes = volumetric_nodes(model, most_voxels=MOST_VOXELS)
     names = [node.name or "" for node in nodes]
     for node, name in zip(nodes, names, strict=True):
         writer = Writer(name)
@@ -41,26 +36,6 @@ def rewrite_grid_sample_5d(source: StrPath, destination: StrPath) -> list[str]:
     passes.NameFixPass()(model)
     save_model(model, destination, source=source)
     return names
-
-
-def _rank(node: ir.Node) -> int | None:
-    """The volume, the grid and the output have one rank, so any of them will do."""
-    shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
-    return next((len(shape) for shape in shapes if shape is not None), None)
-
-
-def _obstacle(node: ir.Node) -> str | None:
-    if (rank := _rank(node)) != 5:
-        return f"has rank {rank}" if rank else "has no known rank; give its inputs shapes"
-    if Sampling.of(node).mode == "cubic":
-        return "is cubic; only linear and nearest can be rewritten"
-    for value in node.inputs:
-        if value is None or value.dtype not in _FLOATS:
-            return f"has an input of type {value and value.dtype}; it takes fp32, fp16 and bf16"
-    shape = list(node.inputs[0].shape or ()) if node.inputs[0] else []
-    if math.prod(size for size in shape[2:] if isinstance(size, int)) > MOST_VOXELS:
-        return f"has more than {MOST_VOXELS:,} voxels in a channel"
-    return None
 
 
 @dataclass(frozen=True)

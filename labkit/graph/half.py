@@ -16,6 +16,8 @@ from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST
 
 from labkit.errors import PrecisionError, UsageError
 from labkit.graph.analysis import constant, flatten, is_standard, remove_dead_nodes, subgraphs
+from labkit.graph.plugin_node import NAME as PLUGIN_NODE
+from labkit.graph.plugin_node import is_plugin
 
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 HALVES = {"fp16": FP16, "bf16": ir.DataType.BFLOAT16}
@@ -27,7 +29,13 @@ _BF16_OPSET = 22
 _NO_ARITHMETIC = {"Cast", "CastLike", "Constant", "Identity", "Shape", "Size"}
 _STAY_FP32 = {*DEFAULT_OP_BLOCK_LIST, "GridSample"}
 # Which inputs are positions or counts. fp16 cannot tell 2048 from 2049.
-_POSITION_INPUTS = {"GridSample": (1,), "Resize": (1, 2), "Range": (0, 1, 2), "RoiAlign": (1,)}
+_POSITION_INPUTS = {
+    "GridSample": (1,),
+    PLUGIN_NODE: (1,),
+    "Resize": (1, 2),
+    "Range": (0, 1, 2),
+    "RoiAlign": (1,),
+}
 _LEARNED = {"Conv", "ConvTranspose", "Gemm"}
 
 
@@ -136,6 +144,8 @@ class _Converter:
         """The inputs to feed in fp16, and the outputs that become fp16 as a result."""
         if is_standard(node, "Shape", "Size", "Cast"):  # These take either type as it comes.
             return ({0} if node.inputs[0] in self.halved else set()), []
+        if is_plugin(node) and node not in self.kept:  # It sums in fp32 whatever the volume is.
+            return ({0}, list(node.outputs)) if _fp32(node.outputs) else (set(), [])
         if node in self.kept or subgraphs(node) or not is_standard(node):
             return set(), []
         if node.op_type in _STAY_FP32 | _NO_ARITHMETIC:

@@ -1,6 +1,6 @@
 """What enters a timing: some work, and the comparison that vouches for its output."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ class Contender:
 
     work: Callable[[], object]
     comparison: Comparison | None
+    calls: int = 1
+    """How many runs `work` really queues. Times are given for one."""
 
 
 def checked_contenders(
@@ -43,19 +45,40 @@ def checked_contenders(
         result = work()
         callers = _tensors(result)  # Memory that two runs both return may hold the inputs.
     plain = compare(result, reference, precision)
-    _spoil(graph.outputs, sparing=callers)
-    graph.replay()
+    replayed = compare(replay_afresh(graph, sparing=callers), reference, precision)
     return {
         name: Contender(work, plain),
-        f"{name} + graph": Contender(graph.replay, compare(graph.outputs, reference, precision)),
+        f"{name} + graph": Contender(graph.replay, replayed),
     }
+
+
+def repeated_in_graph(
+    function: Callable[[], Any], reference: Any, precision: str | Tolerance, calls: int = 20
+) -> Contender:
+    """`calls` runs in one CUDA graph, for work so short that a launch would distort its time."""
+
+    def work() -> Any:
+        for _ in range(calls - 1):
+            function()
+        return function()
+
+    graph = CudaGraph(work)
+    outputs = replay_afresh(graph, sparing=_tensors(function()))
+    return Contender(graph.replay, compare(outputs, reference, precision), calls)
+
+
+def replay_afresh(graph: CudaGraph, sparing: Sequence[torch.Tensor] = ()) -> Any:
+    """The graph's outputs, after they were filled with NaN and it was replayed."""
+    _spoil(graph.outputs, sparing)
+    graph.replay()
+    return graph.outputs
 
 
 def _tensors(outputs: Any) -> list[torch.Tensor]:
     return list(outputs.values()) if isinstance(outputs, Mapping) else [outputs]
 
 
-def _spoil(outputs: Any, sparing: list[torch.Tensor]) -> None:
+def _spoil(outputs: Any, sparing: Sequence[torch.Tensor]) -> None:
     spared = {tensor.data_ptr() for tensor in sparing}
     with torch.inference_mode():
         for tensor in _tensors(outputs):

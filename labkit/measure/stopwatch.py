@@ -20,24 +20,32 @@ class TimingWarning(UserWarning):
 
 
 def time_contenders(
-    contenders: Mapping[str, Contender], *, samples: int = 200, warm_up: int = 30
+    contenders: Mapping[str, Contender],
+    *,
+    samples: int = 200,
+    warm_up: int = 30,
+    cold: bool = False,
 ) -> Timings:
     """Time the contenders in short turns, so that a drifting clock speed hits all alike.
 
     gpu: CUDA events around work that was queued in advance, so the GPU never waits for Python.
     host: how long the call keeps the calling thread. end_to_end: from the call to the result.
+    With `cold`, other data is put through the L2 cache before each sample of the gpu clock.
     """
     if not contenders or not all(isinstance(c, Contender) for c in contenders.values()):
         raise UsageError("give a dict from name to Contender(work, comparison)")
     if samples < CALLS_A_TURN or warm_up < 1:
         raise UsageError(f"timing needs at least {CALLS_A_TURN} samples and one warm-up call")
     require_gpu("timing")
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    # Read, not written: dirty lines would charge their write-back to the work that follows.
+    evict = torch.ones(device.L2_cache_size, device="cuda").sum if cold else lambda: None
     laps = {
-        name: _Laps(contender.work)
+        name: _Laps(contender, evict)
         for name, contender in contenders.items()
         if contender.comparison is None or contender.comparison.passed
     }
-    uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    uuid = str(device.uuid)
     notes: set[str] = set()
 
     torch.cuda.synchronize()
@@ -71,8 +79,8 @@ def time_contenders(
 class _Laps:
     """The samples of one contender."""
 
-    def __init__(self, work: Callable[[], object]) -> None:
-        self.work = work
+    def __init__(self, contender: Contender, evict: Callable[[], object]) -> None:
+        self.work, self.calls, self.evict = contender.work, contender.calls, evict
         self.series: dict[Clock, list[float]] = {"gpu": [], "host": [], "end_to_end": []}
         self.starved = 0
 
@@ -90,14 +98,20 @@ class _Laps:
 
         head_start_ms = 2 * Stats.of(self.series["host"][-calls:]).median + 0.2
         for _ in range(calls):
-            elapsed, queued_in_time = _gpu_ms(self.work, int(head_start_ms * cycles_per_ms))
-            if not queued_in_time:  # The host stalled; once more, with time to spare.
-                elapsed, queued_in_time = _gpu_ms(self.work, int(4 * head_start_ms * cycles_per_ms))
+            for spare in (1, 4):  # If the host stalls, once more with time to spare.
+                self.evict()
+                cycles = int(spare * head_start_ms * cycles_per_ms)
+                elapsed, queued_in_time = _gpu_ms(self.work, cycles)
+                if queued_in_time:
+                    break
             self.series["gpu"].append(elapsed)
             self.starved += not queued_in_time
 
     def stats(self) -> dict[Clock, Stats]:
-        return {clock: Stats.of(samples) for clock, samples in self.series.items()}
+        return {
+            clock: Stats.of([ms / self.calls for ms in samples])
+            for clock, samples in self.series.items()
+        }
 
 
 def _gpu_ms(work: Callable[[], object], spin_cycles: int) -> tuple[float, bool]:

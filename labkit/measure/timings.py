@@ -73,6 +73,11 @@ class Timings:
             raise UsageError(f"no contender is called {name!r}; there are {list(self.contenders)}")
         return self.contenders[name]
 
+    def microseconds(self, clock: Clock = "gpu") -> dict[str, float]:
+        """The median of each contender that was timed."""
+        timed = {name: timing.clocks for name, timing in self.contenders.items() if timing.clocks}
+        return {name: clocks[clock].median * 1e3 for name, clocks in timed.items()}
+
     def speedup(self, name: str, *, over: str, clock: Clock = "gpu") -> Speedup:
         if clock not in CLOCKS:
             raise UsageError(f"no clock is called {clock!r}; there are {list(CLOCKS)}")

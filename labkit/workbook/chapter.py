@@ -20,7 +20,7 @@ from labkit.diagnosis import Problem
 from labkit.errors import UsageError
 from labkit.files import replacing, strict_json
 from labkit.measure.parity import Comparison
-from labkit.measure.timings import Clock, Speedup, Timings
+from labkit.measure.timings import CLOCKS, Clock, Speedup, Timings
 from labkit.workbook.record import CHAPTER_NAME, UNFINISHED, Record, Row, new_run_folder
 
 # How `labkit run` tells a kernel the run's folder and what it already knows of the board.
@@ -60,6 +60,7 @@ class Chapter:
         step: str,
         *,
         needs: str,
+        unless: str | None = None,
         measures: Mapping[str, str] | None = None,
         claims: Sequence[str] = (),
         **labels: Any,
@@ -67,11 +68,12 @@ class Chapter:
         """Whether this machine has what `step` needs: "torch", "tensorrt" or "gpu".
 
         If not, it is recorded as not run, with its `measures` (name: unit) and `claims`.
+        `unless` is any further reason that the chapter has found not to run it.
         """
         if needs not in NEEDS:
             raise UsageError(f"a step can need {', '.join(NEEDS)}; not {needs!r}")
         affected = [self._claim(name) for name in claims]
-        reason = self.board.lacks(needs)
+        reason = self.board.lacks(needs) or unless or None
         if reason is None:
             return True
         print(f"Not run ({reason}): {step}.")
@@ -79,7 +81,7 @@ class Chapter:
         for claim in affected:
             claim["reason"] = reason
         for name, unit in (measures or {}).items():
-            self.measure(name, None, unit, reason=reason, **labels)
+            self._add(name, None, unit, reason=reason, **labels)
         self._save()
         return False
 
@@ -87,45 +89,32 @@ class Chapter:
         self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any
     ) -> None:
         """Record one figure. The same name and labels again replace it; None needs a `reason`."""
-        value = _plain(value)
-        if value is not None and not isinstance(value, int | float):
-            raise UsageError(f"measurement {name!r} is a {type(value).__name__}, not a number")
-        if value is not None and not math.isfinite(value):
-            value, reason = None, f"the result was {value}"
-        if value is None and not reason:
-            raise UsageError(f"measurement {name!r} has no value, so it needs a reason")
-        row = {"name": name, "value": value, "unit": unit}
-        row |= {label: _plain(text) for label, text in labels.items()}
-        row |= {"reason": reason} if reason else {}
-        try:
-            strict_json(row)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"the labels of {name!r} cannot be stored: {error}") from None
-        _put(self.record.measurements, row, ignoring=_NOT_LABELS)
+        self._add(name, value, unit, reason=reason, **labels)
         self._save()
 
     def record_comparison(self, comparison: Comparison, **labels: Any) -> None:
-        for output, found in comparison.outputs.items():
-            named = {**labels, "output": output} if len(comparison.outputs) > 1 else labels
-            for figure in ("nrmse", "max_error", "cosine"):
-                value = getattr(found, figure)
-                reason = None if value is not None else found.problem or "undefined for zeros"
-                self.measure(figure, value, reason=reason, **named)
+        self._add_comparison(comparison, **labels)
+        self._save()
 
     def record_timings(
-        self, timings: Timings, labels: Mapping[str, Row] | None = None, **shared: Any
+        self,
+        timings: Timings,
+        labels: Mapping[str, Row] | None = None,
+        *,
+        clocks: Sequence[Clock] = CLOCKS,
+        **shared: Any,
     ) -> None:
         """Each contender's comparison and times. `labels` adds labels to a contender's rows."""
         for name, timing in timings.contenders.items():
             tags = {"contender": name, **shared, **(labels or {}).get(name, {})}
             if timing.comparison is not None:
-                self.record_comparison(timing.comparison, **tags)
+                self._add_comparison(timing.comparison, **tags)
             if not timing.clocks:
-                self.measure("gpu_time", None, "ms", reason=f"it {timing.objection}", **tags)
-            for clock, stats in timing.clocks.items():
+                self._add("gpu_time", None, "ms", reason=f"it {timing.objection}", **tags)
+            for clock in clocks if timing.clocks else ():
                 for statistic in ("median", "p99", "spread"):
-                    value = getattr(stats, statistic)
-                    self.measure(f"{clock}_time", value, "ms", statistic=statistic, **tags)
+                    value = getattr(timing.clocks[clock], statistic)
+                    self._add(f"{clock}_time", value, "ms", statistic=statistic, **tags)
         self.record.warnings = sorted({*self.record.warnings, *timings.warnings})
         self._save()
 
@@ -194,6 +183,33 @@ class Chapter:
         print(f"{record.chapter}: {record.status}. {record.note()}".strip())
         columns = ["statement", "published", "measured", "verdict"]
         return pd.DataFrame(record.claims, columns=columns)
+
+    def _add(
+        self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any
+    ) -> None:
+        value = _plain(value)
+        if value is not None and not isinstance(value, int | float):
+            raise UsageError(f"measurement {name!r} is a {type(value).__name__}, not a number")
+        if value is not None and not math.isfinite(value):
+            value, reason = None, f"the result was {value}"
+        if value is None and not reason:
+            raise UsageError(f"measurement {name!r} has no value, so it needs a reason")
+        row = {"name": name, "value": value, "unit": unit}
+        row |= {label: _plain(text) for label, text in labels.items()}
+        row |= {"reason": reason} if reason else {}
+        try:
+            strict_json(row)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the labels of {name!r} cannot be stored: {error}") from None
+        _put(self.record.measurements, row, ignoring=_NOT_LABELS)
+
+    def _add_comparison(self, comparison: Comparison, **labels: Any) -> None:
+        for output, found in comparison.outputs.items():
+            named = {**labels, "output": output} if len(comparison.outputs) > 1 else labels
+            for figure in ("nrmse", "max_error", "cosine"):
+                value = getattr(found, figure)
+                reason = None if value is not None else found.problem or "undefined for zeros"
+                self._add(figure, value, reason=reason, **named)
 
     def _claim(self, name: str) -> Row:
         claims = {claim["id"]: claim for claim in self.record.claims}

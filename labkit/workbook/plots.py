@@ -1,9 +1,11 @@
 """The plots that chapters share. They are plain figures, so a notebook can restyle them."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,7 +14,14 @@ from labkit.measure.timings import Clock, Timings
 from labkit.numerics import to_numpy
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#555555"
+BLUE, ORANGE, RED, GREY, GREEN, SKY = (
+    "#0072B2",
+    "#E69F00",
+    "#D55E00",
+    "#555555",
+    "#009E73",
+    "#56B4E9",
+)
 
 
 def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None = None) -> Figure:
@@ -26,14 +35,28 @@ def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None =
         if not timings[name].clocks:
             axes.text(0, row, " wrong output, so not timed", va="center", color=GREY)
     labels = [f"{name}\n{(notes or {}).get(name, '')}".strip() for name in names]
-    axes.set_yticks(range(len(names)), labels, fontsize=9, parse_math=False)
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.set_xlabel("median time of one call (µs); shorter is better")
-    axes.margins(x=0.08)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    return figure
+    quantity = "median time of one call (µs); shorter is better"
+    return _finish(figure, labels, title, quantity, legend_columns=2)
+
+
+def plot_bars(table: pd.DataFrame, title: str, quantity: str, fmt: str = "{:,.0f}") -> Figure:
+    """A group of bars for each row, with a bar for each column. `quantity` labels their axis."""
+    rows, columns = table.shape
+    figure = Figure(figsize=(8.5, 1.5 + rows * (0.08 + 0.17 * columns)), layout="constrained")
+    axes = figure.subplots()
+    colours = itertools.cycle([BLUE, ORANGE, GREEN, SKY, RED, GREY])
+    for index, (name, values) in enumerate(table.items()):
+        places = np.arange(rows) + (index - (columns - 1) / 2) * 0.8 / columns
+        bars = axes.barh(
+            places, values.astype(float), 0.76 / columns, color=next(colours), label=name
+        )
+        axes.bar_label(
+            bars, fmt=lambda x: "" if np.isnan(x) else fmt.format(x), padding=3, fontsize=8
+        )
+    labels = [
+        ", ".join(map(str, row)) if isinstance(row, tuple) else str(row) for row in table.index
+    ]
+    return _finish(figure, labels, title, quantity, legend_columns=columns)
 
 
 def plot_images(images: Mapping[str, Any], title: str) -> Figure:
@@ -51,6 +74,21 @@ def plot_images(images: Mapping[str, Any], title: str) -> Figure:
         axes.set_axis_off()
     figure.colorbar(shown, ax=list(row), shrink=0.8)
     figure.suptitle(title, fontsize=11, parse_math=False)
+    return figure
+
+
+def _finish(
+    figure: Figure, labels: list[str], title: str, quantity: str, legend_columns: int
+) -> Figure:
+    (axes,) = figure.axes
+    axes.set_yticks(range(len(labels)), labels, fontsize=9, parse_math=False)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.set_xlabel(quantity)
+    axes.margins(x=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    if legend_columns > 1:
+        figure.legend(loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
 
 

@@ -1,0 +1,68 @@
+"""Building labkit's plugin, putting it in TensorRT's registry, and whether TensorRT will use it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from labkit.engine.backend import backend
+from labkit.errors import LabkitError, UnavailableError, UsageError
+from labkit.files import StrPath
+from labkit.graph.plugin_node import NAME, NAMESPACE, VERSION
+from labkit.kernel.compile import PLUGIN_FILE, Library, already_built, build_library
+from labkit.kernel.headers import find_headers
+from labkit.kernel.interface import open_library
+
+PLUGIN = f"{NAMESPACE}::{NAME} version {VERSION}"
+
+
+def build_plugin(
+    headers: StrPath | None = None, *, capability: str | None = None, ptx_only: bool = False
+) -> Library:
+    """The kernel with its IPluginV3 wrapper. `build_kernel` explains the other arguments.
+
+    `headers` is TensorRT's include folder. The default is the system's, or else the installed
+    release's public headers, which are downloaded once.
+    """
+    try:
+        release = backend().version if backend().flavour == "TensorRT" else None
+    except UnavailableError:  # A machine that only compiles needs no TensorRT.
+        release = None
+    return build_library(find_headers(headers, release), capability=capability, ptx_only=ptx_only)
+
+
+def load_plugin(library: StrPath | None = None) -> Any:
+    """Register the plugin unless it is registered already, and return TensorRT's creator for it.
+
+    The default library is LABKIT_PLUGIN, else the one last built here, else a new build.
+    """
+    # The global registry: every builder and runtime searches it, and it works without a GPU.
+    registry = backend().trt.get_plugin_registry()
+    if library is not None or _creator(registry) is None:
+        chosen = library or os.environ.get("LABKIT_PLUGIN") or already_built(PLUGIN_FILE)
+        path = Path(chosen or build_plugin()).absolute()
+        if not hasattr(open_library(path), "getCreators"):
+            raise UsageError(f"{path} is the kernel alone. build_plugin makes the plugin.")
+        mark = backend().log.mark()
+        if _creator(registry) is None:
+            registry.load_library(str(path))  # Its None says too little, so we look.
+        if _creator(registry) is None:
+            cause = backend().log.first_error(mark)
+            raise UnavailableError(f"{backend().label} could not load {path}: {cause}")
+    return _creator(registry)
+
+
+def require_plugins(names: list[str], user: str) -> None:
+    """Load what `user`, a graph or an engine, needs, or say what is missing."""
+    for name in names:
+        try:
+            if name != PLUGIN:
+                raise UnavailableError(f"this labkit has only {PLUGIN}")
+            if refusal := backend().plugin_refusal:
+                raise UnavailableError(refusal)
+            load_plugin()
+        except LabkitError as error:
+            raise UnavailableError(f"{user} needs the plugin {name}: {error}") from error
+
+
+def _creator(registry: Any) -> Any:
+    return registry.get_creator(NAME, VERSION, NAMESPACE)

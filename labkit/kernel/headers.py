@@ -1,0 +1,131 @@
+"""TensorRT's C++ headers, which pip's packages do not include."""
+
+import os
+import re
+import sys
+import tempfile
+import urllib.request
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+
+from labkit.errors import UnavailableError, UsageError
+from labkit.files import StrPath, cache_dir
+
+REPOSITORY = "https://github.com/NVIDIA/TensorRT"
+RAW_FILES = "https://raw.githubusercontent.com/NVIDIA/TensorRT"
+# One library serves every release, so this tag will do for one that has none of its own.
+DEFAULT_TAG = "v10.16"
+ENTRY = "NvInferRuntime.h"
+OLDEST = (10, 3)
+MOST_BYTES, MOST_FILES = 4 << 20, 32
+
+
+@dataclass(frozen=True)
+class Headers:
+    folder: Path
+    version: str
+
+    def files(self) -> list[Path]:
+        return sorted(self.folder.glob("NvInfer*.h"))
+
+
+def find_headers(folder: StrPath | None = None, release: str | None = None) -> Headers:
+    """From `folder` or LABKIT_TENSORRT_HEADERS, else the system's, else downloaded once.
+
+    `release` is the installed TensorRT's version, whose tag is the one to download.
+    """
+    if given := folder or os.environ.get("LABKIT_TENSORRT_HEADERS"):
+        root = Path(given).expanduser()
+        for candidate in (root, root / "include"):
+            if (candidate / ENTRY).is_file():
+                return _checked(candidate)
+        raise UsageError(f"{root} has no {ENTRY}. Give TensorRT's include folder.")
+    tags = _tags(release)
+    for candidate in [*system_folders(), *(_cached(tag) for tag in tags)]:
+        if (candidate / ENTRY).is_file() and _version(candidate) >= OLDEST:
+            return _checked(candidate)
+    for tag in tags:
+        if _download(tag):
+            return _checked(_cached(tag))
+    raise _offline("no such tag was found")
+
+
+def system_folders() -> list[Path]:
+    """Where JetPack, NVIDIA's Debian packages, its tar file and conda put them."""
+    multiarch = sorted(Path("/usr/include").glob("*-linux-gnu"))
+    others = ["/usr/include", "/usr/local/include", "/usr/local/tensorrt/include"]
+    return [Path(sys.prefix) / "include", *multiarch, *map(Path, others)]
+
+
+def _tags(release: str | None) -> list[str]:
+    """NVIDIA spells its tags v10.3.0, v10.13.3 or v10.16."""
+    parts = release.split(".") if release else []
+    own = [parts[:3], parts[:2], [*parts[:2], "0"]] if parts else []
+    return list(dict.fromkeys([*(f"v{'.'.join(tag)}" for tag in own), DEFAULT_TAG]))
+
+
+def _cached(tag: str) -> Path:
+    return cache_dir() / "headers" / tag
+
+
+def _version(folder: Path) -> tuple[int, ...]:
+    file = folder / "NvInferVersion.h"
+    text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+    found = [
+        re.search(rf"#define (?:NV_TENSORRT_{part}|TRT_{part}_ENTERPRISE) +(\d+)", text)
+        for part in ("MAJOR", "MINOR")
+    ]
+    return tuple(int(match[1]) for match in found if match)
+
+
+def _checked(folder: Path) -> Headers:
+    version = ".".join(map(str, _version(folder)))
+    if _version(folder) < OLDEST:
+        whose = f"TensorRT {version}'s" if version else "of no known release"
+        raise UsageError(f"the headers in {folder} are {whose}; the plugin needs 10.3 or newer")
+    return Headers(folder.resolve(), version)
+
+
+def _download(tag: str) -> bool:
+    """The entry header and all that it includes, or nothing. False if there is no such tag."""
+    base = os.environ.get("LABKIT_HEADERS_URL", RAW_FILES).rstrip("/")
+    texts: dict[str, bytes] = {}
+    wanted = {ENTRY}
+    while wanted:
+        name = wanted.pop()
+        try:
+            with urllib.request.urlopen(f"{base}/{tag}/include/{name}", timeout=15) as response:
+                text = response.read(MOST_BYTES)
+        except (OSError, ValueError, HTTPException) as error:
+            if isinstance(error, HTTPError) and error.code == 404 and name == ENTRY:
+                return False
+            raise _offline(str(getattr(error, "reason", error))) from error
+        # A login page or a cut-off file must not stay in the cache, to fail every later build.
+        if not re.search(rb"#endif[^\n]*\s*\Z", text[-200:]) or len(texts) == MOST_FILES:
+            raise _offline(f"what came for {name} is not a whole header")
+        texts[name] = text
+        wanted |= {n.decode() for n in re.findall(rb'#include "(\w+\.h)"', text)} - texts.keys()
+
+    home = _cached(tag)
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home.parent, prefix=".download-") as scratch:
+        draft = Path(scratch) / tag
+        draft.mkdir()
+        for name, text in texts.items():
+            (draft / name).write_bytes(text)
+        try:
+            draft.rename(home)
+        except OSError:
+            if not (home / ENTRY).is_file():  # Otherwise another process has just done the same.
+                raise
+    return True
+
+
+def _offline(cause: str) -> UnavailableError:
+    return UnavailableError(
+        f"TensorRT's headers are not installed, and could not be downloaded ({cause}). Copy the "
+        f"include folder of {REPOSITORY} (tag {DEFAULT_TAG} serves every release) to this "
+        "machine, and name it in headers= or LABKIT_TENSORRT_HEADERS."
+    )

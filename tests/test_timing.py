@@ -126,3 +126,9 @@ def test_repeated_calls_are_checked_and_reported_for_one(cold):
     whole = labkit.Contender(lambda: time.sleep(0.01), RIGHT, calls=10**6)
     timings = labkit.time_contenders({"a": whole}, samples=10, warm_up=1, cold=cold)
     assert 10 / 10**6 <= timings["a"].clocks["host"].median < 1
+
+
+@pytest.mark.parametrize("options", [{"burst": 0}, {"burst": 2, "cold": True}])
+def test_a_burst_that_means_nothing_is_refused(options):
+    with pytest.raises(labkit.errors.UsageError, match="burst is 1 or more"):
+        labkit.time_contenders({"a": labkit.Contender(print, RIGHT)}, **options)

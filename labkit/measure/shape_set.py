@@ -130,7 +130,9 @@ class ShapeSetRunner:
                         f"{os.fspath(path)} disagrees with an earlier engine on "
                         f"{self.shapes[shape]}: {agreement.problem}"
                     )
-                timings = time_contenders({"": Contender(slot.graph.replay, agreement)}, samples=20)
+                timings = time_contenders(
+                    {"": Contender(slot.graph.replay, agreement)}, samples=10, burst=6
+                )
                 buffers = sum(
                     t.nbytes for t in (*slot.call.inputs.values(), *slot.call.outputs.values())
                 )

@@ -25,23 +25,28 @@ def time_contenders(
     samples: int = 200,
     warm_up: int = 30,
     cold: bool = False,
+    burst: int = 1,
 ) -> Timings:
     """Time the contenders in short turns, so that a drifting clock speed hits all alike.
 
     gpu: CUDA events around work that was queued in advance, so the GPU never waits for Python.
     host: how long the call keeps the calling thread. end_to_end: from the call to the result.
     With `cold`, other data is put through the L2 cache before each sample of the gpu clock.
+    With `burst`, each such sample is the mean of that many calls in a row. That steadies the median
+    of work which alternates between two speeds, and hides its tail.
     """
     if not contenders or not all(isinstance(c, Contender) for c in contenders.values()):
         raise UsageError("give a dict from name to Contender(work, comparison)")
     if samples < CALLS_A_TURN or warm_up < 1:
         raise UsageError(f"timing needs at least {CALLS_A_TURN} samples and one warm-up call")
+    if burst < 1 or (cold and burst > 1):
+        raise UsageError(f"burst is 1 or more, and 1 for a cold cache; not {burst}")
     require_gpu("timing")
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
     # Read, not written: dirty lines would charge their write-back to the work that follows.
     evict = torch.ones(device.L2_cache_size, device="cuda").sum if cold else lambda: None
     laps = {
-        name: _Laps(contender, evict)
+        name: _Laps(contender, evict, burst)
         for name, contender in contenders.items()
         if contender.comparison is None or contender.comparison.passed
     }
@@ -79,8 +84,9 @@ def time_contenders(
 class _Laps:
     """The samples of one contender."""
 
-    def __init__(self, contender: Contender, evict: Callable[[], object]) -> None:
-        self.work, self.calls, self.evict = contender.work, contender.calls, evict
+    def __init__(self, contender: Contender, evict: Callable[[], object], burst: int) -> None:
+        self.work, self.calls = contender.work, contender.calls
+        self.evict, self.burst = evict, burst
         self.series: dict[Clock, list[float]] = {"gpu": [], "host": [], "end_to_end": []}
         self.starved = 0
 
@@ -96,16 +102,20 @@ class _Laps:
             self.series["end_to_end"].append((time.perf_counter() - called) * 1e3)
             self.series["host"].append((returned - called) * 1e3)
 
-        head_start_ms = 2 * Stats.of(self.series["host"][-calls:]).median + 0.2
+        head_start_ms = 2 * self.burst * Stats.of(self.series["host"][-calls:]).median + 0.2
         for _ in range(calls):
             for spare in (1, 4):  # If the host stalls, once more with time to spare.
                 self.evict()
                 cycles = int(spare * head_start_ms * cycles_per_ms)
-                elapsed, queued_in_time = _gpu_ms(self.work, cycles)
+                elapsed, queued_in_time = _gpu_ms(self._work_a_burst, cycles)
                 if queued_in_time:
                     break
-            self.series["gpu"].append(elapsed)
+            self.series["gpu"].append(elapsed / self.burst)
             self.starved += not queued_in_time
+
+    def _work_a_burst(self) -> None:
+        for _ in range(self.burst):
+            self.work()
 
     def stats(self) -> dict[Clock, Stats]:
         return {

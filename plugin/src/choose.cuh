@@ -62,8 +62,9 @@ template <class L>
 using Gather = std::conditional_t<L::kLanes == 1, BrickGather<L>, RecordGather<L>>;
 
 template <class L>
-__global__ __launch_bounds__(Gather<L>::kBlockThreads, Gather<L>::kBlocksPerSm) void gather_if_packed(
-    const __grid_constant__ Job job) {
+__global__ __launch_bounds__(
+    Gather<L>::kBlockThreads,
+    Gather<L>::kBlocksPerSm) void gather_if_packed(const __grid_constant__ Job job) {
     if (takes_packed_route<L>(job)) {
         Gather<L>::run(job);
     } else if (blockIdx.x == 0) {

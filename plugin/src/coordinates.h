@@ -20,7 +20,8 @@ struct Space {
     int32_t padding;
     float scale[3], shift;
     int32_t last_window[3];
-    float second_voxel[3];  // How far a window's second voxel is from its first: 1, or inf for none.
+    float
+        second_voxel[3];  // How far a window's second voxel is from its first: 1, or inf for none.
     float last_voxel[3], inverse_period[3];
     int64_t size[3];
 };

@@ -51,7 +51,8 @@ struct BrickGather {
         }
     }
 
-    __device__ static void sample_at(const Job& job, uint32_t item, uint32_t point, float (&at)[3]) {
+    __device__ static void sample_at(const Job& job, uint32_t item, uint32_t point,
+                                     float (&at)[3]) {
         locate(job.space, at);
         Neighbours<int32_t> around[3];
 #pragma unroll

@@ -78,9 +78,9 @@ struct RecordGather {
             if (tile == blockIdx.x) wait_for_previous_kernel();
 
             const auto [slab, number] = job.by_gather_tiles(tile);
-            const Vector* packed = settled(static_cast<const Vector*>(job.workspace) +
-                                           size_t(slab) * job.records * L::kLanes +
-                                           threadIdx.x % L::kLanes);
+            const Vector* packed =
+                settled(static_cast<const Vector*>(job.workspace) +
+                        size_t(slab) * job.records * L::kLanes + threadIdx.x % L::kLanes);
 #pragma unroll 1
             for (int first = threadIdx.x / 8 * kSplit; first < kPoints; first += kRoundPoints) {
                 sample_round(packed, first, shared);

@@ -43,9 +43,9 @@ struct Job {
     uint32_t records, pack_tiles;
     Divisor by_pack_tiles;  // Those of one group.
     Space space;
-    uint64_t runs[8];  // Where in the whole grid to look, for choosing a route.
-    uint32_t gather_tiles;                // Those of the whole batch.
-    Divisor by_gather_tiles, by_groups;   // Those of one group.
+    uint64_t runs[8];                    // Where in the whole grid to look, for choosing a route.
+    uint32_t gather_tiles;               // Those of the whole batch.
+    Divisor by_gather_tiles, by_groups;  // Those of one group.
     Divisor by_bricks[2];
 
     gs5d_problem problem;

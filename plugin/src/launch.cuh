@@ -46,7 +46,8 @@ inline cudaError_t queue(void (*kernel)(Job), dim3 blocks, int threads, bool ove
 template <class L>
 dim3 size_direct(Job& job, const Device& device) {
     const gs5d_problem& p = job.problem;
-    const int64_t blocks = divide_up(p.points, kThreads * (L::kChannels == 1 ? kOneChannelPoints : 1));
+    const int64_t blocks =
+        divide_up(p.points, kThreads * (L::kChannels == 1 ? kOneChannelPoints : 1));
     const int64_t wanted = divide_up(30 * device.multiprocessors, blocks * p.batch);
     job.block_channels = divide_up(p.channels, std::clamp<int64_t>(p.channels / 4, 1, wanted));
     const bool sweeps_it_all = 2 * p.points >= job.voxels;
@@ -90,7 +91,8 @@ cudaError_t launch_tuned(Job& job, const Packing& packing, const Device& device,
         blocks = dim3(job.by_pack_tiles.value, packing.groups, blocks.z);
     } else {  // Few points must not leave a large volume to few blocks.
         const int64_t enough = divide_up(8 * device.multiprocessors, blocks.y * blocks.z);
-        blocks.x = std::max<int64_t>(blocks.x, std::min<int64_t>(enough, job.pack_tiles / blocks.y));
+        blocks.x =
+            std::max<int64_t>(blocks.x, std::min<int64_t>(enough, job.pack_tiles / blocks.y));
     }
     const cudaError_t error = queue(first, blocks, kThreads, device.overlaps, job, stream);
     if (error) return error;
@@ -104,7 +106,8 @@ template <class T>
 cudaError_t launch(Job job, const Packing& packing, cudaStream_t stream) {
     const gs5d_problem& p = job.problem;
     if (job.route == GS5D_PLAIN) {
-        const int64_t blocks = std::min<int64_t>(divide_up(p.batch * p.points, kThreads), INT32_MAX);
+        const int64_t blocks =
+            std::min<int64_t>(divide_up(p.batch * p.points, kThreads), INT32_MAX);
         return queue(plain<T>, blocks, kThreads, false, job, stream);
     }
     Device device;

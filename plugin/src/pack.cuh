@@ -34,7 +34,8 @@ __device__ __forceinline__ uint32_t voxel_of(const Job& job, uint32_t record) {
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
         const int bits = brick_bits(L::kRecordBytes, axis);
-        at[axis] = at[axis] << bits | (record >> axis & 1) | (bits > 1 ? record >> (axis + 2) & 2 : 0);
+        at[axis] =
+            at[axis] << bits | (record >> axis & 1) | (bits > 1 ? record >> (axis + 2) & 2 : 0);
         at[axis] = min(at[axis], uint32_t(job.space.size[axis]) - 1);
     }
     return at[2] * job.plane_step + at[1] * job.row_step + at[0];
@@ -47,8 +48,8 @@ __device__ __forceinline__ int32_t record_part(const Job& job, int axis,
                                                const Neighbours<int32_t>& around, int side) {
     const int bits = brick_bits(L::kRecordBytes, axis);
     const uint32_t voxel = around.first + side;
-    const uint32_t bricks = (axis > 0 ? job.by_bricks[0].value : 1) *
-                            (axis > 1 ? job.by_bricks[1].value : 1);
+    const uint32_t bricks =
+        (axis > 0 ? job.by_bricks[0].value : 1) * (axis > 1 ? job.by_bricks[1].value : 1);
     const uint32_t within = (bits > 0 ? voxel & 1 : 0) | (bits > 1 ? (voxel & 2) << 2 : 0);
     const uint32_t part = ((voxel >> bits) * bricks << L::kBrickBits) + (within << axis);
     return around.inside[side] ? int32_t(part) : -kRecordLimit;
@@ -95,7 +96,8 @@ __device__ __forceinline__ void pack_tile(const Job& job, uint32_t group, uint32
     }
 #pragma unroll
     for (int i = 0; i < L::kPackVectors; ++i) {
-        if (first + i * kRow + threadIdx.x / L::kLanes < job.records) target[i * kThreads] = vectors[i];
+        if (first + i * kRow + threadIdx.x / L::kLanes < job.records)
+            target[i * kThreads] = vectors[i];
     }
 }
 

@@ -23,7 +23,11 @@ constexpr int64_t kAxisLimit = 1 << 24;
 // in turn (Morton's order), so that each half and quarter of the line is a compact box too.
 // Records of 32 bytes or more stay in the volume's order.
 GS5D_SHARED constexpr int brick_bits(int record_bytes) {
-    return record_bytes > 16 ? 0 : record_bytes > 8 ? 3 : record_bytes > 4 ? 4 : record_bytes > 2 ? 5 : 6;
+    return record_bytes > 16  ? 0
+           : record_bytes > 8 ? 3
+           : record_bytes > 4 ? 4
+           : record_bytes > 2 ? 5
+                              : 6;
 }
 GS5D_SHARED constexpr int brick_bits(int record_bytes, int axis) {
     return (brick_bits(record_bytes) + 2 - axis) / 3;

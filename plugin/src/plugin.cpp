@@ -195,7 +195,8 @@ class Plugin final : public IPluginV3,
         const gs5d_problem now = problem(tensors[0].type, tensors[0].dims, tensors[1].dims);
         // TensorRT does not say how large the workspace is. It is at least this: see the bound.
         const size_t bytes = workspace ? gs5d_workspace_bytes(&now) : 0;
-        return report(gs5d_launch(&now, inputs[0], inputs[1], outputs[0], workspace, bytes, stream));
+        return report(
+            gs5d_launch(&now, inputs[0], inputs[1], outputs[0], workspace, bytes, stream));
     }
 
     IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
@@ -205,12 +206,18 @@ class Plugin final : public IPluginV3,
     static int32_t report(int status) { return status ? refuse(gs5d_status_text(status)) : 0; }
 
     gs5d_problem problem(DataType type, const Dims& volume, const Dims& grid) const {
-        return {volume.d[0],       volume.d[1],
-                volume.d[2],       volume.d[3],
-                volume.d[4],       grid.d[1] * grid.d[2] * grid.d[3],
-                kernel_type(type), GS5D_FP32,
-                settings_.mode,    settings_.padding,
-                settings_.align_corners, GS5D_AUTO};
+        return {volume.d[0],
+                volume.d[1],
+                volume.d[2],
+                volume.d[3],
+                volume.d[4],
+                grid.d[1] * grid.d[2] * grid.d[3],
+                kernel_type(type),
+                GS5D_FP32,
+                settings_.mode,
+                settings_.padding,
+                settings_.align_corners,
+                GS5D_AUTO};
     }
 
     Settings settings_;

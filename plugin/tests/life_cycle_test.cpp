@@ -77,8 +77,10 @@ void check_refusals(IPluginCreatorV3One& creator) {
 
     const Plugin plugin = create(creator, {});
     const Dims volume = dims(2, 3, 4, 5, 6), grid = dims(2, 4, 5, 6, 3);
-    const Dims bad[][2] = {{volume, dims(2, 4, 5, 6, 2)}, {volume, dims(1, 4, 5, 6, 3)},
-                           {{4, {2, 3, 4, 5}}, grid},     {dims(2, 3, 0, 5, 6), grid}};
+    const Dims bad[][2] = {{volume, dims(2, 4, 5, 6, 2)},
+                           {volume, dims(1, 4, 5, 6, 3)},
+                           {{4, {2, 3, 4, 5}}, grid},
+                           {dims(2, 3, 0, 5, 6), grid}};
     for (const auto& shapes : bad) {
         const PluginTensorDesc inputs[] = {tensor(shapes[0], DataType::kFLOAT),
                                            tensor(shapes[1], DataType::kFLOAT)};
@@ -150,8 +152,10 @@ void run(IPluginV3OneRuntime& plugin, DataType type, gs5d_problem p, size_t work
     Memory workspace(workspace_bytes);
     cudaStream_t stream;
     REQUIRE(cudaStreamCreate(&stream) == cudaSuccess && plugin.setTactic(0) == 0);
-    const int64_t shapes[][8] = {{2, 20, 24, 25, 26, 21, 22, 23}, {1, 1, 1, 1, 1, 2, 3, 4},
-                                 {2, 5, 23, 9, 25, 30, 30, 30},   {1, 3, 4, 5, 6, 0, 2, 2}};
+    const int64_t shapes[][8] = {{2, 20, 24, 25, 26, 21, 22, 23},
+                                 {1, 1, 1, 1, 1, 2, 3, 4},
+                                 {2, 5, 23, 9, 25, 30, 30, 30},
+                                 {1, 3, 4, 5, 6, 0, 2, 2}};
     for (const auto& s : shapes) {
         p.batch = s[0], p.channels = s[1], p.depth = s[2], p.height = s[3], p.width = s[4];
         p.points = s[5] * s[6] * s[7];
@@ -161,7 +165,8 @@ void run(IPluginV3OneRuntime& plugin, DataType type, gs5d_problem p, size_t work
                                out = tensor(dims(s[0], s[1], s[5], s[6], s[7]), type);
         const void* inputs[] = {trial.volume.address, trial.grid.address};
         const auto enqueue = [&] {
-            return plugin.enqueue(in, &out, inputs, &trial.output.address, workspace.address, stream);
+            return plugin.enqueue(in, &out, inputs, &trial.output.address, workspace.address,
+                                  stream);
         };
         REQUIRE(plugin.onShapeChange(in, 2, &out, 1) == 0);
         REQUIRE(enqueue() == 0 && trial.check());
@@ -192,9 +197,10 @@ int main(int count, char** arguments) {
         gs5d_problem p{};
         p.volume_type = i / 4, p.mode = i % 2, p.align_corners = i / 2 % 2, p.padding = i % 3;
         const DataType type = types[p.volume_type];
-        Plugin parsed = create(creator, {text("mode", modes[p.mode]),
-                                         text("padding_mode", paddings[p.padding]),
-                                         {"align_corners", &p.align_corners, PluginFieldType::kINT32, 1}});
+        Plugin parsed =
+            create(creator, {text("mode", modes[p.mode]),
+                             text("padding_mode", paddings[p.padding]),
+                             {"align_corners", &p.align_corners, PluginFieldType::kINT32, 1}});
         REQUIRE(parsed);
         auto* core = static_cast<IPluginV3OneCore*>(
             parsed->getCapabilityInterface(PluginCapabilityType::kCORE));

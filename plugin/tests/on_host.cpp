@@ -1,7 +1,8 @@
 // The host arithmetic as a library, for tests/test_kernel_on_host.py.
 #include "on_host.h"
 
-extern "C" void sample(const gs5d_problem* p, const float* volume, const float* grid, float* output) {
+extern "C" void sample(const gs5d_problem* p, const float* volume, const float* grid,
+                       float* output) {
     sample_on_host(*p, volume, grid, output);
 }
 

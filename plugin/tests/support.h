@@ -72,7 +72,8 @@ struct Trial {
         static std::mt19937 engine;
         std::uniform_real_distribution<float> uniform(-1.3f, 1.3f);
         const float wild[] = {NAN, INFINITY, -INFINITY, 3e38f, -3e38f, 5e9f, -5e9f};
-        std::vector<float> voxels(volume.bytes / bytes(p.volume_type)), points(p.batch * p.points * 3);
+        std::vector<float> voxels(volume.bytes / bytes(p.volume_type)),
+            points(p.batch * p.points * 3);
         for (float& value : voxels) value = uniform(engine);
         for (size_t i = 0; i < points.size(); ++i) {
             const float tame = smooth ? 2.6f * i / points.size() - 1.3f : uniform(engine);

@@ -1,0 +1,87 @@
+"""labkit's kernel against torch on shapes, types and modes that it was not tuned on.
+
+python benchmarks/grid_sample_shapes.py [RESULT.json]
+"""
+
+import itertools
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch.nn import functional
+
+import labkit
+from labkit.files import strict_json, write_text
+from labkit.gpu import current_gpu
+from labkit.grids import random_grid, smooth_grid
+
+Shape = tuple[int, ...]
+# Each volume with the size of its output; () for the volume's own.
+SHAPES: list[tuple[Shape, Shape]] = [
+    ((4, 1, 64, 64, 64), ()),
+    ((2, 2, 96, 96, 96), ()),
+    ((3, 5, 33, 47, 51), ()),
+    ((2, 8, 48, 80, 80), ()),
+    ((1, 16, 63, 65, 67), ()),
+    ((1, 48, 32, 32, 32), ()),
+    ((2, 128, 8, 32, 32), ()),
+    ((512, 4, 8, 8, 8), ()),
+    ((1, 8, 8, 16, 16), ()),
+    ((1, 3, 33, 33, 33), (1, 720, 1280)),  # A colour look-up table.
+    ((1, 12, 8, 16, 16), (1, 512, 512)),  # A bilateral grid.
+    ((1, 28, 128, 128, 128), (1, 1024, 128)),  # Rays through a field.
+    ((1, 1, 256, 256, 256), (1, 512, 512)),  # A slice of a scan.
+]
+VARIANTS = [
+    (torch.float32, "bilinear", "zeros"),
+    (torch.float32, "nearest", "border"),
+    (torch.float16, "bilinear", "reflection"),
+]
+
+
+def measure(shape: Shape, points: Shape, variant: tuple, smooth: bool) -> dict[str, Any]:
+    dtype, mode, padding = variant
+    volume = torch.randn(shape, device="cuda").to(dtype)
+    make = smooth_grid if smooth else random_grid
+    grid = make((*shape[:2], *(points or shape[2:])), "cuda")
+    theirs = partial(functional.grid_sample, mode=mode, padding_mode=padding, align_corners=False)
+    exact, precision = theirs(volume.float(), grid), "fp32" if dtype == torch.float32 else "fp16"
+    ours = partial(labkit.grid_sample_5d, volume, grid, mode, padding)
+    # torch takes the grid only in the volume's type, so it is held to its own result on that.
+    in_torch = partial(theirs, volume, grid.to(dtype))
+    contenders = {
+        "torch": labkit.repeated_in_graph(in_torch, in_torch(), precision, 10),
+        "labkit": labkit.repeated_in_graph(ours, exact, precision, 10),
+    }
+    timings = labkit.time_contenders(contenders, samples=10, warm_up=2)
+    gain = timings.speedup("labkit", over="torch")
+    if gain.value is None:
+        raise labkit.errors.MismatchError(f"{shape}, {variant}: {gain.reason}")
+    return {
+        "case": "×".join(map(str, shape)) + (f" at {'×'.join(map(str, points))}" if points else ""),
+        "variant": f"{precision} {mode} {padding}",
+        "grid": "smooth" if smooth else "random",
+        **{f"{name}_us": round(us, 2) for name, us in timings.microseconds().items()},
+        "speedup": round(gain.value, 3),
+    }
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    trials = itertools.product(SHAPES, VARIANTS, [False, True])
+    rows = [measure(shape, points, variant, smooth) for (shape, points), variant, smooth in trials]
+    table = pd.DataFrame(rows).pivot(index="case", columns=["variant", "grid"], values="speedup")
+    print(table.round(2).to_string())
+    mean = statistics.geometric_mean(row["speedup"] for row in rows)
+    print(f"Geometric mean {mean:.2f}×; the least is {table.min(axis=None):.2f}×.")
+    if len(sys.argv) > 1 and (gpu := current_gpu()):
+        found = {"gpu": gpu.label, "torch": torch.__version__, "geomean": mean, "rows": rows}
+        write_text(Path(sys.argv[1]), strict_json(found))
+
+
+if __name__ == "__main__":
+    main()

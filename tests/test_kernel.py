@@ -150,3 +150,13 @@ def test_the_cpp_test_passes_and_the_sanitizer_is_clean(kernel, tmp_path, tool):
     if "Device not supported" in done.stdout:
         pytest.skip("compute-sanitizer does not support this device")
     assert (done.returncode, "launches were right" in done.stdout) == (0, True), done.stdout
+
+
+def test_ptx_for_an_older_gpu_runs_and_does_not_overlap_its_kernels(kernel):
+    """It has no instruction to wait with, so starting early would read a half-packed volume."""
+    old = labkit.build_kernel(capability="7.5", ptx_only=True)
+    grid = random_grid(shape := (1, 32, 16, 64, 64), "cuda")
+    for _ in range(5):
+        volume = torch.randn(shape, device="cuda")
+        expected = functional.grid_sample(volume, grid, align_corners=False)
+        assert_near(labkit.grid_sample_5d(volume, grid, library=old), expected)

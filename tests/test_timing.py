@@ -6,6 +6,7 @@ import torch
 import labkit
 from labkit.errors import UsageError
 from labkit.gpu import describe_disturbances
+from labkit.measure.contenders import worst_of_runs
 from labkit.measure.stopwatch import TimingWarning
 from labkit.measure.timings import CLOCKS, Stats, Timing, Timings
 
@@ -132,3 +133,18 @@ def test_repeated_calls_are_checked_and_reported_for_one(cold):
 def test_a_burst_that_means_nothing_is_refused(options):
     with pytest.raises(labkit.errors.UsageError, match="burst is 1 or more"):
         labkit.time_contenders({"a": labkit.Contender(print, RIGHT)}, **options)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "said"),
+    [
+        ((), None),
+        ((7, 30), "output: in 2 of 40 runs on one input, nRMSE"),
+        (range(40), "output: nRMSE"),
+    ],
+)
+def test_a_fault_on_a_few_runs_fails_and_is_counted(faulty, said):
+    buffer, runs = torch.zeros(4), iter(range(40))
+    found = worst_of_runs(lambda: buffer.fill_(1 + (next(runs) in faulty)), torch.ones(4), "fp32")
+    assert found.passed if said is None else found.problem.startswith(said)
+    assert found.nrmse == (1 if faulty else 0)

@@ -1,7 +1,7 @@
 """What enters a timing: some work, and the comparison that vouches for its output."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from labkit.engine.cuda_graph import CudaGraph
 from labkit.engine.hybrid_runner import HybridCall
 from labkit.measure.parity import Comparison, compare
 from labkit.numerics import Tolerance
+
+# A fault that shows on one run in five slips through this many once in 7,500 tries.
+RUNS = 40
 
 
 @dataclass(frozen=True)
@@ -29,27 +32,26 @@ def checked_contenders(
     reference: Any,
     precision: str | Tolerance,
 ) -> dict[str, Contender]:
-    """`name` and "`name` + graph", each compared with `reference` on a run of its own.
+    """`name` and "`name` + graph", each compared with `reference` on runs of its own.
 
     `subject` is a prepared call, or a function that returns a tensor or a dict of them. Buffers
     are filled with NaN first, so that a run which does nothing cannot pass on an earlier result.
     """
-    work: Callable[[], Any]
-    if isinstance(subject, Call | HybridCall):
-        work, graph, callers = subject.enqueue, subject.capture(), []
-        _spoil(subject.outputs, sparing=[])
-        work()
-        result = subject.outputs
+    if not isinstance(subject, Call | HybridCall):
+        graph = CudaGraph(subject)
+        plain = Contender(subject, worst_of_runs(subject, reference, precision))
+        callers = _tensors(subject())  # Memory that two runs both return may hold the inputs.
     else:
-        work, graph = subject, CudaGraph(subject)
-        result = work()
-        callers = _tensors(result)  # Memory that two runs both return may hold the inputs.
-    plain = compare(result, reference, precision)
-    replayed = compare(replay_afresh(graph, sparing=callers), reference, precision)
-    return {
-        name: Contender(work, plain),
-        f"{name} + graph": Contender(graph.replay, replayed),
-    }
+        graph, callers = subject.capture(), []
+
+        def run_afresh() -> Any:
+            _spoil(subject.outputs, sparing=[])
+            subject.enqueue()
+            return subject.outputs
+
+        plain = Contender(subject.enqueue, worst_of_runs(run_afresh, reference, precision))
+    replayed = check_replays(graph, reference, precision, sparing=callers)
+    return {name: plain, f"{name} + graph": Contender(graph.replay, replayed)}
 
 
 def repeated_in_graph(
@@ -62,16 +64,50 @@ def repeated_in_graph(
             function()
         return function()
 
-    graph = CudaGraph(work)
-    outputs = replay_afresh(graph, sparing=_tensors(function()))
-    return Contender(graph.replay, compare(outputs, reference, precision), calls)
+    graph, callers = CudaGraph(work), _tensors(function())
+    runs = max(3, RUNS // calls)
+    return Contender(graph.replay, check_replays(graph, reference, precision, callers, runs), calls)
 
 
-def replay_afresh(graph: CudaGraph, sparing: Sequence[torch.Tensor] = ()) -> Any:
-    """The graph's outputs, after they were filled with NaN and it was replayed."""
-    _spoil(graph.outputs, sparing)
-    graph.replay()
-    return graph.outputs
+def check_replays(
+    graph: CudaGraph,
+    reference: Any,
+    precision: str | Tolerance,
+    sparing: Sequence[torch.Tensor] = (),
+    runs: int = RUNS,
+) -> Comparison:
+    """The worst of several replays, each into outputs that were filled with NaN."""
+
+    def replay_afresh() -> Any:
+        _spoil(graph.outputs, sparing)
+        graph.replay()
+        return graph.outputs
+
+    return worst_of_runs(replay_afresh, reference, precision, runs)
+
+
+def worst_of_runs(
+    run: Callable[[], Any], reference: Any, precision: str | Tolerance, runs: int = RUNS
+) -> Comparison:
+    """Kernels that race are right on most runs, so one run proves too little."""
+    verdicts: list[Comparison] = []
+    last: list[torch.Tensor] = []
+    for _ in range(runs):
+        tensors = _tensors(outputs := run())
+        if verdicts and all(map(torch.equal, tensors, last)):
+            verdicts.append(verdicts[-1])
+        else:
+            verdicts.append(compare(outputs, reference, precision))
+            last = [tensor.clone() for tensor in tensors]
+    worst = max(verdicts, key=lambda verdict: (not verdict, verdict.nrmse or 0))
+    if (wrong := sum(not verdict for verdict in verdicts)) in (0, runs):
+        return worst
+    told = {
+        name: replace(found, problem=f"in {wrong} of {runs} runs on one input, {found.problem}")
+        for name, found in worst.outputs.items()
+        if found.problem
+    }
+    return replace(worst, outputs=worst.outputs | told)
 
 
 def _tensors(outputs: Any) -> list[torch.Tensor]:

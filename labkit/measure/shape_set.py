@@ -20,7 +20,7 @@ from labkit.engine.network import fits
 from labkit.engine.runner import Runner, cuda_device
 from labkit.errors import MismatchError, RunError, UsageError
 from labkit.files import StrPath
-from labkit.measure.contenders import Contender, replay_afresh
+from labkit.measure.contenders import Contender, check_replays
 from labkit.measure.parity import compare
 from labkit.measure.shape_choice import MOST_ENGINES, Option, choose, memory_of
 from labkit.measure.stopwatch import time_contenders
@@ -180,7 +180,7 @@ class ShapeSetRunner:
         except RunError as error:
             raise RunError(f"for {where}, {error}") from error
         enqueued = call.results()  # From the runs that come before a capture.
-        if problem := compare(replay_afresh(graph), enqueued, runner.record.precision).problem:
+        if problem := check_replays(graph, enqueued, runner.record.precision).problem:
             raise RunError(f"for {where}, the graph does not give what a plain run does: {problem}")
         if runner.runtime_cache:
             runner.runtime_cache.save()

@@ -38,9 +38,9 @@ def plot_error_against_time(modes: pd.DataFrame, title: str) -> Figure:
     axes.plot(timed["floor µs"], timed["nRMSE"], "|", color=GREY, ms=12, label="predicted floor")
     axes.plot(timed["GPU µs"], timed["nRMSE"], "o", color=BLUE, ms=8, label="measured")
     for mode, row in timed.iterrows():
-        text = (
-            f"{mode}: {row['GPU µs']:,.0f} µs\n{row['MB']:.1f} MB, built in {row['build s']:.1f} s"
-        )
+        text = f"{mode}: {row['GPU µs']:,.0f} µs"
+        if pd.notna(row["MB"]):
+            text += f"\n{row['MB']:.1f} MB, built in {row['build s']:.1f} s"
         point = row["GPU µs"], row["nRMSE"]
         axes.annotate(text, point, (9, 0), textcoords="offset points", va="center", fontsize=9)
     for mode, error in untimed["graph nRMSE"].dropna().items():

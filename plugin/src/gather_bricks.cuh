@@ -66,20 +66,29 @@ struct BrickGather {
                          record_part<L>(job, 1, around[1], i >> 1 & 1) +
                          record_part<L>(job, 2, around[2], i >> 2);
         }
-        transpose(records);
-
         const Vector* packed =
             settled(static_cast<const Vector*>(job.workspace) + size_t(item) * job.records);
+        const auto read = [&](int32_t record) { return record >= 0 ? packed[record] : Vector{}; };
+        T* target = static_cast<T*>(job.output) + size_t(item) * job.channels * job.points + point;
+        if (job.nearest) {  // One corner, so there is nothing to share.
+            const Vector vector = read(records[0]);
+#pragma unroll
+            for (int j = 0; j < L::kValues; ++j, target = settled(target + job.points)) {
+                if (point < job.points && j < job.channels) __stcs(target, vector.values[j]);
+            }
+            return;
+        }
+
+        transpose(records);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            const Vector vector = int32_t(records[i]) >= 0 ? packed[records[i]] : Vector{};
+            const Vector vector = read(records[i]);
             uint32_t bits[kWords] = {};
             memcpy(bits, &vector, sizeof vector);
 #pragma unroll
             for (int word = 0; word < kWords; ++word) words[word][i] = bits[word];
         }
 
-        T* target = static_cast<T*>(job.output) + size_t(item) * job.channels * job.points + point;
 #pragma unroll
         for (int word = 0; word < kWords; ++word) {
             constexpr int kInWord = 4 / sizeof(T);

@@ -83,7 +83,11 @@ struct RecordGather {
                         size_t(slab) * job.records * L::kLanes + threadIdx.x % L::kLanes);
 #pragma unroll 1
             for (int first = threadIdx.x / 8 * kSplit; first < kPoints; first += kRoundPoints) {
-                sample_round(packed, first, shared);
+                if (job.nearest) {
+                    copy_round(packed, first, shared);
+                } else {
+                    sample_round(packed, first, shared);
+                }
             }
             __syncthreads();
 
@@ -119,6 +123,20 @@ struct RecordGather {
         const auto around = neighbours<int32_t>(job.space, axis, at[0], job.nearest);
         return {{{record_part<L>(job, axis, around, 0), around.weight[0]},
                  {record_part<L>(job, axis, around, 1), around.weight[1]}}};
+    }
+
+    // With one corner to read, the threads that would share out a point take one point each.
+    __device__ static void copy_round(const Vector* packed, int first, Shared& shared) {
+        const int point = first + threadIdx.x % 8 / L::kLanes, lane = threadIdx.x % L::kLanes;
+        int32_t record = 0;
+#pragma unroll
+        for (int axis = 0; axis < 3; ++axis)
+            record += shared.taps[axis][point].sides[0].record_part;
+        const Vector vector = record >= 0 ? packed[int64_t(record) * L::kLanes] : Vector{};
+#pragma unroll
+        for (int j = 0; j < L::kValues; ++j) {
+            shared.results[lane * L::kValues + j][point] = float(vector.values[j]);
+        }
     }
 
     __device__ static void sample_round(const Vector* packed, int first, Shared& shared) {

@@ -43,12 +43,14 @@ inline cudaError_t queue(void (*kernel)(Job), dim3 blocks, int threads, bool ove
 
 // A block's coordinate work is repeated for each share of the channels. So they are shared out
 // only as far as it takes to fill the GPU a few times over, and never below four to a block.
+// A grid much finer than the volume finds it in the L1 cache, and has no waits to hide.
 template <class L>
 dim3 size_direct(Job& job, const Device& device) {
     const gs5d_problem& p = job.problem;
     const int64_t blocks =
         divide_up(p.points, kThreads * (L::kChannels == 1 ? kOneChannelPoints : 1));
-    const int64_t wanted = divide_up(30 * device.multiprocessors, blocks * p.batch);
+    const int blocks_per_sm = p.points >= 8 * voxels_of(p) ? 6 : 30;
+    const int64_t wanted = divide_up(blocks_per_sm * device.multiprocessors, blocks * p.batch);
     job.block_channels = divide_up(p.channels, std::clamp<int64_t>(p.channels / 4, 1, wanted));
     const bool sweeps_it_all = 2 * p.points >= job.voxels;
     job.prefetched_channels = sweeps_it_all && !fits_in_l2(p, device.l2_bytes) ? job.channels : 0;

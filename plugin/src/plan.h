@@ -102,8 +102,9 @@ inline bool packing_can_pay(const gs5d_problem& p, const Packing& packing) {
     const bool linear = p.mode == GS5D_LINEAR;
     const int64_t requests = p.batch * p.points * p.channels * (linear ? 4 : 1);
     const int64_t voxels_a_point = linear ? (p.channels > 1 ? 8 : 4) : (p.channels > 2 ? 2 : 0);
-    const bool stays_in_l1 = packing.record_bytes < 32 && volume_bytes(p) / p.batch <= 128 << 10;
-    return requests >= 1 << 19 && p.points * voxels_a_point >= voxels_of(p) && !stays_in_l1;
+    const bool stays_in_l1 = volume_bytes(p) / p.batch <= 128 << 10;
+    if (stays_in_l1 && !(linear && packing.record_bytes >= 32)) return false;
+    return requests >= 1 << 19 && p.points * voxels_a_point >= voxels_of(p);
 }
 
 // With many channels and a volume that stays in the L2 cache, packing is so cheap that on a smooth

@@ -12,7 +12,7 @@ from labkit.errors import UnavailableError
 
 INSTALL_JETPACK = "sudo apt install --reinstall nvidia-jetpack"
 OLDEST_GPU = 70
-OLDEST_NVCC = (11, 8)
+OLDEST_NVCC = (12, 0)
 
 
 @dataclass(frozen=True)

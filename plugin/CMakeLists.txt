@@ -10,7 +10,7 @@ endif()
 project(grid_sample_5d LANGUAGES CXX CUDA)
 option(GS5D_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 
-find_package(CUDAToolkit 11.8 REQUIRED)
+find_package(CUDAToolkit 12.0 REQUIRED)
 find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h
   HINTS ENV LABKIT_TENSORRT_HEADERS PATHS /usr/local/tensorrt PATH_SUFFIXES include)
 

@@ -19,6 +19,7 @@ usage: ./lab COMMAND [ARGUMENT ...]
   open                start JupyterLab
   test                run the tests
   report RUN_DIR      write a run's report again
+  trtexec LOG ...     read trtexec's logs
   setup               only install, or choose another stack
 
 The first use creates .venv. ./lab COMMAND --help lists a command's options."""

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from labkit.graph.analysis import constant, is_standard
-from labkit.graph.grid_sample import Sampling
+from labkit.graph.grid_sample import FLOATS, Sampling
 from labkit.kernel.compile import KERNEL_FILE, already_built
 from labkit.kernel.on_torch import grid_sample_5d
 
@@ -47,7 +47,7 @@ def torch_op(
         rank = len(volume.shape) if volume and volume.shape else None
         if rank == 5 and how.mode != "cubic":
             library = already_built(KERNEL_FILE) if kernel else None
-            if library and all(v and v.dtype != ir.DataType.DOUBLE for v in node.inputs):
+            if library and all(v and v.dtype in FLOATS for v in node.inputs):
                 return KernelOp(how, library)
         if rank == 4 or (rank == 5 and how.mode != "cubic"):
             return partial(_grid_sample, how)

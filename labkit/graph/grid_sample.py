@@ -19,7 +19,7 @@ _MODES = {
     "bicubic": "cubic",
 }
 _PADDINGS = ("zeros", "border", "reflection")
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _obstacle(node: ir.Node, most_voxels: float) -> str | None:
     if Sampling.of(node).mode == "cubic":
         return "is cubic; only linear and nearest can be rewritten"
     for value in node.inputs:
-        if value is None or value.dtype not in _FLOATS:
+        if value is None or value.dtype not in FLOATS:
             return f"has an input of type {value and value.dtype}; it takes fp32, fp16 and bf16"
     shape = list(node.inputs[0].shape or ()) if node.inputs[0] else []
     if math.prod(size for size in shape[2:] if isinstance(size, int)) > most_voxels:

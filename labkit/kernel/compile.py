@@ -19,8 +19,9 @@ from labkit.nvcc import Target, choose_target, describe_nvcc, find_nvcc, install
 SOURCES = ROOT / "plugin"
 KERNEL_FILE, PLUGIN_FILE = "libgrid_sample_5d.so", "libgrid_sample_5d_plugin.so"
 _COMPILE = ["-O3", "-std=c++17", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-# The CUDA runtime is linked in, and hidden so that it cannot be taken for torch's.
-_LINK = ["-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
+# The CUDA runtime is linked in, and hidden so that it cannot be taken for torch's. A device
+# link is not needed, and in older toolkits it would add native code to a build of PTX alone.
+_LINK = ["-shared", "-nodlink", "-cudadevrt=none", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
 
 
 @dataclass(frozen=True)

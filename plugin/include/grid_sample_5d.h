@@ -58,7 +58,7 @@ GS5D_API size_t gs5d_workspace_bound(const gs5d_problem* largest);
 
 /* Queue the work on `stream`, a cudaStream_t. It neither allocates nor waits, so it can be
  * captured. The workspace is aligned to 16 bytes, at best to 256, and need not be cleared. With
- * too small a one, GS5D_AUTO gives the same result, and is slower on a scattered grid. */
+ * too small a one, GS5D_AUTO is still right, but slower on a scattered grid. */
 GS5D_API int gs5d_launch(const gs5d_problem* problem, const void* volume, const void* grid,
                          void* output, void* workspace, size_t workspace_bytes, void* stream);
 

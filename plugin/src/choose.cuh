@@ -5,8 +5,6 @@
 // first kernel does all the work and the second returns at once.
 #pragma once
 
-#include <type_traits>
-
 #include "direct.cuh"
 #include "gather_bricks.cuh"
 #include "gather_records.cuh"

@@ -89,7 +89,7 @@ __device__ __forceinline__ void direct_one_channel(const Job& job) {
     T* target = static_cast<T*>(job.output) + size_t(blockIdx.z) * job.points + first;
 #pragma unroll
     for (int i = 0; i < kOneChannelPoints; ++i) {
-        if (first + i * kThreads < job.points) __stcs(target + i * kThreads, T(values[i]));
+        if (first + i * kThreads < job.points) write_once(target + i * kThreads, T(values[i]));
     }
     if (zero_if_finite != 0) redo<T>(job, kOneChannelPoints);
 }
@@ -108,7 +108,7 @@ __device__ __forceinline__ void copy_channels(const Job& job, int32_t voxel, con
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i, target = settled(target + job.points)) {
-            if (i < left) __stcs(target, values[i]);
+            if (i < left) write_once(target, values[i]);
         }
     }
 }
@@ -148,7 +148,7 @@ __device__ __forceinline__ void direct_channels(const Job& job) {
         const float value = blend(job, around, settled(source));
         prefetch(i + kPrefetchChannels);
         zero_if_finite = fmaf(value, 0, zero_if_finite);
-        __stcs(target, T(value));
+        write_once(target, T(value));
         source += job.voxels;
         target += job.points;
     } while (++i < count);

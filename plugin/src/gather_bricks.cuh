@@ -74,7 +74,7 @@ struct BrickGather {
             const Vector vector = read(records[0]);
 #pragma unroll
             for (int j = 0; j < L::kValues; ++j, target = settled(target + job.points)) {
-                if (point < job.points && j < job.channels) __stcs(target, vector.values[j]);
+                if (point < job.points && j < job.channels) write_once(target, vector.values[j]);
             }
             return;
         }
@@ -104,7 +104,8 @@ struct BrickGather {
                     const float row = around[1].weight[i >> 1 & 1] * around[2].weight[i >> 2];
                     sum = fmaf(around[0].weight[i & 1] * row, float(values[j]), sum);
                 }
-                if (point < job.points && word * kInWord + j < job.channels) __stcs(target, T(sum));
+                if (point < job.points && word * kInWord + j < job.channels)
+                    write_once(target, T(sum));
             }
         }
     }

@@ -4,6 +4,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "plan.h"
 
 namespace gs5d {
@@ -43,10 +45,10 @@ struct Job {
     uint32_t records, pack_tiles;
     Divisor by_pack_tiles;  // Those of one group.
     Space space;
-    uint64_t runs[8];                    // Where in the whole grid to look, for choosing a route.
-    uint32_t gather_tiles;               // Those of the whole batch.
-    Divisor by_gather_tiles, by_groups;  // Those of one group.
-    Divisor by_bricks[2];
+    uint64_t runs[8];         // Where in the whole grid to look, for choosing a route.
+    uint32_t gather_tiles;    // Those of the whole batch.
+    Divisor by_gather_tiles;  // Those of one group.
+    Divisor by_groups, by_bricks[2];
 
     gs5d_problem problem;
 };
@@ -63,8 +65,27 @@ __device__ __forceinline__ void with_grid(const Job& job, Use use) {
     }
 }
 
-// The coordinates of points kThreads apart; the last point stands in for any past the end. They
-// are read once, so they are marked as the first to leave the cache.
+// These mark a value as the first to leave the cache. They go through its bits, because older
+// toolkits have no such functions for bf16 before Ampere.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, unsigned, unsigned short>;
+
+template <class T>
+__device__ __forceinline__ T read_once(const T* address) {
+    const Bits<T> bits = __ldcs(reinterpret_cast<const Bits<T>*>(address));
+    T value;
+    memcpy(static_cast<void*>(&value), &bits, sizeof value);
+    return value;
+}
+
+template <class T>
+__device__ __forceinline__ void write_once(T* address, T value) {
+    Bits<T> bits;
+    memcpy(&bits, &value, sizeof bits);
+    __stcs(reinterpret_cast<Bits<T>*>(address), bits);
+}
+
+// The coordinates of points kThreads apart; the last point stands in for any past the end.
 template <int Count>
 __device__ __forceinline__ void read_points(const Job& job, uint32_t item, uint32_t first,
                                             float (&at)[Count][3]) {
@@ -74,7 +95,7 @@ __device__ __forceinline__ void read_points(const Job& job, uint32_t item, uint3
         for (int i = 0; i < Count; ++i) {
             auto* point = grid + 3 * size_t(min(first + i * kThreads, job.points - 1));
 #pragma unroll
-            for (int axis = 0; axis < 3; ++axis) at[i][axis] = float(__ldcs(point + axis));
+            for (int axis = 0; axis < 3; ++axis) at[i][axis] = float(read_once(point + axis));
         }
     });
 }

@@ -61,7 +61,7 @@ dim3 size_direct(Job& job, const Device& device) {
 template <class L>
 void size_packed(Job& job, const Packing& packing) {
     // Steps of the golden ratio spread the runs out, and keep them off the volume's faces.
-    const int64_t last_run = job.problem.batch * job.problem.points - 4;
+    const int64_t last_run = std::max<int64_t>(job.problem.batch * job.problem.points - 4, 0);
     for (int i = 0; i < 8; ++i) job.runs[i] = std::fmod((i + 1) * 0.618034, 1) * last_run;
     job.records = packing.records;
     job.by_groups = Divisor(packing.groups);

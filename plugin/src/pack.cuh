@@ -80,7 +80,8 @@ __device__ __forceinline__ void pack_tile(const Job& job, uint32_t group, uint32
         const T* source = settled(volume + voxel_of<L>(job, record));
 #pragma unroll
         for (int j = 0; j < L::kValues; ++j, source = settled(source + job.voxels)) {
-            if (j < channels_left) vectors[i].values[j] = L::kLanes > 1 ? *source : __ldcs(source);
+            if (j < channels_left)
+                vectors[i].values[j] = L::kLanes > 1 ? *source : read_once(source);
         }
     }
     // ... and writes along the channels of a voxel. The spare column avoids bank conflicts.

@@ -104,7 +104,7 @@ inline bool packing_can_pay(const gs5d_problem& p, const Packing& packing) {
     const int64_t voxels_a_point = linear ? (p.channels > 1 ? 8 : 4) : (p.channels > 2 ? 2 : 0);
     const bool stays_in_l1 = volume_bytes(p) / p.batch <= 128 << 10;
     if (stays_in_l1 && !(linear && packing.record_bytes >= 32)) return false;
-    return requests >= 1 << 19 && p.points * voxels_a_point >= voxels_of(p);
+    return requests >= 1 << 19 && p.points >= 32 && p.points * voxels_a_point >= voxels_of(p);
 }
 
 // With many channels and a volume that stays in the L2 cache, packing is so cheap that on a smooth

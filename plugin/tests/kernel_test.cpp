@@ -44,6 +44,7 @@ int main() {
         try_routes({3, 7, 22, 24, 26, 25001}, smooth);
         try_routes({1, 31, 40, 42, 44, 36001}, smooth);
     }
+    try_routes({1, 140000, 1, 1, 2, 1});  // Much work, but too few points to choose a route by.
     REQUIRE(launches > 450);
     std::printf("%d launches were right\n", launches);
 }

@@ -54,6 +54,11 @@ struct RecordGather {
 
     __device__ static void run(const Job& job) {
         __shared__ Shared shared;
+        job.nearest ? run_tiles<true>(job, shared) : run_tiles<false>(job, shared);
+    }
+
+    template <bool Nearest>
+    __device__ static void run_tiles(const Job& job, Shared& shared) {
         const int column = threadIdx.x % kPoints, row = threadIdx.x / kPoints;
         float next[kAxes];
         const auto fetch = [&](uint32_t tile) {
@@ -83,7 +88,7 @@ struct RecordGather {
                         size_t(slab) * job.records * L::kLanes + threadIdx.x % L::kLanes);
 #pragma unroll 1
             for (int first = threadIdx.x / 8 * kSplit; first < kPoints; first += kRoundPoints) {
-                if (job.nearest) {
+                if (Nearest) {
                     copy_round(packed, first, shared);
                 } else {
                     sample_round(packed, first, shared);

@@ -86,6 +86,7 @@ __device__ __forceinline__ void write_once(T* address, T value) {
 }
 
 // The coordinates of points kThreads apart; the last point stands in for any past the end.
+// Marking them as read once helps for one point, and measures slower for several.
 template <int Count>
 __device__ __forceinline__ void read_points(const Job& job, uint32_t item, uint32_t first,
                                             float (&at)[Count][3]) {
@@ -95,7 +96,9 @@ __device__ __forceinline__ void read_points(const Job& job, uint32_t item, uint3
         for (int i = 0; i < Count; ++i) {
             auto* point = grid + 3 * size_t(min(first + i * kThreads, job.points - 1));
 #pragma unroll
-            for (int axis = 0; axis < 3; ++axis) at[i][axis] = float(read_once(point + axis));
+            for (int axis = 0; axis < 3; ++axis) {
+                at[i][axis] = Count > 1 ? point[axis] : read_once(point + axis);
+            }
         }
     });
 }

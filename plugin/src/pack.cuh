@@ -20,7 +20,7 @@ struct Layout {
     };
 
     // Enough vectors a thread to keep the memory busy.
-    static constexpr int kPackVectors = kLanes > 1 ? 1 : RecordBytes > 4 ? 2 : 4;
+    static constexpr int kPackVectors = RecordBytes > 4 ? 1 : 8;
     static constexpr int kPackRecords = kPackVectors * kThreads / kLanes;
 };
 

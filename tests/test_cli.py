@@ -154,8 +154,8 @@ def test_the_real_chapters_run(tmp_path, this_board):
     assert code == 0, output
     assert list(found) == [path.stem for path in CHAPTERS]
     for name, record in found.items():
-        # These two also need full TensorRT, with its headers and its trtexec.
-        allowed = {"passed", "partial"} if name[:2] in ("05", "06") else {"passed"}
+        # These also need full TensorRT: its plugins, its trtexec and a right fp32 engine.
+        allowed = {"passed", "partial"} if name[:2] in ("05", "06", "08") else {"passed"}
         assert record["status"] in ({"partial"} if this_board.lacks("gpu") else allowed)
         assert all(m["value"] is not None or m["reason"] for m in record["measurements"])
     for name, record in found.items():

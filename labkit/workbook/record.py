@@ -79,7 +79,9 @@ class Record:
 
     def note(self) -> str:
         """Why the status is not "passed"."""
-        return self.error or "; ".join(dict.fromkeys(step["reason"] for step in self.not_run))
+        unjudged = [claim for claim in self.claims if claim["verdict"] == "not_run"]
+        reasons = (row["reason"] for row in (*self.not_run, *unjudged))
+        return self.error or "; ".join(dict.fromkeys(reasons))
 
 
 def load_run(folder: Path) -> list[Record]:

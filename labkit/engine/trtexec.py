@@ -15,9 +15,9 @@ from labkit.engine.backend import OLDEST, backend
 from labkit.engine.build import RECIPE, apply_precision
 from labkit.engine.options import BuildOptions, ProfileSpec, checked_options
 from labkit.engine.trtexec_shapes import shape_flags
-from labkit.errors import PrecisionError, RewriteError, UsageError
+from labkit.errors import PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir
-from labkit.graph.grid_sample import grid_sample_nodes
+from labkit.graph.grid_sample import respell_modes
 from labkit.graph.half import HALVES
 from labkit.graph.model_file import fingerprint, load_model, save_model
 
@@ -153,17 +153,11 @@ def _graph_as_built(
 ) -> Path:
     """`source`, or a copy with the precision in it and GridSample spelled for an older parser."""
     apply_precision(model, options)
-    respelled = False
-    for node in grid_sample_nodes(model) if misreads else []:
-        mode = node.attributes.get_string("mode")
-        if mode == "cubic":
-            raise RewriteError(
-                f"this release's parser would take the cubic node {node.name!r} for nearest, and "
-                "no flag corrects that. Export at opset 19."
-            )
-        if mode == "linear":  # The default, so leaving it out says the same to every parser.
-            del node.attributes["mode"]
-            respelled = True
+    if_cubic = (
+        "this release's parser would take the cubic node {name!r} for nearest, and "
+        "no flag corrects that. Export at opset 19."
+    )
+    respelled = respell_modes(model, if_cubic=if_cubic) if misreads else []
     if options.precision not in HALVES and not respelled:
         return source
     if copy is None:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from labkit.errors import UsageError
 from labkit.files import StrPath
+from labkit.graph.analysis import fed_inputs
 from labkit.graph.model_file import load_model, save_model
 from labkit.graph.pixels import COLOURS, LAYOUTS, RESIZES, Normalisation, spelt
 
@@ -74,8 +75,7 @@ class InputContract:
     def store_in(self, model: ir.Model) -> None:
         """Put it in the model's metadata, in place of any for the same input."""
         if not self._describes(model):
-            inputs = (v for v in model.graph.inputs if not v.is_initializer())
-            has = "; ".join(f"{v.name!r}, {v.dtype} {v.shape}" for v in inputs)
+            has = "; ".join(f"{v.name!r}, {v.dtype} {v.shape}" for v in fed_inputs(model.graph))
             raise UsageError(
                 f"the contract is for {self.name!r}, {self.dtype} {_words(self.shape)}, "
                 f"but the model takes {has}"

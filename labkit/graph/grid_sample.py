@@ -59,22 +59,31 @@ def volumetric_nodes(model: ir.Model, most_voxels: float = math.inf) -> list[ir.
 def repair_grid_sample_modes(source: StrPath, destination: StrPath) -> list[str]:
     """Write a copy that every TensorRT parser reads rightly, and return the nodes changed.
 
-    Linear is the default in every opset, so leaving the attribute out says it in both spellings.
     `build_engine` needs no such copy; this is for trtexec and other builders.
     """
     model = load_model(source)
+    repaired = respell_modes(
+        model,
+        if_cubic="node {name!r} is cubic, which opset 20 can only spell in the way that older "
+        "parsers misread. Export at opset 19, or build it with build_engine.",
+    )
+    save_model(model, destination, source=source)
+    return repaired
+
+
+def respell_modes(model: ir.Model, *, if_cubic: str) -> list[str]:
+    """That repair, in place. Linear is every opset's default, so the attribute is left out.
+
+    A cubic node has no repair. It is refused in the words of `if_cubic`, given its `name`.
+    """
     repaired = []
     for node in grid_sample_nodes(model):
         mode = node.attributes.get_string("mode")
         if mode == "cubic":
-            raise RewriteError(
-                f"node {node.name!r} is cubic, which opset 20 can only spell in the way that older "
-                "parsers misread. Export at opset 19, or build it with build_engine."
-            )
+            raise RewriteError(if_cubic.format(name=node.name))
         if mode == "linear":
             del node.attributes["mode"]
             repaired.append(node.name or "")
-    save_model(model, destination, source=source)
     return repaired
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.errors import RewriteError, UsageError
+from labkit.graph.analysis import fed_inputs
 from labkit.graph.contract import InputContract, free_or_fixed
 from labkit.graph.pixels import COLOURS, LAYOUTS, spelt
 
@@ -14,7 +15,7 @@ _USUAL_COLOUR = {1: "grey", 3: "RGB", 4: "RGBA"}
 
 def find_image_input(model: ir.Model, name: str | None) -> ir.Value:
     """The input called `name`; without one, the only input that can be an image."""
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    inputs = fed_inputs(model.graph)
     listed = "; ".join(f"{value.name!r}, {value.dtype} {value.shape}" for value in inputs)
     if name is not None:
         found = [value for value in inputs if value.name == name]

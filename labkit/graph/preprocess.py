@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from labkit.errors import RewriteError, UsageError
 from labkit.files import StrPath
+from labkit.graph.analysis import fed_inputs
 from labkit.graph.contract import InputContract, checked_shape, free_or_fixed
 from labkit.graph.expressions import Term, Writer
 from labkit.graph.image_input import expectations, find_image_input
@@ -175,7 +176,7 @@ def _frame_shape(camera: InputContract, network: InputContract, image: ir.Value)
 
 def _make_room(model: ir.Model, name: str, image: ir.Value) -> str:
     """Free `name` for the frame, and return a prefix that nothing in the model starts with."""
-    others = [v for v in model.graph.inputs if v is not image and not v.is_initializer()]
+    others = [value for value in fed_inputs(model.graph) if value is not image]
     if not name:
         raise UsageError("the frame needs a name")
     if name in [value.name for value in (*others, *model.graph.outputs)]:

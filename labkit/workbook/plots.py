@@ -14,14 +14,8 @@ from labkit.measure.timings import Clock, Timings
 from labkit.numerics import to_numpy
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, RED, GREY, GREEN, SKY = (
-    "#0072B2",
-    "#E69F00",
-    "#D55E00",
-    "#555555",
-    "#009E73",
-    "#56B4E9",
-)
+BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#555555"
+GREEN, SKY = "#009E73", "#56B4E9"
 
 
 def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None = None) -> Figure:
@@ -36,7 +30,7 @@ def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None =
             axes.text(0, row, " wrong output, so not timed", va="center", color=GREY)
     labels = [f"{name}\n{(notes or {}).get(name, '')}".strip() for name in names]
     quantity = "median time of one call (µs); shorter is better"
-    return _finish(figure, labels, title, quantity, legend_columns=2)
+    return finish_bars(figure, labels, title, quantity, legend_columns=2)
 
 
 def plot_bars(table: pd.DataFrame, title: str, quantity: str, fmt: str = "{:,.0f}") -> Figure:
@@ -56,7 +50,7 @@ def plot_bars(table: pd.DataFrame, title: str, quantity: str, fmt: str = "{:,.0f
     labels = [
         ", ".join(map(str, row)) if isinstance(row, tuple) else str(row) for row in table.index
     ]
-    return _finish(figure, labels, title, quantity, legend_columns=columns)
+    return finish_bars(figure, labels, title, quantity, legend_columns=columns)
 
 
 def plot_images(images: Mapping[str, Any], title: str) -> Figure:
@@ -77,9 +71,10 @@ def plot_images(images: Mapping[str, Any], title: str) -> Figure:
     return figure
 
 
-def _finish(
+def finish_bars(
     figure: Figure, labels: list[str], title: str, quantity: str, legend_columns: int
 ) -> Figure:
+    """The labels, title and legend of a figure with one chart of horizontal bars."""
     (axes,) = figure.axes
     axes.set_yticks(range(len(labels)), labels, fontsize=9, parse_math=False)
     axes.set_ylim(len(labels) - 0.5, -0.5)

@@ -8,14 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from labkit.engine.inspector import Layers
-from labkit.workbook.plots import BLUE, GREY, ORANGE, RED
+from labkit.workbook.plots import BLUE, GREEN, GREY, ORANGE, RED, SKY, finish_bars
 
 _PRECISION_COLOURS = {
     "fp32": GREY,
     "fp32 or tf32": "#999999",
-    "tf32": "#56B4E9",
+    "tf32": SKY,
     "fp16": BLUE,
-    "bf16": "#009E73",
+    "bf16": GREEN,
     "int8": ORANGE,
     "fp8": RED,
     "mixed": "#CC79A7",
@@ -112,10 +112,7 @@ def plot_stages(seconds: pd.DataFrame, title: str) -> Figure:
     for stage, colour in zip(seconds, (BLUE, ORANGE, GREY), strict=False):
         bars = axes.barh(rows, seconds[stage], 0.7, left=starts[stage], color=colour, label=stage)
     axes.bar_label(bars, [f"{value:,.2f} s" for value in total], padding=3, fontsize=9)
-    axes.set_yticks(rows, [", ".join(labels) for labels in seconds.index], fontsize=9)
-    axes.set(xlim=(0, 1.12 * total.max()), ylim=(len(seconds) - 0.5, -0.5))
-    axes.set_xlabel("from the ONNX file to the first result, in a new process (s)")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    return figure
+    axes.set_xlim(0, 1.12 * total.max())
+    labels = [", ".join(row) for row in seconds.index]
+    quantity = "from the ONNX file to the first result, in a new process (s)"
+    return finish_bars(figure, labels, title, quantity, legend_columns=3)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from textwrap import shorten
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
@@ -52,16 +53,15 @@ def print_verdicts(records: Sequence[Record]) -> None:
             console.print(f"warning: {record.chapter}: {warning}", soft_wrap=True)
         if record.error and not record.problems:
             console.print(f"error: {record.chapter}: {record.error}", soft_wrap=True)
-    table = Table(
-        "Chapter", "Status", "Published claims", "Time", "Not run for", box=None, pad_edge=False
-    )
+    columns = ("Status", "Published claims", "Time", "Not run for")
+    table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
     for record in records:
         table.add_row(
             Text(record.chapter),
             Text(record.status, _COLOURS[record.status]),
             Text(record.verdicts()),
             Text(f"{record.seconds:.0f} s"),
-            Text("" if record.error else record.note()[:60]),
+            Text("" if record.error else shorten(record.note(), 60, placeholder=" …")),
         )
     console.print()
     console.print(table)

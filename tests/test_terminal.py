@@ -1,0 +1,15 @@
+"""The summary that labkit run prints."""
+
+from labkit.workbook.record import Record
+from labkit.workbook.terminal import print_verdicts
+
+
+def test_a_long_reason_ends_at_a_word_and_leaves_the_chapters_name_whole(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    reason = "TensorRT's headers are not installed, and could not be downloaded (no network)."
+    record = Record("06_graphs_and_profiles", {}, {}, "partial", error=None, seconds=33.0)
+    record.claims = [{"verdict": v, "reason": reason} for v in ("reproduced", "not_run")]
+    print_verdicts([record])
+    words = capsys.readouterr().out.split()
+    assert "06_graphs_and_profiles" in words
+    assert words[-2:] == ["be", "…"]

@@ -45,11 +45,11 @@ def torch_op(
     if is_standard(node, "GridSample"):
         how, volume = Sampling.of(node), node.inputs[0]
         rank = len(volume.shape) if volume and volume.shape else None
-        if rank == 5 and how.mode != "cubic":
-            library = already_built(KERNEL_FILE) if kernel else None
-            if library and all(v and v.dtype in FLOATS for v in node.inputs):
-                return KernelOp(how, library)
-        if rank == 4 or (rank == 5 and how.mode != "cubic"):
+        volumetric = rank == 5 and how.mode != "cubic"
+        suits_kernel = volumetric and all(v and v.dtype in FLOATS for v in node.inputs)
+        if kernel and suits_kernel and (library := already_built(KERNEL_FILE)):
+            return KernelOp(how, library)
+        if rank == 4 or volumetric:
             return partial(_grid_sample, how)
     # A k that is computed on the GPU could only be read by waiting for it.
     if is_standard(node, "TopK") and (k := node.inputs[-1]) and (fixed := constant(k)) is not None:

@@ -81,8 +81,9 @@ def _version(folder: Path) -> tuple[int, ...]:
 
 
 def _checked(folder: Path) -> Headers:
-    version = ".".join(map(str, _version(folder)))
-    if _version(folder) < OLDEST:
+    numbers = _version(folder)
+    version = ".".join(map(str, numbers))
+    if numbers < OLDEST:
         whose = f"TensorRT {version}'s" if version else "of no known release"
         raise UsageError(f"the headers in {folder} are {whose}; the plugin needs 10.3 or newer")
     return Headers(folder.resolve(), version)

@@ -21,6 +21,7 @@ from labkit.errors import UsageError
 from labkit.files import replacing, strict_json
 from labkit.measure.parity import Comparison
 from labkit.measure.timings import CLOCKS, Clock, Speedup, Timings
+from labkit.workbook.plots import save_png
 from labkit.workbook.record import CHAPTER_NAME, UNFINISHED, Record, Row, new_run_folder
 
 # How `labkit run` tells a kernel the run's folder and what it already knows of the board.
@@ -161,7 +162,7 @@ class Chapter:
             raise UsageError(f"a plot's name takes letters, digits, _ and -; not {name!r}")
         file = f"plots/{self.record.chapter}_{name}.png"
         with replacing(self.folder / file) as scratch:
-            figure.savefig(scratch, format="png", dpi=110, bbox_inches="tight")
+            save_png(figure, scratch)
         _put(
             self.record.plots, {"file": file, "description": description}, ignoring=("description",)
         )

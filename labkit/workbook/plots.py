@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,10 @@ def plot_images(images: Mapping[str, Any], title: str) -> Figure:
     figure.colorbar(shown, ax=list(row), shrink=0.8)
     figure.suptitle(title, fontsize=11, parse_math=False)
     return figure
+
+
+def save_png(figure: Figure, path: Path) -> None:
+    figure.savefig(path, format="png", dpi=110, bbox_inches="tight")
 
 
 def finish_bars(

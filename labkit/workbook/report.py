@@ -3,14 +3,14 @@
 import base64
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from labkit.board import Board
 from labkit.errors import UsageError
 from labkit.files import write_text
-from labkit.workbook.record import Row, load_run
+from labkit.workbook.pages import render
+from labkit.workbook.record import load_run
 
 
 def write_report(folder: Path, destination: Path | None = None) -> Path:
@@ -18,36 +18,16 @@ def write_report(folder: Path, destination: Path | None = None) -> Path:
     destination = destination or folder / "report.html"
     if destination.suffix not in (".html", ".htm"):
         raise UsageError(f"the report is an HTML file, so name it *.html, not {destination.name}")
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters.update(figure=_figure, labels=_labels, embed=partial(_embed, folder))
     try:
         environment = dict(records[0].environment)
         name = environment.pop("board")
         facts = Board.from_dict(environment).summary()
-        page = pages.get_template("report.html.j2").render(name=name, facts=facts, records=records)
+        embed = partial(_embed, folder)
+        page = render("report.html.j2", name=name, facts=facts, records=records, embed=embed)
     except (KeyError, TypeError, ValueError, jinja2.UndefinedError) as error:
         raise UsageError(f"a record in {folder} is incomplete or damaged ({error})") from error
     write_text(destination, page)
     return destination
-
-
-def _figure(value: Any) -> str:
-    if value is None:
-        return "not measured"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _labels(measurement: Row) -> str:
-    fixed = ("name", "value", "unit", "reason")
-    return ", ".join(f"{key}: {value}" for key, value in measurement.items() if key not in fixed)
 
 
 def _embed(folder: Path, file: str) -> str | None:

@@ -10,6 +10,8 @@ from labkit.errors import LabkitError as LabkitError
 
 if TYPE_CHECKING:
     from labkit.board import describe_board as describe_board
+    from labkit.check.steps import ModelCheck as ModelCheck
+    from labkit.check.steps import check_model as check_model
     from labkit.diagnosis import diagnose as diagnose
     from labkit.engine.backend import backend as backend
     from labkit.engine.build import build_engine as build_engine
@@ -50,6 +52,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "describe_board": "board",
+    "check_model": "check.steps",
+    "ModelCheck": "check.steps",
     "diagnose": "diagnosis",
     "export_onnx": "export",
     "run_onnx": "onnx_runtime",

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,11 +22,21 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Run an ONNX file on the CPU, with inputs and outputs by name."""
-    options = _quiet_options()
     # Q/DQ has to run as written. The optimiser's integer kernels saturate on some processors,
     # and it drops a Relu that comes before an FP8 QuantizeLinear.
-    if _is_quantized(Path(path)):
+    return _run(path, inputs, optimise=not _is_quantized(Path(path)))
+
+
+def run_as_written(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """`run_onnx` with no node fused or folded away."""
+    return _run(path, inputs, optimise=False)
+
+
+def _run(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, np.ndarray]:
+    options = _quiet_options()
+    if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False  # One result that lives on would keep all of it.
     session = ort.InferenceSession(os.fspath(path), options, providers=[CPU])
     values = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
@@ -57,6 +68,21 @@ def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[di
         for event in events
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time")
     ]
+
+
+def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[float, int, int]:
+    """The median milliseconds of a run, on CUDA if that works; the nodes on the CPU, and all."""
+    placed = {node["node"]: node["provider"] for node in node_placement(path, inputs)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        session = ort.InferenceSession(os.fspath(path), _quiet_options(), providers=[CUDA, CPU])
+    session.run(None, dict(inputs))
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < 1 and len(times) < 200):
+        started = time.perf_counter()
+        session.run(None, dict(inputs))
+        times.append(time.perf_counter() - started)
+    return float(np.median(times)) * 1e3, list(placed.values()).count(CPU), len(placed)
 
 
 def describe() -> dict[str, Any]:

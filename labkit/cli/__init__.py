@@ -4,12 +4,12 @@ import sys
 
 import click
 
-from labkit.cli import report, run, tools, trtexec
+from labkit.cli import check, report, run, tools, trtexec
 from labkit.errors import LabkitError
 
 
 @click.group(
-    commands=[run.run, report.report, trtexec.trtexec, tools.open_lab, tools.test],
+    commands=[run.run, report.report, check.check, trtexec.trtexec, tools.open_lab, tools.test],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

@@ -25,7 +25,7 @@ from labkit.engine.store import Engine, EngineRecord, gpu_label, read_engine, wr
 from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir
-from labkit.graph.analysis import narrow_floats, quantized_types
+from labkit.graph.analysis import coarsest_arithmetic
 from labkit.graph.contract import InputContract
 from labkit.graph.grid_sample import grid_sample_nodes
 from labkit.graph.half import HALVES, convert_to_half
@@ -161,11 +161,6 @@ def apply_precision(model: ir.Model, options: BuildOptions) -> list[str]:
 
 
 def coarsest_precision(model: ir.Model, options: BuildOptions) -> str:
-    narrow, quantized = narrow_floats(model), quantized_types(model)
-    if quantized:
-        return "int8" if all(dtype.is_integer() for dtype in quantized) else "fp8"
-    if ir.DataType.BFLOAT16 in narrow:
-        return "bf16"
-    if narrow or options.precision != "fp32":
-        return "fp16"
-    return "tf32" if options.tf32 else "fp32"
+    if options.precision != "fp32":
+        return coarsest_arithmetic(model) or "fp16"
+    return coarsest_arithmetic(model) or ("tf32" if options.tf32 else "fp32")

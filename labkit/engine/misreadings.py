@@ -11,10 +11,13 @@ import onnx_ir as ir
 from labkit.engine.network import Network, node_of
 from labkit.errors import BuildError
 from labkit.files import StrPath
+from labkit.graph.analysis import is_standard
 from labkit.graph.grid_sample import Sampling, grid_sample_nodes
 from labkit.graph.model_file import load_model, save_model
 
 _SAMPLE_MODES = {"zeros": "FILL", "border": "CLAMP", "reflection": "REFLECT"}
+_TYPE_NAMES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN"}
+_RESIZE_COORDINATES = {"pytorch_half_pixel": "half_pixel", "tf_half_pixel_for_nn": "half_pixel"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,42 @@ def correct_grid_samples(network: Network, nodes: Sequence[ir.Node]) -> list[Mis
                 setattr(layer, setting, written)
                 if getattr(layer, setting) != written:
                     raise BuildError(f"{found[-1]}, and TensorRT will not have it corrected", name)
+    return found
+
+
+def other_misreadings(network: Network, model: ir.Model) -> list[Misreading]:
+    """Resize layers that interpolate otherwise, and inputs and outputs of another type.
+
+    `model` has to be flattened. A fault of an input or an output has no node.
+    """
+    trt, definition, found = network.backend.trt, network.definition, []
+    resizes = {n.name: n for n in model.graph.all_nodes() if is_standard(n, "Resize")}
+    for layer in network.layers() if resizes and model.opset_imports.get("", 0) > 10 else ():
+        if layer.type == trt.LayerType.RESIZE and (node := resizes.get(node_of(layer))):
+            layer.__class__ = trt.IResizeLayer
+            how = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
+            mode, corners = (
+                node.attributes.get_string("mode", "nearest"),
+                _RESIZE_COORDINATES.get(how, how),
+            )
+            for setting, written, parsed in (
+                ("mode", mode, _word(layer.resize_mode)),
+                ("coordinate_transformation_mode", corners, _word(layer.coordinate_transformation)),
+            ):
+                if written != parsed:
+                    found.append(Misreading(node.name or "", setting, written, parsed))
+    tensors = [definition.get_input(index) for index in range(definition.num_inputs)]
+    tensors += [definition.get_output(index) for index in range(definition.num_outputs)]
+    declared = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
+    for tensor in tensors:
+        value, dtype = (
+            declared.get(tensor.name),
+            _TYPE_NAMES.get(tensor.dtype.name, tensor.dtype.name),
+        )
+        if value is not None and value.dtype is not None and value.dtype.name != dtype:
+            found.append(
+                Misreading("", f"the type of {tensor.name!r}", _word(value.dtype), dtype.lower())
+            )
     return found
 
 

@@ -2,13 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from labkit.engine.backend import backend
 from labkit.engine.options import ShapeRange
 from labkit.errors import BuildError, UsageError
 from labkit.files import StrPath
+
+
+class ParseError(BuildError):
+    """The parser's first refusal. `refusals` has all that it reported."""
+
+    def __init__(self, refusals: list[BuildError]) -> None:
+        super().__init__(str(refusals[0]), refusals[0].node)
+        self.refusals = refusals
 
 
 class Network:
@@ -21,7 +29,7 @@ class Network:
         self._parser = self.backend.trt.OnnxParser(self.definition, self.backend.logger)
         mark = self.backend.log.mark()
         if not self._parser.parse_from_file(os.fspath(path)):
-            raise self._parse_error(mark)
+            raise ParseError(list(self._parse_errors(mark)))
 
     def layers(self) -> list[Any]:
         return [self.definition.get_layer(i) for i in range(self.definition.num_layers)]
@@ -64,17 +72,17 @@ class Network:
         what = f"node {culprit!r}" if culprit else "the graph"
         return BuildError(f"{self.backend.label} could not build {what}: {cause}", culprit)
 
-    def _parse_error(self, mark: int) -> BuildError:
+    def _parse_errors(self, mark: int) -> Iterator[BuildError]:
+        """The parser looks at every node's attributes, but stops at the first layer that fails."""
+        logged = self.backend.log.first_error(mark)
         if not self._parser.num_errors:
-            cause = self.backend.log.first_error(mark)
-            return BuildError(f"{self.backend.label} could not read the graph: {cause}")
-        error = self._parser.get_error(0)
-        lines = [line for line in error.desc().splitlines() if line.strip()]
-        causes = [line for line in lines if not line.startswith("Invalid Node")]
-        node = error.node_name() or None
-        what = f"node {node!r} ({error.node_operator()})" if node else "the graph"
-        cause = causes[0] if causes else self.backend.log.first_error(mark)
-        return BuildError(f"{self.backend.label} refused {what}: {cause}", node)
+            yield BuildError(f"{self.backend.label} could not read the graph: {logged}")
+        for error in map(self._parser.get_error, range(self._parser.num_errors)):
+            lines = [line for line in error.desc().splitlines() if line.strip()]
+            causes = [line for line in lines if not line.startswith("Invalid Node")]
+            node = error.node_name() or None
+            what = f"node {node!r} ({error.node_operator()})" if node else "the graph"
+            yield BuildError(f"{self.backend.label} refused {what}: {[*causes, logged][0]}", node)
 
 
 def node_of(layer: Any) -> str | None:

@@ -76,6 +76,14 @@ def narrow_floats(model: ir.Model) -> set[ir.DataType]:
     return {dtype for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if dtype in types}
 
 
+def coarsest_arithmetic(model: ir.Model) -> str | None:
+    """One of "int8", "fp8", "bf16" and "fp16"; None for a graph that is all fp32."""
+    if quantized := quantized_types(model):
+        return "int8" if all(dtype.is_integer() for dtype in quantized) else "fp8"
+    narrow = narrow_floats(model)
+    return "bf16" if ir.DataType.BFLOAT16 in narrow else "fp16" if narrow else None
+
+
 def quantized_types(model: ir.Model) -> set[ir.DataType]:
     """The 8-bit types that the graph rounds its weights or activations to."""
     types = set()

@@ -23,6 +23,13 @@ MOST_VOXELS = 2**31 - 1
 def rewrite_grid_sample_5d(source: StrPath, destination: StrPath) -> list[str]:
     """Write a copy of `source` with no 5D GridSample, and return the names of those replaced."""
     model = load_model(source)
+    names = replace_with_gathers(model)
+    save_model(model, destination, source=source)
+    return names
+
+
+def replace_with_gathers(model: ir.Model) -> list[str]:
+    """That rewrite, in place."""
     nodes = volumetric_nodes(model, most_voxels=MOST_VOXELS)
     names = [node.name or "" for node in nodes]
     for node, name in zip(nodes, names, strict=True):
@@ -34,7 +41,6 @@ def rewrite_grid_sample_5d(source: StrPath, destination: StrPath) -> list[str]:
             node.graph, node, [node], writer.nodes, node.outputs, [result.value]
         )
     passes.NameFixPass()(model)
-    save_model(model, destination, source=source)
     return names
 
 

@@ -18,6 +18,7 @@ from labkit.errors import PrecisionError, UsageError
 from labkit.graph.analysis import constant, flatten, is_standard, remove_dead_nodes, subgraphs
 from labkit.graph.plugin_node import NAME as PLUGIN_NODE
 from labkit.graph.plugin_node import is_plugin
+from labkit.graph.survey import finite_peak
 
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 HALVES = {"fp16": FP16, "bf16": ir.DataType.BFLOAT16}
@@ -63,7 +64,7 @@ def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] 
     passes.NameFixPass()(model)
 
     working = [node for node in nodes if node.graph and node.op_type not in _NO_ARITHMETIC]
-    left = [node.name or "" for node in working if _float_type(node) == FP32]
+    left = fp32_nodes(model)
     if not any(_float_type(node) == HALVES[precision] for node in working):
         reason = f"{left[:5]} must stay fp32" if left else "it has no floating-point work"
         raise PrecisionError(
@@ -72,9 +73,25 @@ def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] 
     return left
 
 
-def finite_peak(array: np.ndarray) -> float:
-    """The largest magnitude short of inf, which fp16 holds as well as fp32 does."""
-    return float(np.abs(array).max(where=np.isfinite(array), initial=0))
+def fp32_nodes(model: ir.Model) -> list[str]:
+    """The names of the nodes that compute in fp32."""
+    working = (node for node in model.graph.all_nodes() if node.op_type not in _NO_ARITHMETIC)
+    return [node.name or "" for node in working if _float_type(node) == FP32]
+
+
+def never_halved(model: ir.Model) -> set[str]:
+    """The nodes of a flattened graph that a conversion leaves alone without being told."""
+    nodes = list(model.graph.all_nodes())
+    listed = (node for node in nodes if node.op_type in _STAY_FP32 | _NO_ARITHMETIC)
+    return {node.name or "" for node in (*listed, *_coordinate_nodes(nodes))}
+
+
+def position_inputs(node: ir.Node) -> list[ir.Value]:
+    """The node's fp32 inputs that are positions or counts."""
+    slots = _POSITION_INPUTS.get(node.op_type, ())
+    if node.op_type == "Cast" and ir.DataType(node.attributes["to"].as_int()).is_integer():
+        slots = (0,)
+    return _fp32(node.inputs[i] for i in slots if i < len(node.inputs))
 
 
 def _float_type(node: ir.Node) -> ir.DataType | None:
@@ -88,12 +105,7 @@ def _fp32(values: Iterable[ir.Value | None]) -> list[ir.Value]:
 
 def _coordinate_nodes(nodes: list[ir.Node]) -> set[ir.Node]:
     """The arithmetic that leads to a position or an index, back to the last learned layer."""
-    pending: list[ir.Value] = []
-    for node in nodes:
-        slots = _POSITION_INPUTS.get(node.op_type, ())
-        if node.op_type == "Cast" and ir.DataType(node.attributes["to"].as_int()).is_integer():
-            slots = (0,)
-        pending += _fp32(node.inputs[i] for i in slots if i < len(node.inputs))
+    pending = [value for node in nodes for value in position_inputs(node)]
     found: set[ir.Node] = set()
     while pending:
         producer = pending.pop().producer()

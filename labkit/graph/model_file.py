@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from labkit.errors import UsageError
 from labkit.files import StrPath, sha256
+from labkit.graph.not_onnx import other_kind
 
 # Protobuf holds 2 GiB at most; larger weights have to go to a file of their own.
 INLINE_LIMIT = 1 << 30
@@ -19,12 +20,15 @@ def load_model(path: StrPath) -> ir.Model:
     path = Path(path)
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
+    if kind := other_kind(path):
+        raise UsageError(f"{path} is not an ONNX model: it is {kind}")
     try:
         model = ir.load(path, format="protobuf")
-    except (DecodeError, ir.serde.SerdeError) as error:
+    except (DecodeError, ir.serde.SerdeError, RecursionError) as error:
         raise UsageError(f"{path} is not an ONNX model, or it is cut short") from error
     if not model.graph.outputs or not model.opset_imports:
-        raise UsageError(f"{path} is not an ONNX model: it is empty or holds no complete graph")
+        raise UsageError(f"{path} is not an ONNX model: it is cut short, or holds no graph")
+    homes = path.parent.resolve(), path.resolve().parent
     for tensor in _external_tensors(model):
         tensor.base_dir = path.parent.absolute()
         location = Path(tensor.location)
@@ -35,7 +39,23 @@ def load_model(path: StrPath) -> ir.Model:
             raise UsageError(f"{path} keeps its weights in {location}, which is missing")
         if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
             raise UsageError(f"{file} is cut short: it ends before the weight {tensor.name!r} does")
+        if not any(file.resolve().is_relative_to(home) for home in homes):
+            raise UsageError(f"{path} points outside its folder for weights: {location} is a link")
+    _follow_links(model, homes[0])
     return model
+
+
+def _follow_links(model: ir.Model, folder: Path) -> None:
+    """Download caches and DVC link files to a store. onnx-ir reads those only by a full path."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(old := value.const_value, ir.ExternalTensor):
+                file = Path(old.path).resolve()
+                if not file.is_relative_to(folder) or file.stat().st_nlink > 1:
+                    place = file, old.offset, old.length, old.dtype
+                    value.const_value = ir.ExternalTensor(
+                        *place, shape=old.shape, name=old.name or ""
+                    )
 
 
 def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None) -> Path:
@@ -44,12 +64,11 @@ def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None)
     Neither the `source` that it was read from nor its weights are ever overwritten.
     """
     path = Path(path)
-    originals = {Path(t.path).resolve() for t in _external_tensors(model)}
+    originals = {file.resolve() for file in weight_files(model)}
     originals |= {Path(source).resolve()} if source else set()
     if clash := originals & {path.resolve(), path.with_name(f"{path.name}.data").resolve()}:
         raise UsageError(f"writing {path} would overwrite {clash.pop()}. Choose another name.")
-    size = sum(tensor.nbytes for tensor in _tensors(model))
-    external = size > INLINE_LIMIT or any(_external_tensors(model))
+    external = weight_bytes(model) > INLINE_LIMIT or any(_external_tensors(model))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".save-") as scratch:
         data = f"{path.name}.data" if external else None
@@ -62,8 +81,15 @@ def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None)
 
 def fingerprint(path: StrPath, model: ir.Model | None = None) -> str:
     """A hash of the file and its external weights. Pass `model` if it is already loaded."""
-    tensors = _external_tensors(load_model(path) if model is None else model)
-    return sha256(Path(path), *sorted({Path(tensor.path) for tensor in tensors}))
+    return sha256(Path(path), *weight_files(load_model(path) if model is None else model))
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(model))
+
+
+def weight_files(model: ir.Model) -> list[Path]:
+    return sorted({Path(tensor.path) for tensor in _external_tensors(model)})
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:

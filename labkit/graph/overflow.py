@@ -1,39 +1,79 @@
-"""Which nodes of an fp32 graph would overflow in fp16, on given inputs."""
+"""Which nodes of a graph would overflow in fp16, on given inputs."""
 
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from labkit.files import StrPath
-from labkit.graph.analysis import flatten
-from labkit.graph.half import FP32, LARGEST, finite_peak
+from labkit.graph.analysis import constant, flatten
+from labkit.graph.half import FP32, LARGEST
 from labkit.graph.model_file import load_model, save_model
+from labkit.graph.survey import Seen, finite_peak, survey
+from labkit.graph.widen import in_fp32
 from labkit.numerics import to_numpy
-from labkit.onnx_runtime import run_onnx
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """A value that fp16 cannot hold, and the nodes that it or its large offspring pass through."""
+
+    origin: ir.Value
+    peak: float
+    nodes: dict[ir.Node, float]
+    """In running order, each with the largest value that it makes or reads."""
+
+    @property
+    def is_constant(self) -> bool:
+        producer = self.origin.producer()
+        filled = producer is not None and producer.op_type == "ConstantOfShape"
+        return filled or constant(self.origin) is not None
 
 
 def find_fp16_overflows(onnx: StrPath, inputs: Mapping[str, Any]) -> dict[str, float]:
     """The nodes that make or read a value past 65504, with the largest such value.
 
-    The result can be passed as `keep_fp32`. It speaks for these inputs only, and does not look
-    inside If and Loop bodies. Every activation is held in memory at once.
+    The result can be passed as `keep_fp32`. It speaks for these inputs only, and inside If and
+    Loop bodies it sees the constants alone.
     """
     model = load_model(onnx)
     flatten(model)
-    graph = model.graph
-    watched = [v for node in graph for v in node.outputs if v.dtype == FP32]
-    graph.outputs.extend(value for value in watched if not value.is_graph_output())
     with tempfile.TemporaryDirectory(prefix="labkit-ranges-") as scratch:
-        arrays = run_onnx(save_model(model, Path(scratch) / "model.onnx"), inputs)
-    arrays |= {name: to_numpy(value) for name, value in inputs.items()}
+        path = save_model(in_fp32(model), Path(scratch) / "model.onnx")
+        seen = survey(path, {name: to_numpy(value) for name, value in inputs.items()}).seen
+    return {
+        node.name or "": peak
+        for overflow in overflows(model, seen)
+        for node, peak in overflow.nodes.items()
+    }
 
-    found: dict[str, float] = {}
-    for value in (*graph.inputs, *watched):
-        if value.dtype != FP32 or value.name not in arrays:
+
+def overflows(model: ir.Model, seen: Mapping[str, Seen]) -> list[Overflow]:
+    """Each node belongs to the first overflow that reaches it."""
+    peaks: dict[ir.Value, float] = {}
+
+    def peak_of(value: ir.Value) -> float:
+        if value not in peaks:
+            if (tensor := constant(value)) is not None:
+                peaks[value] = finite_peak(tensor.numpy()) if tensor.dtype == FP32 else 0
+            else:
+                peaks[value] = seen[value.name].peak if value.name in seen else 0
+        return peaks[value]
+
+    found: list[Overflow] = []
+    carried: dict[ir.Value, Overflow] = {}
+    for node in model.graph.all_nodes():
+        if node.op_type == "Constant":
             continue
-        peak = finite_peak(arrays[value.name])
-        if peak > LARGEST:
-            for node in filter(None, (value.producer(), *value.consumers())):
-                found[node.name or ""] = max(peak, found.get(node.name or "", 0))
+        large = [v for v in (*node.inputs, *node.outputs) if v is not None and peak_of(v) > LARGEST]
+        if not large:
+            continue
+        overflow = next((carried[value] for value in large if value in carried), None)
+        if overflow is None:
+            found.append(overflow := Overflow(large[0], peak_of(large[0]), {}))
+        overflow.nodes[node] = max(map(peak_of, large))
+        carried |= dict.fromkeys(large, overflow)
     return found

@@ -23,11 +23,11 @@ def partition(model: ir.Model, excluded: Collection[str]) -> list[ir.Model | ir.
     stage: dict[ir.Value, int] = defaultdict(int)
     repeatable: set[ir.Value] = set(graph.initializers.values())
     for node in graph:
-        reads, cut = _reads(node), node.name in excluded
-        stage.update(dict.fromkeys(node.outputs, max((stage[v] for v in reads), default=0) + cut))
+        read, cut = reads(node), node.name in excluded
+        stage.update(dict.fromkeys(node.outputs, max((stage[v] for v in read), default=0) + cut))
         fixed = (
             is_standard(node)
-            and repeatable.issuperset(reads)
+            and repeatable.issuperset(read)
             and not node.op_type.startswith(_RANDOM)
         )
         if not cut and (fixed or is_standard(node, "Shape", "Size")):
@@ -40,7 +40,7 @@ def partition(model: ir.Model, excluded: Collection[str]) -> list[ir.Model | ir.
         if producer and producer.name not in excluded and constant(value) is None:
             wanted[stage[value]][value] = None
 
-    for value in (*graph.outputs, *(value for node in outside for value in _reads(node))):
+    for value in (*graph.outputs, *(value for node in outside for value in reads(node))):
         want(value)
     parts: list[ir.Model | ir.Node] = []
     for level in range(max(stage.values(), default=0), -1, -1):
@@ -62,7 +62,7 @@ def top_level_owners(model: ir.Model) -> dict[str | None, ir.Node]:
     }
 
 
-def _reads(node: ir.Node) -> list[ir.Value]:
+def reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and what its subgraphs take from around it."""
     inner = (v for body in subgraphs(node) for n in body.all_nodes() for v in n.inputs)
     return [v for v in (*node.inputs, *inner) if v is not None and v.graph is node.graph]
@@ -82,7 +82,7 @@ def _frontier(
         producer = value.producer()
         made_here = value in repeatable or stage[value] == level
         if producer and producer.name not in excluded and made_here:
-            fresh = [v for v in dict.fromkeys(_reads(producer)) if v not in seen]
+            fresh = [v for v in dict.fromkeys(reads(producer)) if v not in seen]
             seen.update(fresh)
             pending += fresh
         elif not value.is_initializer():

@@ -11,29 +11,36 @@ import onnx_ir as ir
 from labkit.errors import summary
 from labkit.graph.analysis import fed_inputs, flatten, is_standard
 from labkit.graph.model_file import save_model
+from labkit.graph.widen import in_fp32
 from labkit.onnx_runtime import run_onnx
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def shapes_given(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> Shapes:
-    """By ONNX's inference; what that leaves open, by a run on zeros. Some may stay unknown."""
-    pinned = model.clone()
-    for value in pinned.graph.inputs:
+def pinned(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> ir.Model:
+    """A flattened copy whose inputs have these shapes, with all that ONNX infers from them."""
+    copy = model.clone()
+    for value in copy.graph.inputs:
         if value.name and value.name in inputs:
             value.shape = ir.Shape(inputs[value.name])
-    for node in filter(is_standard, pinned.graph.all_nodes()):
+    for node in filter(is_standard, copy.graph.all_nodes()):
         for value in node.outputs:
             if not _is_static(value):
                 value.shape = None
-    flatten(pinned)
-    values = ir.convenience.create_value_mapping(pinned.graph, include_subgraphs=False)
+    flatten(copy)
+    return copy
+
+
+def shapes_given(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> Shapes:
+    """By ONNX's inference; what that leaves open, by a run on zeros. Some may stay unknown."""
+    fixed = pinned(model, inputs)
+    values = ir.convenience.create_value_mapping(fixed.graph, include_subgraphs=False)
     shapes = {
         name: v.shape.numpy() for name, v in values.items() if v.shape is not None and _is_static(v)
     }
     tensors = [v for v in values.values() if isinstance(v.type, ir.TensorType)]
     if unknown := [value for value in tensors if value.name not in shapes]:
-        shapes |= _measured(pinned, unknown)
+        shapes |= _measured(fixed, unknown)
     return shapes
 
 
@@ -53,30 +60,16 @@ def _is_static(value: ir.Value) -> bool:
     return value.shape is not None and value.shape.is_static()
 
 
-def _widen_bf16(model: ir.Model) -> None:
-    """ONNX Runtime has few bf16 kernels, and a size does not depend on the type."""
-    bf16, fp32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
-    for node in model.graph.all_nodes():
-        if is_standard(node, "Cast") and node.attributes.get_int("to") == bf16:
-            node.attributes["to"] = ir.AttrInt64("to", fp32)
-        for value in (*node.inputs, *node.outputs):
-            if value is not None and value.dtype == bf16:
-                value.type = ir.TensorType(fp32)
-                if value.const_value is not None:
-                    array = value.const_value.numpy().astype(np.float32)
-                    value.const_value = ir.tensor(array, name=value.name)
-
-
 def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
     graph = model.graph
-    _widen_bf16(model)
     for index, value in enumerate(values):
         size = ir.Value(name=f"labkit/size_{index}", type=ir.TensorType(ir.DataType.INT64))
         graph.append(ir.node("Shape", [value], outputs=[size], name=size.name))
         graph.outputs.append(size)
+    model = in_fp32(model)  # ONNX Runtime has few bf16 kernels, and sizes are the same in any type.
     zeros = {
         value.name or "": np.zeros(value.shape.numpy(), value.dtype.numpy())
-        for value in fed_inputs(graph)
+        for value in fed_inputs(model.graph)
         if value.shape is not None and value.dtype and _is_static(value)
     }
     with tempfile.TemporaryDirectory(prefix="labkit-shapes-") as scratch:

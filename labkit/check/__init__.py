@@ -1,0 +1,1 @@
+"""labkit check: any model in, and a verdict and a verified repair out."""

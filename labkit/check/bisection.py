@@ -1,0 +1,57 @@
+"""Finding the first node that goes wrong, by running ever closer beginnings of the graph.
+
+Marking every value as an output would take one run, but it stops TensorRT from fusing, and so
+tests other kernels than those at fault.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import onnx_ir as ir
+
+from labkit.graph.excerpts import prefix, variable_nodes
+
+Verdict = TypeVar("Verdict")
+MOST_TRIALS = 40
+
+
+@dataclass(frozen=True)
+class Boundary(Generic[Verdict]):
+    """The graph is right up to its first `good` nodes, and wrong with `bad` of them."""
+
+    nodes: list[ir.Node]
+    good: int
+    bad: int
+    trials: dict[int, Verdict | None]
+    """By the number of nodes, in the order tried. None where the graph could not end there."""
+
+    @property
+    def node(self) -> ir.Node | None:
+        return self.nodes[self.bad - 1] if self.bad else None
+
+    @property
+    def doubt(self) -> str:
+        others = self.bad - self.good - 1
+        return (
+            f" The graph could not be cut at the {others} node(s) before it." if others > 0 else ""
+        )
+
+
+def first_wrong(
+    model: ir.Model, whole: Verdict, judge: Callable[[ir.Model], Verdict | None]
+) -> Boundary[Verdict]:
+    """`judge` gives a true verdict for a part that is right, and None for one it cannot judge.
+
+    `whole` is its false verdict on all of the graph.
+    """
+    nodes = variable_nodes(model)
+    good, bad = 0, len(nodes)
+    trials: dict[int, Verdict | None] = {bad: whole}
+    while len(trials) < MOST_TRIALS and (open_ := set(range(good + 1, bad)) - trials.keys()):
+        count = min(open_, key=lambda count: (abs(2 * count - good - bad), count))
+        part = prefix(model, count)
+        trials[count] = verdict = judge(part) if part.graph.outputs else None
+        if verdict is not None:
+            good, bad = (count, bad) if verdict else (good, count)
+    return Boundary(nodes, good, bad, trials)

@@ -1,0 +1,181 @@
+"""What 16 bits would do to a graph, found on the CPU: which nodes have to stay in fp32, and why."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from labkit.check.bench import Bench, Feeds
+from labkit.check.bisection import Boundary, first_wrong
+from labkit.check.findings import Finding, finding
+from labkit.check.reference import Reference, runnable
+from labkit.check.subject import Subject
+from labkit.errors import PrecisionError, RunError
+from labkit.graph.analysis import coarsest_arithmetic, constant, narrow_floats, subgraphs
+from labkit.graph.half import HALVES, LARGEST, convert_to_half, never_halved, position_inputs
+from labkit.graph.overflow import Overflow, overflows
+from labkit.graph.partition import reads
+from labkit.graph.widen import FP32, cast_node, narrow_nodes, widen
+from labkit.measure.parity import Comparison
+
+MOST_ROUNDS = 6
+# An error that grows by less than this at the node where it passes the tolerance has crept up.
+JUMP = 3
+# As a bound, infinity does what a huge number did.
+_BOUNDS = {"Clip", "Max", "Min", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+
+def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
+    """A copy in `precision` with the nodes in `keep` in fp32, even those written in 16 bits."""
+    copy = model.clone()
+    if narrow := narrow_nodes(copy) & set(keep):
+        widen(copy, narrow)
+    if precision in HALVES:
+        names = {node.name or "" for node in copy.graph.all_nodes()}
+        with suppress(PrecisionError):  # Nothing was left to convert.
+            convert_to_half(copy, precision, names & set(keep))
+    return copy
+
+
+def tolerance_of(model: ir.Model) -> str:
+    return coarsest_arithmetic(model) or "tf32"
+
+
+def growth(boundary: Boundary[Comparison]) -> str:
+    """How the error stands on either side of the node."""
+    before, after = boundary.trials.get(boundary.good), boundary.trials[boundary.bad]
+    assert after is not None
+    so_far = f"Before it, nRMSE is {before.nrmse or 0:.2g}. " if before is not None else ""
+    return f"{so_far}After it, {after.problem}.{boundary.doubt}"
+
+
+@dataclass
+class Halving:
+    """`comparison` is of the graph with `keep` in fp32 and every other result rounded."""
+
+    subject: Subject
+    bench: Bench
+    precision: str
+    keep: set[str] = field(default_factory=set)
+    findings: list[Finding] = field(default_factory=list)
+    comparison: Comparison | None = None
+    gaps: list[str] = field(default_factory=list)
+
+    def run(self) -> "Halving":
+        model, reference = self.subject.model, self.subject.reference
+        if self.precision not in HALVES and not narrow_floats(model):
+            return self
+        reference = None if reference is None or reference.with_nan else reference
+        try:
+            self._find_overflows(reference)
+            if reference is not None:
+                self._find_losses(reference)
+                self._try_rounded_positions(reference)
+        except RunError as error:
+            self.gaps.append(f"16-bit rounding on the CPU: {error}")
+        return self
+
+    def rounded(self, graph: ir.Model, reference: Reference, feeds: Feeds) -> Comparison:
+        found = self.bench.survey(runnable(graph, rounding=True), feeds)
+        return reference.judge(found.outputs, tolerance_of(graph))
+
+    def _find_overflows(self, reference: Reference | None) -> None:
+        model, written = self.subject.model, narrow_nodes(self.subject.model)
+        exempt = never_halved(model) | written
+        # A graph that is already fp16 may overflow on purpose, as a mask does. The result tells.
+        suffers = bool(
+            written and reference and not self.rounded(model, reference, self.subject.feeds)
+        )
+        for overflow in overflows(model, reference.seen if reference else {}):
+            names = {node.name or "" for node in overflow.nodes}
+            at_risk = {node.name for node in overflow.nodes if node.op_type not in _BOUNDS}
+            converted = self.precision == "fp16" and bool(at_risk - exempt)
+            as_written = suffers and ir.DataType.FLOAT16 in narrow_floats(model) and names & written
+            if self.precision == "fp16" or as_written:
+                self.keep |= names if as_written else names - written
+            if converted or as_written:
+                self.findings.append(self._describe(overflow))
+
+    def _describe(self, overflow: Overflow) -> Finding:
+        first, count = next(iter(overflow.nodes)), len(overflow.nodes)
+        inputs = "generated inputs" if self.subject.generated else "inputs"
+        if overflow.is_constant:
+            code, what = "fp16-constant-overflow", f"The constant {overflow.origin.name!r} reaches"
+        else:
+            code, what = "fp16-overflow", f"On these {inputs}, {overflow.origin.name!r} reaches"
+        message = (
+            f"{what} {overflow.peak:.3g}, and fp16 ends at {LARGEST:.0f}. Values that large pass "
+            f"through {count} node(s), from this {first.op_type} on."
+        )
+        return finding(code, first, message)
+
+    def _find_losses(self, reference: Reference) -> None:
+        """While rounding alone spoils the result, keep the node where it does, then its sources."""
+        model, feeds, reach = self.subject.model, self.subject.feeds, dict[ir.Node, int]()
+        for round_ in range(MOST_ROUNDS + 1):
+            graph = lowered(model, self.precision, self.keep)
+            if not narrow_floats(graph):
+                self.comparison = None
+                return
+            self.comparison = self.rounded(graph, reference, feeds)
+            if self.comparison or round_ == MOST_ROUNDS:
+                return
+            boundary = first_wrong(model, self.comparison, self._judge_part(tolerance_of(graph)))
+            if (node := boundary.node) is None:
+                return
+            before, after = boundary.trials.get(boundary.good), boundary.trials[boundary.bad]
+            crept = (
+                before and after is not None and 0 < (after.nrmse or 0) < JUMP * (before.nrmse or 0)
+            )
+            if node not in reach and node.name not in self.keep:
+                how = "adds up until it passes the tolerance" if crept else "spoils the result"
+                message = f"Rounding {how} at this {node.op_type}. {growth(boundary)}"
+                self.findings.append(finding("precision-loss", node, message))
+            reach[node] = 3 * reach.get(node, 0) + 1
+            self.keep |= _with_sources(node, reach[node] - 1)
+
+    def _judge_part(self, tolerance: str) -> Callable[[ir.Model], Comparison | None]:
+        feeds, keep = self.subject.feeds, self.keep | never_halved(self.subject.model)
+        keep -= narrow_nodes(self.subject.model) - self.keep
+
+        def judge(part: ir.Model) -> Comparison | None:
+            try:
+                graph = runnable(lowered(part, self.precision, keep), rounding=True)
+                outputs = self.bench.survey(graph, feeds).outputs
+                return Reference.of(part, feeds, self.bench).judge(outputs, tolerance)
+            except RunError:
+                return None
+
+        return judge
+
+    def _try_rounded_positions(self, reference: Reference) -> None:
+        """labkit never rounds coordinates. It is a finding if doing so would show."""
+        if self.precision not in HALVES:
+            return
+        graph, readers = self.subject.model.clone(), []
+        for node in list(graph.graph.all_nodes()):
+            for value in position_inputs(node):
+                if constant(value) is None or node.op_type == "GridSample":
+                    narrow = cast_node(value, HALVES[self.precision])
+                    wide = cast_node(narrow.outputs[0], FP32)
+                    for index, cast in enumerate((narrow, wide)):
+                        cast.name = cast.outputs[0].name = f"{cast.name}_{len(readers)}_{index}"
+                    node.prepend([narrow, wide])
+                    node.replace_input_with(node.inputs.index(value), wide.outputs[0])
+                    readers.append(node)
+        if readers and not (found := self.rounded(graph, reference, self.subject.feeds)):
+            message = (
+                f"This {readers[0].op_type} reads positions, as {len(readers)} node(s) do in all. "
+                f"With those rounded to {self.precision}, {found.problem}."
+            )
+            self.findings.append(finding("coordinates-rounded", readers[0], message))
+
+
+def _with_sources(node: ir.Node, depth: int) -> set[str]:
+    found = level = {node}
+    for _ in range(depth):
+        level = {source for n in level for v in reads(n) if (source := v.producer())} - found
+        found = found | level
+    inner = (each for owner in found for body in subgraphs(owner) for each in body.all_nodes())
+    return {each.name or "" for each in (*found, *inner)}

@@ -1,0 +1,123 @@
+"""The GPU's part of a check. It runs in the worker."""
+
+import pickle
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from labkit.check.bench import Feeds
+from labkit.check.reference import Reference
+from labkit.engine.cuda_graph import CudaGraph
+from labkit.engine.runner import Runner
+from labkit.errors import RunError, summary
+from labkit.measure.contenders import Contender, worst_of_runs
+from labkit.measure.parity import Comparison
+from labkit.measure.stopwatch import TimingWarning, time_contenders
+from labkit.measure.timings import Timings
+
+_AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_SECONDS_A_CONTENDER = 2
+
+
+def judge_engine(plan: Path, feeds: Feeds, reference: Reference, tolerance: str) -> Comparison:
+    """The worst of many runs, with and without a CUDA graph."""
+    contenders, _ = _engine_contenders(plan, feeds, reference, tolerance)
+    return worst([each.comparison for each in contenders.values() if each.comparison is not None])
+
+
+def worst(comparisons: list[Comparison]) -> Comparison:
+    return max(comparisons, key=lambda found: (not found, found.nrmse or 0))
+
+
+def race(
+    plan: Path, feeds: Feeds, reference: Reference | None, tolerance: str, pickled: bytes | None
+) -> tuple[Timings, dict[str, str]]:
+    """Compare and time the engine, and the `pickled` TorchModel. Also gives what could not run."""
+    contenders, absent = _engine_contenders(plan, feeds, reference, tolerance)
+    if pickled is not None:
+        try:
+            _add_torch(contenders, absent, pickle.loads(pickled), feeds, reference, tolerance)
+        except Exception as error:  # The user's own code, on a device that it may never have seen.
+            absent["torch"] = summary(error)
+    started = time.perf_counter()
+    for contender in contenders.values():
+        contender.work()
+    torch.cuda.synchronize()
+    each = (time.perf_counter() - started) / len(contenders)
+    samples = max(10, min(200, int(_SECONDS_A_CONTENDER / 2 / each)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TimingWarning)  # The timings carry them.
+        return time_contenders(contenders, samples=samples, warm_up=samples // 10), absent
+
+
+@lru_cache(maxsize=1)
+def _runner(plan: Path) -> Runner:
+    return Runner(plan)
+
+
+def _engine_contenders(
+    plan: Path, feeds: Feeds, reference: Reference | None, tolerance: str
+) -> tuple[dict[str, Contender], dict[str, str]]:
+    runner = _runner(plan)
+    call = runner.prepare({name: feeds[name] for name in runner.inputs}, convert=True)
+    contenders = {"engine": _vouched(call.enqueue, call.outputs, reference, tolerance)}
+    try:
+        graph = call.capture()
+    except RunError as error:
+        return contenders, {"engine + graph": str(error)}
+    contenders["engine + graph"] = _vouched(graph.replay, call.outputs, reference, tolerance)
+    return contenders, {}
+
+
+def _add_torch(
+    contenders: dict[str, Contender],
+    absent: dict[str, str],
+    model: Any,
+    feeds: Feeds,
+    reference: Reference | None,
+    tolerance: str,
+) -> None:
+    """torch gets the engine's arithmetic: autocast for 16 bits, and TF32 otherwise."""
+    model, half = model.cuda().eval(), _AUTOCAST.get(tolerance)
+    tensors = {name: tensor.cuda() for name, tensor in model.tensors(feeds).items()}
+    names = list(reference.outputs) if reference else []
+    torch.set_float32_matmul_precision("high")
+
+    def work() -> dict[str, torch.Tensor]:
+        with torch.no_grad(), torch.autocast("cuda", half, half is not None, cache_enabled=False):
+            return dict(zip(names, pytree.tree_leaves(model(**tensors)), strict=False))
+
+    contenders["torch"] = Contender(work, reference and reference.judge(work(), tolerance))
+    try:
+        graph = CudaGraph(work)
+    except RunError as error:
+        absent["torch + graph"] = str(error)
+    else:
+        graph.replay()
+        verdict = reference and reference.judge(graph.outputs, tolerance)
+        contenders["torch + graph"] = Contender(graph.replay, verdict)
+
+
+def _vouched(
+    work: Callable[[], object],
+    outputs: Mapping[str, torch.Tensor],
+    reference: Reference | None,
+    tolerance: str,
+) -> Contender:
+    if reference is None:
+        return Contender(work, None)
+
+    def run() -> dict[str, torch.Tensor]:
+        for tensor in outputs.values():  # A run that does nothing must not pass on the last one's.
+            if tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+        work()
+        return {n: torch.as_tensor(a) for n, a in reference.settle(outputs, tolerance).items()}
+
+    return Contender(work, worst_of_runs(run, reference.expected, tolerance))

@@ -1,0 +1,90 @@
+"""The folder that a check writes. It replaces an earlier check's files, and no one else's."""
+
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from pprint import pformat
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.board import Board
+from labkit.check.bench import Feeds
+from labkit.check.result import CheckResult
+from labkit.check.shape_spec import Profile
+from labkit.errors import UsageError
+from labkit.files import strict_json
+from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes
+from labkit.workbook.pages import render
+
+INPUTS, REPAIRED, EXPORTED = "checked_inputs.npz", "repaired.onnx", "exported.onnx"
+_NAMES = ("report.html", INPUTS, REPAIRED, f"{REPAIRED}.data", EXPORTED, f"{EXPORTED}.data")
+
+
+def require_free(folder: Path, users_files: Collection[Path]) -> None:
+    """Refuse a folder in which the check would replace a file that an earlier one did not write."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"{nearest} is not a folder that can be written to. Give another --out.")
+    try:
+        ours = {"check.json", *json.loads((folder / "check.json").read_bytes())["files"]}
+    except (OSError, ValueError, TypeError, KeyError):
+        ours = set()
+    for path in (folder / name for name in ("check.json", *_NAMES)):
+        in_use = path.exists() and any(map(path.samefile, users_files))
+        if in_use or (os.path.lexists(path) and path.name not in ours):
+            raise UsageError(f"the check would overwrite {path}. Give another --out.")
+
+
+def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]) -> None:
+    """Every file is complete before any takes its place."""
+    folder = result.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".check-") as scratch:
+        draft = Path(scratch)
+        for name, graph in graphs.items():
+            if weight_bytes(graph) <= INLINE_LIMIT:  # One file is easier to hand on.
+                graph = ir.external_data.load_to_model(graph.clone())
+            save_model(graph, draft / name)
+        with zipfile.ZipFile(draft / INPUTS, "w") as archive:  # np.savez has names of its own.
+            for name, array in feeds.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, array, allow_pickle=False)
+        result.files = sorted(["report.html", *(path.name for path in draft.iterdir())])
+        facts = Board.from_dict(result.environment).summary()
+        page = render("check.html.j2", check=result, facts=facts)
+        (draft / "report.html").write_text(page, "utf-8", "backslashreplace")
+        (draft / "check.json").write_text(
+            strict_json(result.as_dict()), "utf-8", "backslashreplace"
+        )
+        for name in set(_NAMES) - set(result.files):
+            (folder / name).unlink(missing_ok=True)
+        for name in (*result.files, "check.json"):
+            (draft / name).replace(folder / name)
+
+
+def usage(onnx: Path, folder: Path, precision: str, keep: Collection[str], profile: Profile) -> str:
+    """Python that gives the engine that was checked, and runs it on the same inputs."""
+    options: dict[str, object] = {"precision": precision} if precision != "fp32" else {}
+    options |= {"keep_fp32": sorted(keep)} if keep else {}
+    if profile:
+        options["profiles"] = {n: r if len(set(r)) > 1 else r[0] for n, r in profile.items()}
+    arguments = [_quoted(onnx), _quoted(folder / "model.plan")]
+    arguments += [
+        f"{name}={pformat(value, width=92, compact=True)}" for name, value in options.items()
+    ]
+    listed = "".join(f"    {argument},\n".replace("\n ", "\n     ") for argument in arguments)
+    return (
+        "import numpy as np\nimport labkit\n\n"
+        f"engine = labkit.build_engine(\n{listed})\n"
+        f"inputs = dict(np.load({_quoted(folder / INPUTS)}))\n"
+        "outputs = labkit.Runner(engine).run(inputs, convert=True)\n"
+    )
+
+
+def _quoted(path: Path) -> str:
+    path = path.absolute()
+    return repr(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

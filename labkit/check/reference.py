@@ -1,0 +1,137 @@
+"""A model's right answer on some inputs, and how any other answer is held to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.check.bench import Bench
+from labkit.graph.analysis import constant, is_standard
+from labkit.graph.plugin_node import uses_plugin, without_plugin
+from labkit.graph.survey import Seen, finite_peak
+from labkit.graph.widen import in_fp32
+from labkit.measure.parity import Comparison, compare
+from labkit.numerics import to_numpy, tolerance_for
+
+_CHOICES = ("ArgMax", "ArgMin", "TopK")
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+
+
+@dataclass(frozen=True)
+class _Decision:
+    """Whole numbers that a node decides from floats. A close call can go either way."""
+
+    op_type: str
+    axis: int
+    evidence: list[np.ndarray]
+
+    def close_calls(self, got: np.ndarray, want: np.ndarray, limit: float) -> np.ndarray:
+        first = self.evidence[0]
+        margin = limit * finite_peak(first)
+        if self.op_type in _COMPARISONS:
+            return np.abs(first - self.evidence[1]) <= margin
+        if self.op_type == "Cast":
+            return np.abs(got.astype(float) - first) <= 1 + margin
+        shape = list(first.shape)
+        shape[self.axis] = -1
+        places = [side.astype(np.int64).reshape(shape) for side in (got, want)]
+        valid = np.clip(places[0], 0, first.shape[self.axis] - 1)
+        ours, theirs = (np.take_along_axis(first, p, self.axis) for p in (valid, places[1]))
+        return ((np.abs(ours - theirs) <= margin) & (valid == places[0])).reshape(want.shape)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What ONNX Runtime gives on the CPU, with every 16-bit node computed in fp32."""
+
+    outputs: dict[str, np.ndarray]
+    seen: dict[str, Seen]
+    decisions: dict[str, _Decision]
+
+    @classmethod
+    def of(cls, model: ir.Model, feeds: Mapping[str, np.ndarray], bench: Bench) -> "Reference":
+        exact = runnable(model)
+        graph, names = exact.graph, [value.name or "" for value in exact.graph.outputs]
+        deciders = {
+            n: node for n, v in zip(names, graph.outputs, strict=True) if (node := _decider(v))
+        }
+        evidence = {name: _evidence(node) for name, node in deciders.items()}
+        for value in dict.fromkeys(value for values in evidence.values() for value in values):
+            if not value.is_graph_output():
+                graph.outputs.append(value)
+        found = bench.survey(exact, feeds)
+        decisions = {
+            name: _Decision(
+                node.op_type,
+                node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0),
+                [found.outputs[value.name or ""] for value in evidence[name]],
+            )
+            for name, node in deciders.items()
+        }
+        return cls({name: found.outputs[name] for name in names}, found.seen, decisions)
+
+    @property
+    def with_nan(self) -> list[str]:
+        return [n for n, a in self.outputs.items() if a.dtype.kind == "f" and np.isnan(a).any()]
+
+    @property
+    def expected(self) -> dict[str, np.ndarray]:
+        """The outputs, with zero for each infinity; `settle` does the same to one that agrees."""
+        return {name: _zero_where(_infinite(a), a) for name, a in self.outputs.items()}
+
+    def settle(self, outputs: Mapping[str, Any], precision: str) -> dict[str, np.ndarray]:
+        """The outputs, with close calls decided as the reference did."""
+        settled = {}
+        for name, want in self.outputs.items():
+            got = to_numpy(outputs[name])
+            if got.shape == want.shape and want.size:
+                if (infinite := _infinite(want)).any():
+                    got = np.where(infinite, np.where(got == want, 0, np.nan), got)
+                elif decision := self.decisions.get(name):
+                    close = decision.close_calls(got, want, tolerance_for(precision).nrmse)
+                    got = np.where(close, want, got)
+            settled[name] = got
+        return settled
+
+    def judge(self, outputs: Mapping[str, Any], precision: str) -> Comparison:
+        return compare(self.settle(outputs, precision), self.expected, precision)
+
+
+def runnable(model: ir.Model, *, rounding: bool = False) -> ir.Model:
+    """A copy for ONNX Runtime: `in_fp32`, with ONNX's operator in place of labkit's plugin."""
+    return in_fp32(without_plugin(model) if uses_plugin(model) else model, rounding=rounding)
+
+
+def _decider(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    if (
+        node is None
+        or not is_standard(node)
+        or not node.inputs
+        or (first := node.inputs[0]) is None
+    ):
+        return None
+    if node.op_type in ("Cast", "Identity") and not _is_float(first):
+        return _decider(first)
+    picks = node.op_type in _CHOICES and value is node.outputs[-1]
+    truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
+    decides = picks or truncates or node.op_type in _COMPARISONS
+    return node if decides and _is_float(first) and constant(value) is None else None
+
+
+def _evidence(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs[: 1 + (node.op_type in _COMPARISONS)] if value]
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _infinite(array: np.ndarray) -> np.ndarray:
+    return np.isinf(array) if array.dtype.kind == "f" else np.zeros(array.shape, bool)
+
+
+def _zero_where(mask: np.ndarray, array: np.ndarray) -> np.ndarray:
+    return np.where(mask, 0, array).astype(array.dtype) if mask.any() else array

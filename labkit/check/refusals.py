@@ -1,0 +1,207 @@
+"""Every node that TensorRT refuses. It stops at the first, so that is cut out to ask again."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import onnx_ir as ir
+
+from labkit.check.bench import Bench
+from labkit.check.bisection import first_wrong
+from labkit.check.findings import Finding, finding
+from labkit.check.shape_spec import Profile
+from labkit.check.subject import Subject
+from labkit.check.traps import trap_at
+from labkit.check.worker import CrashError
+from labkit.engine.inquiry import Answer, Refusal, ask
+from labkit.engine.misreadings import Misreading
+from labkit.errors import LabkitError, RunError
+from labkit.graph.excerpts import alone, without
+from labkit.graph.shapes import pinned
+from labkit.graph.survey import Seen
+
+MOST_ROUNDS = 30
+_ALONE = "labkit_lone_node"
+_CODES = {"parser": "parser-refused", "builder": "build-failed", "crash": "tensorrt-crashed"}
+# Where in NVIDIA's own source an error arose says nothing to a user.
+_NVIDIAS_SOURCE = re.compile(r"\s+In \w+ at \S+:\d+|\[\w+\.cpp::\w+::\d+\] ")
+
+
+@dataclass
+class Inquiry:
+    """Asks about `model`, which is the subject's graph or a variant with the same inputs."""
+
+    model: ir.Model
+    subject: Subject
+    bench: Bench
+    findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
+    plan: Path | None = None
+    """The engine, if the whole graph built."""
+    profile: Profile = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)
+    _refused: set[str] = field(default_factory=set)
+    _alone: dict[str, list[Refusal]] = field(default_factory=dict)
+
+    def run(self) -> "Inquiry":
+        answer = self.ask(self.model, self.subject.profile, plan := self.bench.new_path(".plan"))
+        if not answer.refusals:
+            self.plan, self.profile = plan, answer.profile
+        graph = self.model
+        for _ in range(MOST_ROUNDS):
+            for misreading in answer.misreadings:
+                self._note_misreading(misreading)
+            if not answer.refusals or not self._note_refusals(answer.refusals, graph):
+                break
+            graph = without(self._pinned, self._refused, self._seen)
+            if len(graph.graph) + len(self._refused) < len(self.model.graph) and not self._is_seen:
+                self.gaps = ["Some nodes after a refused one: the size of its result is not known."]
+            if not graph.graph.outputs or not (answer := self._try(graph, build=True)):
+                break
+        else:
+            self.gaps.append(
+                f"Further refusals: TensorRT was asked {MOST_ROUNDS} times, and no more."
+            )
+        self._try_other_sizes()
+        return self
+
+    def ask(self, graph: ir.Model, profile: Profile, plan: Path | None) -> Answer:
+        feeds = self.subject.feeds.items()
+        values = {
+            n: tuple(a.ravel().tolist()) for n, a in feeds if a.dtype.kind == "i" and a.size < 9
+        }
+        with self.bench.written(graph) as path:
+            try:
+                return self.bench.worker.call(ask, path, profile, values, plan)
+            except CrashError as error:
+                return Answer([Refusal("crash", None, f"TensorRT {error}")])
+            except RunError as error:  # The bindings raise what they do not log.
+                return Answer([Refusal("builder", None, f"TensorRT failed: {error}")])
+
+    @cached_property
+    def _nodes(self) -> dict[str | None, ir.Node]:
+        return {node.name: node for node in self.model.graph.all_nodes()}
+
+    @cached_property
+    def _pinned(self) -> ir.Model:
+        return pinned(self.model, {name: a.shape for name, a in self.subject.feeds.items()})
+
+    @property
+    def _is_seen(self) -> bool:
+        return self.subject.reference is not None
+
+    @cached_property
+    def _seen(self) -> dict[str, Seen]:
+        return self.subject.reference.seen if self.subject.reference else {}
+
+    def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:
+        """None if the part makes no fair question, as when it is given sizes without values."""
+        plan = self.bench.folder / "trial.plan" if build else None
+        try:
+            return self.ask(part, profile or self.subject.profile, plan)
+        except LabkitError:
+            return None
+
+    def _note_refusals(self, refusals: list[Refusal], graph: ir.Model) -> bool:
+        """Returns whether that named any new node."""
+        before = len(self._refused)
+        named = [refusal for refusal in refusals if refusal.node in self._nodes]
+        for refusal in named or [self._locate(refusals[0], graph)]:
+            if refusal.node not in self._refused:
+                self._note(refusal)
+        kinds = {(self._nodes[r.node].op_type, r.stage, _gist(r)) for r in named}
+        for refusal in self._alike(kinds):
+            self._note(refusal)
+        return len(self._refused) > before
+
+    def _note(self, refusal: Refusal) -> None:
+        node, said = self._nodes.get(refusal.node), _NVIDIAS_SOURCE.sub("", refusal.message)
+        if node is not None and (trap := trap_at(node)):
+            found = replace(trap, message=f"{trap.message} {said}")
+            found = found if refusal.stage != "crash" else finding(_CODES["crash"], node, said)
+        else:
+            found = finding(_CODES[refusal.stage], node, said)
+        self.findings[found.code, found.node] = found
+        self._refused |= {found.node} if found.node else set()
+
+    def _note_misreading(self, wrong: Misreading) -> None:
+        node = self._nodes.get(wrong.node)
+        code = "grid-sample-misread" if node and node.op_type == "GridSample" else "misread"
+        message = (
+            f"The file gives {wrong.setting} as {wrong.written}, and TensorRT's parser takes it "
+            f"for {wrong.parsed} without a word."
+        )
+        self.findings.setdefault((code, wrong.node or wrong.setting), finding(code, node, message))
+
+    def _locate(self, refusal: Refusal, graph: ir.Model) -> Refusal:
+        """TensorRT named no node, so look for the shortest beginning of the graph that fails."""
+
+        def builds(part: ir.Model) -> bool | None:
+            answer = self._try(part, build=refusal.stage != "parser")
+            if answer is None or any(r.stage != refusal.stage for r in answer.refusals):
+                return None
+            return not answer.refusals
+
+        boundary = first_wrong(graph, False, builds)
+        name = boundary.node.name if boundary.node else None
+        return Refusal(refusal.stage, name, f"{refusal.message}{boundary.doubt}")
+
+    def _alike(self, kinds: set[tuple[str, str, str]]) -> Iterator[Refusal]:
+        """Try alone each node that may fail alike, to spare a round for every one of them.
+
+        Out of its context a node can fail for other reasons, so only a known one counts.
+        """
+        by_parser = {op_type for op_type, stage, _ in kinds if stage == "parser"}
+        for node in self._pinned.graph.all_nodes():
+            trap = None if node.name in self._refused else trap_at(node)
+            if node.name in self._refused or not (trap or node.op_type in by_parser):
+                continue
+            if (part := alone(node, self.model, self._seen)) is None:
+                continue
+            part.graph[0].name = _ALONE
+            if (key := _signature(part)) not in self._alone:
+                answer = self._try(part, build=trap is not None)
+                self._alone[key] = answer.refusals[:1] if answer else []
+            for refusal in self._alone[key]:
+                if trap or (node.op_type, refusal.stage, _gist(refusal)) in kinds:
+                    message = refusal.message.replace(_ALONE, node.name or "")
+                    yield Refusal(refusal.stage, node.name, message)
+
+    def _try_other_sizes(self) -> None:
+        """An If on a size folds away at one shape. Unless the user chose that, try a range too."""
+        traps = {node.name: trap_at(node) for node in self._nodes.values() if node.op_type == "If"}
+        suspects = {name for name, trap in traps.items() if trap} - self._refused
+        if not suspects or self.subject.asked.keys() >= self.subject.profile.keys():
+            return
+        ranges = dict(self.subject.profile)
+        for value in self.model.graph.inputs:
+            if value.name in ranges.keys() - self.subject.asked.keys() and value.shape is not None:
+                axes = list(zip(ranges[value.name][1], value.shape, strict=True))
+                low = tuple(size if isinstance(axis, int) else 1 for size, axis in axes)
+                high = tuple(size if isinstance(axis, int) else size + 1 for size, axis in axes)
+                ranges[value.name] = low, ranges[value.name][1], high
+        answer = self._try(self.model, build=True, profile=ranges)
+        for refusal in answer.refusals if answer else ():
+            if refusal.node in suspects:
+                self._note(refusal)
+
+
+def _gist(refusal: Refusal) -> str:
+    """The message without the node's name and sizes."""
+    return re.sub(r"\d+", "", refusal.message.replace(refusal.node or "", ""))
+
+
+def _signature(part: ir.Model) -> str:
+    """Alike for lone nodes that differ only in their large weights."""
+    node = part.graph[0]
+    small = [
+        tensor.numpy().tolist()
+        if (tensor := v.const_value) is not None and tensor.size < 9
+        else None
+        for v in filter(None, node.inputs)
+    ]
+    inputs = [v and (v.dtype, str(v.shape), v.const_value is None) for v in node.inputs]
+    return repr(
+        (node.op_identifier(), list(node.attributes.values()), inputs, small, len(node.outputs))
+    )

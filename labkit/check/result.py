@@ -1,0 +1,83 @@
+"""The outcome of a check: what check.json holds, and the verdict in words."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from labkit.check.findings import Finding
+
+FORMAT = 1
+Row = dict[str, Any]
+
+
+@dataclass
+class CheckResult:
+    """It is true if nothing was found. `folder` holds check.json, report.html and any repair."""
+
+    model: str
+    precision: str
+    folder: Path
+    status: Literal["passed", "partial", "repaired", "failed"] = "failed"
+    verdict: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    inputs: list[Row] = field(default_factory=list)
+    kept_fp32: list[str] = field(default_factory=list)
+    comparisons: list[Row] = field(default_factory=list)
+    timings: list[Row] = field(default_factory=list)
+    usage: str | None = None
+    """The lines of Python that build, load and run the engine."""
+    files: list[str] = field(default_factory=list)
+    environment: Row = field(default_factory=dict)
+    started_at: str = ""
+    seconds: float = 0.0
+
+    @property
+    def repaired(self) -> Path | None:
+        return self.folder / "repaired.onnx" if self.status == "repaired" else None
+
+    def __bool__(self) -> bool:
+        return not self.findings
+
+    def __str__(self) -> str:
+        return self.verdict
+
+    def as_dict(self) -> Row:
+        stored = asdict(self)
+        del stored["folder"]
+        return {"format": FORMAT, **stored}
+
+    def settle(self, obstacle: str | None, ran: bool) -> None:
+        """Set the status and the verdict. `ran` is whether an engine was held to the reference."""
+        environment, count = self.environment, len(self.findings)
+        tensorrt = "{flavour} {version}".format(**environment["tensorrt"])
+        proof = (
+            f"On {environment['gpu']['name']}, the engine matches the fp32 reference."
+            if ran
+            else "No engine was compared on a GPU, so that proves nothing about its numbers yet."
+        )
+        problems = f"{count} problem{'s' * (count != 1)} in {self.precision}"
+        if self.findings and obstacle:
+            self.status = "failed"
+            self.verdict = f"Not ready: {problems}. There is no repaired model, as {obstacle}."
+        elif self.findings:
+            self.status = "repaired"
+            self.verdict = (
+                f"Do not use the model as it is: {problems}. Use repaired.onnx, which matches the "
+                f"original on the CPU and builds on {tensorrt}. {proof}"
+            )
+        elif obstacle:
+            self.status = "partial"
+            self.verdict = f"No problem was found, but nothing was built, as {obstacle}."
+        else:
+            self.status = "passed" if ran else "partial"
+            self.verdict = (
+                f"No problem was found in {self.precision}: it builds on {tensorrt}. {proof}"
+            )
+
+
+def as_table(findings: list[Finding]) -> pd.DataFrame:
+    return pd.DataFrame(map(asdict, findings), columns=["code", "node", "message", "source"])

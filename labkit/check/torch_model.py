@@ -1,0 +1,148 @@
+"""A torch model with its example inputs, in whichever form the user has them."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.utils import _pytree as pytree
+
+from labkit.check.bench import Feeds
+from labkit.check.feeds import resized
+from labkit.check.shape_spec import Profile
+from labkit.errors import ExportError, UsageError, summary
+from labkit.export import export_onnx
+from labkit.numerics import to_numpy
+
+_HOW = "It should return the model and its example inputs: return model, {'x': x}"
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+
+
+class TorchModel(torch.nn.Module):
+    """The model behind a forward that takes every tensor by name and gives a list of tensors."""
+
+    def __init__(self, model: torch.nn.Module, example: Any) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self.example: dict[str, torch.Tensor] = {}
+        if isinstance(example, Mapping):
+            self.arguments = [], {name: self._slots(name, v) for name, v in example.items()}
+        else:
+            values = list(example) if isinstance(example, tuple | list) else [example]
+            parameters = inspect.signature(model.forward).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            names += [f"input{index}" for index in range(len(names), len(values))]
+            self.arguments = [self._slots(*pair) for pair in zip(names, values, strict=False)], {}
+        if not self.example:
+            raise UsageError(f"the example inputs hold no tensor. {_HOW}")
+
+    def forward(self, **tensors: torch.Tensor) -> Any:
+        given, named = pytree.tree_map_only(_Slot, lambda slot: tensors[slot.name], self.arguments)
+        result = self.model(*given, **named)
+        by_name = isinstance(result, Mapping) and all(map(torch.is_tensor, result.values()))
+        if by_name and not result.keys() & tensors.keys():
+            return dict(result)
+        return [leaf for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf)]
+
+    def declared_inputs(self) -> list[ir.Value]:
+        """The inputs' names, types and ranks. torch does not fix their sizes."""
+        return [
+            ir.val(name, ir.tensor(example.flatten()[:0].cpu()).dtype, [None] * example.dim())
+            for name, example in self.example.items()
+        ]
+
+    def example_feeds(self) -> Feeds:
+        return {name: to_numpy(tensor) for name, tensor in self.example.items()}
+
+    def tensors(self, feeds: Feeds) -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(feeds[name]).to(like) for name, like in self.example.items()}
+
+    def answer(self, feeds: Feeds) -> list[np.ndarray]:
+        try:
+            with torch.no_grad(), self.evaluating():
+                return list(map(to_numpy, pytree.tree_leaves(self(**self.tensors(feeds)))))
+        except Exception as error:
+            raise UsageError(f"the model does not run on its inputs: {summary(error)}") from error
+
+    def export(self, feeds: Feeds, profile: Profile, path: Path) -> None:
+        """Axes that have a range are dynamic, and those with the same range are taken for one."""
+        dynamic: dict[str, dict[int, str]] = {}
+        example = dict(feeds)
+        for name, three in profile.items():
+            axes = list(zip(*three, strict=True))
+            if varying := {i: sizes for i, sizes in enumerate(axes) if sizes[0] != sizes[2]}:
+                dynamic[name] = {i: "size_{}_{}_{}".format(*sizes) for i, sizes in varying.items()}
+                # The exporter takes an axis of size 1 for a fixed one.
+                shape = [max(best, 2) if i in varying else best for i, best in enumerate(three[1])]
+                example[name] = resized(feeds[name], shape)
+        printed = StringIO()  # On a failure the exporter prints the whole graph so far.
+        with self.evaluating(), redirect_stdout(printed), redirect_stderr(printed):
+            try:
+                export_onnx(self, self.tensors(example), path, dynamic=dynamic, check=False)
+            except ExportError as error:
+                name = type(self.model).__name__
+                raise ExportError(str(error).replace(type(self).__name__, name)) from error
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode for the block. The caller's model is left as it was."""
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _slots(self, name: str, value: Any) -> Any:
+        arrays = torch.Tensor | np.ndarray
+        count = sum(isinstance(leaf, arrays) for leaf in pytree.tree_leaves(value))
+        names = iter([name] if count == 1 else [f"{name}_{index}" for index in range(count)])
+
+        def slot(tensor: Any) -> _Slot:
+            self.example[own := next(names)] = torch.as_tensor(tensor).detach()
+            return _Slot(own)
+
+        return pytree.tree_map_only((torch.Tensor, np.ndarray), slot, value)
+
+
+def load_torch_model(target: str) -> TorchModel:
+    """Call `module:function` or `path/to/file.py:function`. Modules are sought here first."""
+    home, _, name = target.rpartition(":")
+    file = Path(home).expanduser()
+    if file.suffix == ".py" and not file.is_file():
+        raise UsageError(f"{file} is not a file")
+    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), home)
+    if str(folder.absolute()) not in sys.path:
+        sys.path.insert(0, str(folder.absolute()))
+    usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        loaded = importlib.import_module(module)
+        if file.suffix == ".py" and not file.samefile(loaded.__file__ or ""):
+            raise UsageError(f"another module is already called {module}. Rename {file}.")
+        function = getattr(loaded, name, None)
+        if not callable(function) or isinstance(function, torch.nn.Module):
+            raise UsageError(f"{home} has no function {name!r}. {_HOW}")
+        result = function()
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{target} failed: {summary(error)}") from error
+    finally:
+        sys.dont_write_bytecode = usual
+    match result:
+        case (torch.nn.Module() as model, *example) if example:
+            return TorchModel(model, example[0] if len(example) == 1 else example)
+    raise UsageError(f"{target} returned a {type(result).__name__}. {_HOW}")

@@ -1,0 +1,105 @@
+"""labkit check."""
+
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from rich.console import Console
+from rich.padding import Padding
+
+from labkit.cli.options import PATH
+from labkit.workbook.terminal import _printable as printable
+from labkit.workbook.terminal import plain_console
+
+if TYPE_CHECKING:
+    from labkit.check.result import CheckResult
+
+# Of findings with one code. The report has them all.
+_MOST_SHOWN = 5
+
+
+@click.command()
+@click.argument("model")
+@click.option("--inputs", type=PATH, metavar="FILE.npz", help="Arrays by name. Default: generated.")
+@click.option("--precision", type=click.Choice(["fp32", "fp16", "bf16"]), default="fp32")
+@click.option("--shapes", metavar="SPEC", help="x:1x3x224x224, or a range: x:MIN/OPT/MAX.")
+@click.option("--out", type=PATH, metavar="DIR", help="Default: results/checks/<time>.")
+def check(
+    model: str, inputs: Path | None, precision: str, shapes: str | None, out: Path | None
+) -> None:
+    """Check MODEL on this TensorRT, and repair it if that can be verified.
+
+    MODEL is an ONNX file, or module:function returning a torch model and its example inputs.
+    The exit status is 1 if anything is found, even if it was repaired.
+    """
+    from labkit.check.steps import ModelCheck  # The other commands work without ONNX Runtime.
+
+    try:
+        click.echo("reading the model and computing its reference", err=True)
+        with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as steps:
+            for doing, step in {
+                "asking TensorRT": steps.ask_tensorrt,
+                f"checking {precision}": steps.check_precision,
+                "building what would be shipped": steps.repair,
+                "comparing and timing, if there is a GPU": steps.run_on_gpu,
+            }.items():
+                click.echo(doing, err=True)
+                step()
+            result = steps.finish()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    _show(result, plain_console())
+    sys.exit(0 if result else 1)
+
+
+def _show(result: "CheckResult", console: Console) -> None:
+    def say(text: str, indent: int = 0, style: str | None = None) -> None:
+        if console.is_terminal:
+            console.print(Padding.indent(printable(text), indent), style=style)
+        else:
+            console.print(" " * indent + printable(text), soft_wrap=True)
+
+    codes = list(dict.fromkeys(found.code for found in result.findings))
+    in_order = sorted(result.findings, key=lambda found: codes.index(found.code))
+    for code, members in groupby(in_order, lambda found: found.code):
+        findings = list(members)
+        console.print()
+        for found in findings[:_MOST_SHOWN]:
+            place = f" at node {found.node}" if found.node else ""
+            say(f"{code}{place}{' (repaired)' * found.repaired}", style="bold")
+            for line in filter(None, (found.source, found.message)):
+                say(line, 2)
+        if len(findings) > _MOST_SHOWN:
+            say(f"and {len(findings) - _MOST_SHOWN} more of these, in the report", 2)
+        say(f"Fix: {findings[0].fix}", 2)
+    sections = {
+        "Against the reference": list(map(_comparison, result.comparisons)),
+        "Median times": list(map(_timing, result.timings)),
+        "Notes": result.notes,
+        "Not checked": result.not_checked,
+    }
+    for title, lines in sections.items():
+        if lines:
+            console.print(f"\n{title}", style="bold")
+            for line in lines:
+                say(line, 2)
+    if result.usage:
+        console.print("\nTo build and run the engine", style="bold")
+        console.print(result.usage.rstrip(), soft_wrap=True)
+    console.print()
+    say(result.verdict, style="bold")
+    console.print(printable(f"Report: {result.folder / 'report.html'}"), soft_wrap=True)
+
+
+def _comparison(row: dict) -> str:
+    outcome = row["problem"] or f"nRMSE {row['nrmse']:.2g}, within {row['tolerance']:g}"
+    return f"{row['name']}, {row['output']}: {outcome}"
+
+
+def _timing(row: dict) -> str:
+    clocks = {"on the GPU": row["gpu_ms"], "end to end": row["end_to_end_ms"]}
+    times = ", ".join(f"{ms:.4g} ms {clock}" for clock, ms in clocks.items() if ms is not None)
+    reason = f" ({row['reason']})" if row["reason"] else ""
+    return f"{row['name']} on {row['device'] or 'no device'}: {times or 'not timed'}{reason}"

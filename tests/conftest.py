@@ -12,6 +12,8 @@ from labkit.kernel.headers import find_headers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["checking"]
+
 board = cache(labkit.describe_board)
 USUAL_CACHE = str(cache_dir())
 os.environ["LABKIT_HEADERS_URL"] = "file:///no-test-downloads-anything"

@@ -4,7 +4,18 @@ import inspect
 import labkit
 from labkit.files import ROOT
 
-STAGES = ["models", "export", "graph", "kernel", "engine", "measure", "workbook", "check", "cli", "__main__"]
+STAGES = [
+    "models",
+    "export",
+    "graph",
+    "kernel",
+    "engine",
+    "measure",
+    "workbook",
+    "check",
+    "cli",
+    "__main__",
+]
 PACKAGE = ROOT / "labkit"
 
 

@@ -20,6 +20,8 @@ from labkit.graph.widen import FP32, cast_node, narrow_nodes, widen
 from labkit.measure.parity import Comparison
 
 MOST_ROUNDS = 6
+# The mean of squares that overflow may just fit. It would not on slightly louder inputs.
+HEADROOM = 4
 # An error that grows by less than this at the node where it passes the tolerance has crept up.
 JUMP = 3
 # As a bound, infinity does what a huge number did.
@@ -87,7 +89,7 @@ class Halving:
         suffers = bool(
             written and reference and not self.rounded(model, reference, self.subject.feeds)
         )
-        for overflow in overflows(model, reference.seen if reference else {}):
+        for overflow in overflows(model, reference.seen if reference else {}, HEADROOM):
             names = {node.name or "" for node in overflow.nodes}
             at_risk = {node.name for node in overflow.nodes if node.op_type not in _BOUNDS}
             converted = self.precision == "fp16" and bool(at_risk - exempt)
@@ -105,7 +107,7 @@ class Halving:
         else:
             code, what = "fp16-overflow", f"On these {inputs}, {overflow.origin.name!r} reaches"
         message = (
-            f"{what} {overflow.peak:.3g}, and fp16 ends at {LARGEST:.0f}. Values that large pass "
+            f"{what} {overflow.peak:.3g}, and fp16 ends at {LARGEST:.0f}. Large values pass "
             f"through {count} node(s), from this {first.op_type} on."
         )
         return finding(code, first, message)

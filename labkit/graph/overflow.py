@@ -51,8 +51,11 @@ def find_fp16_overflows(onnx: StrPath, inputs: Mapping[str, Any]) -> dict[str, f
     }
 
 
-def overflows(model: ir.Model, seen: Mapping[str, Seen]) -> list[Overflow]:
-    """Each node belongs to the first overflow that reaches it."""
+def overflows(model: ir.Model, seen: Mapping[str, Seen], headroom: float = 1) -> list[Overflow]:
+    """Each node belongs to the first overflow that reaches it.
+
+    An overflow goes on until its values are `headroom` times smaller than fp16's largest.
+    """
     peaks: dict[ir.Value, float] = {}
 
     def peak_of(value: ir.Value) -> float:
@@ -68,12 +71,15 @@ def overflows(model: ir.Model, seen: Mapping[str, Seen]) -> list[Overflow]:
     for node in model.graph.all_nodes():
         if node.op_type == "Constant":
             continue
-        large = [v for v in (*node.inputs, *node.outputs) if v is not None and peak_of(v) > LARGEST]
+        values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+        reached = any(value in carried or peak_of(value) > LARGEST for value in values)
+        large = [v for v in values if peak_of(v) * headroom > LARGEST] if reached else []
         if not large:
             continue
         overflow = next((carried[value] for value in large if value in carried), None)
         if overflow is None:
-            found.append(overflow := Overflow(large[0], peak_of(large[0]), {}))
+            origin = next(value for value in large if peak_of(value) > LARGEST)
+            found.append(overflow := Overflow(origin, peak_of(origin), {}))
         overflow.nodes[node] = max(map(peak_of, large))
-        carried |= dict.fromkeys(large, overflow)
+        carried |= {v: overflow for v in large if v in node.outputs or peak_of(v) > LARGEST}
     return found

@@ -1,4 +1,4 @@
-"""labkit check's comparison, timing and bisection. Bisection's logic is also tested without a GPU."""
+"""labkit check's comparison, timing and bisection. Bisection's logic is tested without a GPU."""
 
 import numpy as np
 import pytest

@@ -44,7 +44,8 @@ def test_the_public_bug_reports(on_1_4, check, row):
 
 def test_every_refused_node_is_listed(on_1_4, check, graph_file):
     model = graph_file(
-        """g (uint8[1,4,16,16] frame, float[1,5000] scores, float[1,2,4,4,4] v, float[1,3,3,3,3] grid)
+        """g (uint8[1,4,16,16] frame, float[1,5000] scores, float[1,2,4,4,4] v,
+              float[1,3,3,3,3] grid)
            => (float[1,4,4,4] small, float[1,4000] best, float[1,3900] top, float[1,2,3,3,3] w2) {
             turned = Transpose<perm=[0,1,3,2]>(frame)
             image = Cast<to=1>(turned)
@@ -86,9 +87,10 @@ def test_refusals_that_are_no_known_trap_are_listed_too(check, graph_file):
 
 def test_traps_in_branches_and_functions_are_found(on_1_4, check, graph_file):
     model = graph_file(
-        """g (float[1,5000] x, bool c, float[1,1,8,8] image) => (float[1,4000] y, float[1,1,4,4] z) {
+        """g (float[1,5000] x, bool c, float[1,1,8,8] image)
+           => (float[1,4000] y, float[1,1,4,4] z) {
             y = If(c) <then_branch = a () => (float[1,4000] p) { [first] p, i = TopK(x, k) },
-                       else_branch = b () => (float[1,4000] q) { [second] q, j = TopK<largest=0>(x, k) }>
+                       else_branch = b () => (float[1,4000] q) { [second] q, j = TopK(x, k) }>
             z = local.shrink(image, scales)
         }
         <domain: "local", opset_import: ["" : 20]>
@@ -124,7 +126,8 @@ def test_cubic_beside_a_newer_operator_has_no_repair(on_1_4, check, graph_file):
 
 def test_several_repairs_go_into_one_file_with_dynamic_shapes(on_1_4, check, graph_file):
     model = graph_file(
-        """g (uint8[n,4,4,4,2] x, float[n,3,3,3,3] grid, float[n,5,5,2] flat) => (float[n,6,5,5] y) {
+        """g (uint8[n,4,4,4,2] x, float[n,3,3,3,3] grid, float[n,5,5,2] flat)
+           => (float[n,6,5,5] y) {
             turned = Transpose<perm=[0,4,1,2,3]>(x)
             volume = Cast<to=1>(turned)
             warped = GridSample<padding_mode="border">(volume, grid)
@@ -208,6 +211,10 @@ def test_an_if_on_a_size_is_a_finding_unless_the_user_fixes_that_size(check, gra
             "g (float[4] x) => (float[4] y) { z = Clip(x, zero, top)\n y = Sigmoid(z) }",
             {"zero": np.float32(0), "top": np.finfo(np.float32).max},
         ),
+        (
+            "g (float[4] x) => (float[4] y) { z = Where(keep, x, low)\n y = Softmax(z) }",
+            {"keep": np.ones(4, bool), "low": np.finfo(np.float32).min},
+        ),
         ("g (float[2,8] x) => (float[2,8] y) { z = Sqrt(x)\n y = Tanh(z) }", {}),
         ("g (float[64,1000] x) => (int64[64,1] y) { z = Tanh(x)\n y = ArgMax<axis=1>(z) }", {}),
         (
@@ -216,7 +223,17 @@ def test_an_if_on_a_size_is_a_finding_unless_the_user_fixes_that_size(check, gra
         ),
         ("g (float[2,8] x, float[2] unused) => (float[2,8] y) { y = Relu(x) }", {}),
     ],
-    ids=["int64 max", "-inf mask", "-inf out", "clip", "root", "argmax", "threshold", "unused"],
+    ids=[
+        "int64 max",
+        "-inf mask",
+        "-inf out",
+        "clip",
+        "full",
+        "root",
+        "argmax",
+        "threshold",
+        "unused",
+    ],
 )
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_healthy_model_gets_no_findings(check, graph_file, text, weights, precision, monkeypatch):
@@ -226,7 +243,7 @@ def test_a_healthy_model_gets_no_findings(check, graph_file, text, weights, prec
     monkeypatch.chdir(result.folder.parent)
     script = result.usage if result.status == "passed" else result.usage.rsplit("outputs =")[0]
     exec(script, names := {})
-    assert names["engine"].path.is_file() and list(names["inputs"])[0] == "x"
+    assert names["engine"].path.is_file() and "x" in names["inputs"]
 
 
 def test_an_input_that_holds_sizes_is_built_for_its_values(check, graph_file):
@@ -242,7 +259,7 @@ def test_a_type_that_the_parser_changes_is_a_finding(check, graph_file):
 
 def test_an_unknown_operator_is_named_and_what_follows_is_still_read(check, graph_file):
     model = graph_file(
-        "g (float[4] x) => (int64[1,n] y) { a = local.Mine(x)\n b = local.Other(a)\n y = NonZero(b) }"
+        "g (float[4] x) => (int64[1,n] y) { a = local.A(x)\n b = local.B(a)\n y = NonZero(b) }"
     )
     result = check(model)
     codes = {node: code for code, node in found(result)}

@@ -58,6 +58,11 @@ def conclude(
         graphs[REPAIRED] = graph
         result.usage = usage(folder / REPAIRED, folder, "fp32", (), built.profile)
     else:
+        if keep:
+            result.notes.append(
+                f"{len(keep)} node(s) hold a value past fp16's range where it does no harm on "
+                "these inputs. keep_fp32 names them."
+            )
         source = folder / EXPORTED if graphs else subject.files[0]
         result.usage = usage(source, folder, precision, keep, built.profile)
     return result, graphs

@@ -76,6 +76,7 @@ def source_line(node: ir.Node) -> str | None:
     frames = frames or _OLD_FRAME.findall(node.doc_string or "")
     own = [frame for frame in frames if not _NOT_THE_MODEL.search(frame[0])]
     for file, line, code in own or frames:
-        place = f"{re.split(r'(?:site|dist)-packages.', file)[-1]}:{line}"
+        file = "notebook cell" if "ipykernel_" in file else re.split("-packages.", file)[-1]
+        place = f"{file}:{line}"
         return f"{place}: {code.strip()}" if code.strip() else place
     return None

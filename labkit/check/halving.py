@@ -1,6 +1,6 @@
 """What 16 bits would do to a graph, found on the CPU: which nodes have to stay in fp32, and why."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from labkit.graph.analysis import coarsest_arithmetic, constant, narrow_floats, 
 from labkit.graph.half import HALVES, LARGEST, convert_to_half, never_halved, position_inputs
 from labkit.graph.overflow import Overflow, overflows
 from labkit.graph.partition import reads
+from labkit.graph.survey import Seen
 from labkit.graph.widen import FP32, cast_node, narrow_nodes, widen
 from labkit.measure.parity import Comparison
 
@@ -89,9 +90,10 @@ class Halving:
         suffers = bool(
             written and reference and not self.rounded(model, reference, self.subject.feeds)
         )
-        for overflow in overflows(model, reference.seen if reference else {}, HEADROOM):
+        seen = reference.seen if reference else {}
+        for overflow in overflows(model, seen, HEADROOM):
             names = {node.name or "" for node in overflow.nodes}
-            at_risk = {node.name for node in overflow.nodes if node.op_type not in _BOUNDS}
+            at_risk = {node.name for node in overflow.nodes if not _harmless(node, seen)}
             converted = self.precision == "fp16" and bool(at_risk - exempt)
             as_written = suffers and ir.DataType.FLOAT16 in narrow_floats(model) and names & written
             if self.precision == "fp16" or as_written:
@@ -155,7 +157,7 @@ class Halving:
         """labkit never rounds coordinates. It is a finding if doing so would show."""
         if self.precision not in HALVES:
             return
-        graph, readers = self.subject.model.clone(), []
+        graph, readers = self.subject.model.clone(), list[ir.Node]()
         for node in list(graph.graph.all_nodes()):
             for value in position_inputs(node):
                 if constant(value) is None or node.op_type == "GridSample":
@@ -168,10 +170,17 @@ class Halving:
                     readers.append(node)
         if readers and not (found := self.rounded(graph, reference, self.subject.feeds)):
             message = (
-                f"This {readers[0].op_type} reads positions, as {len(readers)} node(s) do in all. "
-                f"With those rounded to {self.precision}, {found.problem}."
+                f"This {readers[0].op_type} is the first of {len(readers)} to read positions. "
+                f"If those are rounded to {self.precision}, the result is wrong ({found.problem})."
             )
             self.findings.append(finding("coordinates-rounded", readers[0], message))
+
+
+def _harmless(node: ir.Node, seen: Mapping[str, Seen]) -> bool:
+    """Whether a huge value is only a bound here, or a choice that is never taken."""
+    result = seen.get(node.outputs[0].name or "")
+    passed_over = node.op_type == "Where" and result is not None and result.peak <= LARGEST
+    return passed_over or node.op_type in _BOUNDS
 
 
 def _with_sources(node: ir.Node, depth: int) -> set[str]:

@@ -28,7 +28,7 @@ def default_shapes(
         str(axis): size
         for value in inputs
         if value.name in known and value.shape is not None
-        for axis, size in zip(value.shape, known[value.name], strict=True)
+        for axis, size in zip(value.shape, known[value.name or ""], strict=True)
         if isinstance(axis, ir.SymbolicDim) and axis.value
     }
 
@@ -75,7 +75,11 @@ def _values(
         array = np.asarray(~array) if ignores else array
     elif value.dtype.is_floating_point():
         spread = (-1, 1) if _readers(value, ("GridSample",), 1) else spread
-        array = rng.uniform(*spread, shape) if spread else rng.standard_normal(shape, np.float32)
+        array = (
+            rng.uniform(spread[0], spread[1], shape)
+            if spread
+            else rng.standard_normal(shape, np.float32)
+        )
     elif (rows := _table_rows(value)) and "position" in name and shape:
         array = np.broadcast_to(np.arange(shape[-1]) % rows, shape)
     elif rows or dtype.itemsize == 1:

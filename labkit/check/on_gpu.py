@@ -93,15 +93,17 @@ def _add_torch(
         with torch.no_grad(), torch.autocast("cuda", half, half is not None, cache_enabled=False):
             return dict(zip(names, pytree.tree_leaves(model(**tensors)), strict=False))
 
-    contenders["torch"] = Contender(work, reference and reference.judge(work(), tolerance))
+    def judge(outputs: dict[str, torch.Tensor]) -> Comparison | None:
+        return reference.judge(outputs, tolerance) if reference else None
+
+    contenders["torch"] = Contender(work, judge(work()))
     try:
         graph = CudaGraph(work)
     except RunError as error:
         absent["torch + graph"] = str(error)
     else:
         graph.replay()
-        verdict = reference and reference.judge(graph.outputs, tolerance)
-        contenders["torch + graph"] = Contender(graph.replay, verdict)
+        contenders["torch + graph"] = Contender(graph.replay, judge(graph.outputs))
 
 
 def _vouched(

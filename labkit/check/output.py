@@ -6,7 +6,6 @@ import tempfile
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
-from pprint import pformat
 
 import numpy as np
 import onnx_ir as ir
@@ -68,15 +67,20 @@ def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]
 
 def usage(onnx: Path, folder: Path, precision: str, keep: Collection[str], profile: Profile) -> str:
     """Python that gives the engine that was checked, and runs it on the same inputs."""
-    options: dict[str, object] = {"precision": precision} if precision != "fp32" else {}
-    options |= {"keep_fp32": sorted(keep)} if keep else {}
+    lines = [f"{_quoted(onnx)},", f"{_quoted(folder / 'model.plan')},"]
+    lines += [f"precision={precision!r},"] if precision != "fp32" else []
+    if keep:
+        lines += ["keep_fp32=[", *(f"    {name!r}," for name in sorted(keep)), "],"]
     if profile:
-        options["profiles"] = {n: r if len(set(r)) > 1 else r[0] for n, r in profile.items()}
-    arguments = [_quoted(onnx), _quoted(folder / "model.plan")]
-    arguments += [
-        f"{name}={pformat(value, width=92, compact=True)}" for name, value in options.items()
-    ]
-    listed = "".join(f"    {argument},\n".replace("\n ", "\n     ") for argument in arguments)
+        shapes = {
+            name: three if len(set(three)) > 1 else three[0] for name, three in profile.items()
+        }
+        lines += [
+            "profiles={",
+            *(f"    {name!r}: {shape}," for name, shape in shapes.items()),
+            "},",
+        ]
+    listed = "".join(f"    {line}\n" for line in lines)
     return (
         "import numpy as np\nimport labkit\n\n"
         f"engine = labkit.build_engine(\n{listed})\n"

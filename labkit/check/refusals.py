@@ -57,8 +57,9 @@ class Inquiry:
             graph = without(self._pinned, self._refused, self._seen)
             if len(graph.graph) + len(self._refused) < len(self.model.graph) and not self._is_seen:
                 self.gaps = ["Some nodes after a refused one: the size of its result is not known."]
-            if not graph.graph.outputs or not (answer := self._try(graph, build=True)):
+            if not graph.graph.outputs:
                 break
+            answer = self._try(graph, build=True) or Answer()
         else:
             self.gaps.append(
                 f"Further refusals: TensorRT was asked {MOST_ROUNDS} times, and no more."

@@ -57,7 +57,7 @@ class Subject:
     def profile(self) -> Profile:
         """The range of each dynamic input. Without --shapes it is the one shape that was fed."""
         return {
-            name: self.asked.get(name) or (self.feeds[name].shape,) * 3  # type: ignore[misc]
+            name: self.asked.get(name) or (self.feeds[name].shape,) * 3
             for name in _dynamic(fed_inputs(self.model.graph))
         }
 

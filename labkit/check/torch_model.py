@@ -37,6 +37,7 @@ class TorchModel(torch.nn.Module):
         super().__init__()
         self.model, self.training = model, False
         self.example: dict[str, torch.Tensor] = {}
+        self.arguments: tuple[list[Any], dict[str, Any]]
         if isinstance(example, Mapping):
             self.arguments = [], {name: self._slots(name, v) for name, v in example.items()}
         else:

@@ -34,14 +34,12 @@ def prefix(model: ir.Model, count: int) -> ir.Model:
 
 
 def without(model: ir.Model, names: Collection[str], seen: Mapping[str, Seen]) -> ir.Model:
-    """The graph with new inputs in place of these nodes' results, all at the sizes last `seen`.
+    """The graph with new inputs in place of these nodes' results, at the sizes last `seen`.
 
     Where a result's type or size is unknown, whatever follows from it is left out too.
     """
     copy = model.clone()
     graph = copy.graph
-    for value in fed_inputs(graph):
-        value.shape = ir.Shape(seen[value.name].shape) if value.name in seen else value.shape
     gone: set[ir.Value] = set()
     loose: list[ir.Value] = []  # What only the removed nodes read must still be computed.
     for node in list(graph):

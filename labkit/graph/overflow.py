@@ -63,7 +63,7 @@ def overflows(model: ir.Model, seen: Mapping[str, Seen], headroom: float = 1) ->
             if (tensor := constant(value)) is not None:
                 peaks[value] = finite_peak(tensor.numpy()) if tensor.dtype == FP32 else 0
             else:
-                peaks[value] = seen[value.name].peak if value.name in seen else 0
+                peaks[value] = seen[value.name or ""].peak if value.name in seen else 0
         return peaks[value]
 
     found: list[Overflow] = []

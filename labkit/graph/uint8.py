@@ -48,10 +48,10 @@ def carry_uint8_as_fp32(model: ir.Model) -> None:
         if obstacle := _obstacle(node):
             raise RewriteError(f"node {node.name!r} {obstacle}, which fp32 would not do alike")
     carried: dict[ir.Value, ir.Value] = {}
-    for value in fed_inputs(graph):
-        if value.dtype == UINT8:
-            graph.insert_before(graph[0], cast := cast_node(value, FP32))
-            carried[value] = cast.outputs[0]
+    for given in fed_inputs(graph):
+        if given.dtype == UINT8:
+            graph.insert_before(graph[0], cast := cast_node(given, FP32))
+            carried[given] = cast.outputs[0]
     for node in nodes:
         assert node.graph is not None
         for slot, value in enumerate(node.inputs):

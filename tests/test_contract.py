@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from labkit.errors import UsageError
-from labkit.graph.contract import METADATA_KEY, InputContract, attach_contract
+from labkit.graph.contract import (
+    METADATA_KEY,
+    InputContract,
+    attach_contract,
+    require_contracts,
+    stored_contracts,
+)
 from labkit.graph.model_file import load_model
 from labkit.graph.pixels import IMAGENET, Normalisation
 
@@ -81,6 +87,14 @@ def test_a_statement_that_means_nothing_is_refused(stated, message):
         CONTRACT.require(stated)
 
 
+def test_true_statements_about_several_inputs_pass_and_a_lone_input_needs_no_name():
+    other = replace(CONTRACT, name="z", colour="BGR")
+    require_contracts({"x": CONTRACT, "z": other}, [{"name": "z", "colour": "BGR"}, CONTRACT])
+    require_contracts({"z": other}, {"colour": "BGR"})
+    with pytest.raises(UsageError, match="name is z, not x"):
+        require_contracts({"z": other}, {"name": "x"})
+
+
 def test_one_number_stands_for_every_channel():
     assert Normalisation(0.5, 0.5).same_as(Normalisation([0.5] * 3, [0.5] * 3))
 
@@ -100,7 +114,7 @@ def test_attaching_writes_a_copy_and_replaces_an_older_contract(graph_file, tmp_
     second = attach_contract(
         first, tmp_path / "second.onnx", CONTRACT.as_dict() | {"colour": "BGR"}
     )
-    found = [InputContract.of_model(load_model(path)) for path in (source, first, second)]
+    found = [InputContract.of_model(load_model(path), "x") for path in (source, first, second)]
     assert found == [None, CONTRACT, replace(CONTRACT, colour="BGR")]
     with pytest.raises(UsageError, match="would overwrite"):
         attach_contract(source, source, CONTRACT)
@@ -116,7 +130,7 @@ def test_stale_metadata_is_void_and_damaged_metadata_is_an_error(graph_file):
     model = load_model(graph_file(MODEL))
     CONTRACT.store_in(model)
     model.graph.inputs[0].name = "another"
-    assert InputContract.of_model(model) is None
+    assert stored_contracts(model) == {}
     model.metadata_props[METADATA_KEY] = "[{"
     with pytest.raises(UsageError, match="damaged"):
-        InputContract.of_model(model)
+        stored_contracts(model)

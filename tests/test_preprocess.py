@@ -130,7 +130,7 @@ def test_any_batch_and_frame_size(graph_file, fold, opset, shape, model_size):
     path = fold(
         graph_file(negation(shape), opset=opset), frame_size=(None, None), model_size=model_size
     )
-    assert InputContract.of_model(load_model(path)).shape == (None, None, None, 3)
+    assert InputContract.of_model(load_model(path), "frame").shape == (None, None, None, 3)
     for frame in (pixels(1, 9, 11, 3), pixels(5, 3, 20, 3)):
         require_close(labkit.run_onnx(path, {"frame": frame}), -from_bgr(frame, (6, 8)))
 
@@ -139,7 +139,7 @@ def test_a_model_of_any_size_is_not_resized(graph_file, fold):
     path, frame = fold(graph_file(negation("[n,3,h,w]"))), pixels(2, 5, 7, 3)
     model = load_model(path)
     assert [str(axis) for axis in model.graph.inputs[0].shape] == ["n", "h", "w", "3"]
-    assert InputContract.of_model(model).resize is None
+    assert InputContract.of_model(model, "frame").resize is None
     require_close(labkit.run_onnx(path, {"frame": frame}), -from_bgr(frame, (5, 7)))
 
 
@@ -155,7 +155,7 @@ def test_two_images_beside_another_input(graph_file, fold):
     path = fold(half, name="right")
     model, left, right = load_model(path), pixels(1, 9, 9, 3), pixels(1, 6, 8, 3)
     assert [value.name for value in model.graph.inputs] == ["k", "left", "right"]
-    assert InputContract.of_model(model).name == "left"
+    assert InputContract.of_model(model, "left").shape == (1, 9, 9, 3)
     assert InputContract.of_model(model, "right").shape == (1, 6, 8, 3)
     found = labkit.run_onnx(path, {"k": np.float32([2]), "left": left, "right": right})
     require_close(found, 2 * (from_bgr(left, (6, 8)) - from_bgr(right, (6, 8))))
@@ -201,7 +201,7 @@ def test_a_carried_contract_supplies_the_models_side(graph_file, fold, tmp_path)
     require_close(
         labkit.run_onnx(path, {"frame": frame}), -from_bgr(frame, (6, 8), "align_corners")
     )
-    assert InputContract.of_model(load_model(path)) == InputContract(
+    assert InputContract.of_model(load_model(path), "frame") == InputContract(
         "frame", "NHWC", "uint8", (1, 9, 9, 3), "RGB", IMAGENET, "align_corners", "engine"
     )
 
@@ -272,7 +272,7 @@ def wide_engine(graph_file, fold, precision, opset=20, batch=1, frame_size=WIDE,
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("case", ENGINES, ids=str)
 def test_it_builds_and_the_engine_keeps_the_contract(graph_file, fold, precision, case):
-    contract = wide_engine(graph_file, fold, precision, **case).record.contract
+    contract = wide_engine(graph_file, fold, precision, **case).record.contracts["frame"]
     assert (contract["dtype"], contract["resize"]) == ("uint8", case.get("resize", "half_pixel"))
 
 

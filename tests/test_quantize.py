@@ -94,7 +94,7 @@ def test_excluded_nodes_keep_their_weights_and_the_contract_survives(net, tmp_pa
     assert done == ["make_c", "make_y"]
     model = load_model(tmp_path / "q.onnx")
     assert [value.name for value in model.graph.node("make_a").inputs] == ["x", "k1", "b1"]
-    assert labkit.InputContract.of_model(model) == contract
+    assert labkit.InputContract.of_model(model, "x") == contract
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(17, "FLOAT"), (20, "FLOAT16"), (23, "FLOAT16")])

@@ -26,14 +26,14 @@ from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir
 from labkit.graph.analysis import coarsest_arithmetic
-from labkit.graph.contract import InputContract
+from labkit.graph.contract import stored_contracts
 from labkit.graph.grid_sample import grid_sample_nodes
 from labkit.graph.half import HALVES, convert_to_half
 from labkit.graph.model_file import all_nodes, fingerprint, load_model, save_model
 from labkit.graph.plugin_node import uses_plugin
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
-RECIPE = 2
+RECIPE = 3
 
 
 def build_engine(
@@ -107,7 +107,7 @@ def _build(
 ) -> tuple[bytes, EngineRecord]:
     trt, log = backend().trt, backend().log
     started, mark = time.perf_counter(), log.mark()
-    contract = InputContract.of_model(model)
+    contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
     plugins = [PLUGIN] if uses_plugin(model) else []
     require_plugins(plugins, str(source))
     with tempfile.TemporaryDirectory(prefix="labkit-build-") as scratch:
@@ -148,7 +148,7 @@ def _build(
         kept_fp32=kept,
         repairs=repairs,
         warnings=doubts + log.warnings(mark),
-        contract=contract.as_dict() if contract else None,
+        contracts=contracts,
         plugins=plugins,
     )
 

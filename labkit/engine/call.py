@@ -25,9 +25,9 @@ class Call:
         context: Context,
         inputs: Tensors,
         outputs: Tensors,
-        contract: InputContract | None = None,
+        contracts: Mapping[str, InputContract] | None = None,
     ) -> None:
-        self.outputs, self._contract = MappingProxyType(outputs), contract
+        self.outputs, self._contracts = MappingProxyType(outputs), contracts or {}
         self._hold(inputs)
         self.profile = context.profile
         self.context = context
@@ -65,7 +65,7 @@ class Call:
             old = self.inputs[name]
             if not old.is_cuda:
                 raise UsageError(f"{name!r} holds sizes, so changing it takes a new prepare()")
-            contract = self._contract if self._contract and self._contract.name == name else None
+            contract = self._contracts.get(name)
             spec = TensorSpec(name, old.dtype, tuple(old.shape), old.device, contract=contract)
             checked[name] = conform(spec, tensor, convert=False)
         for name, output in self.outputs.items():

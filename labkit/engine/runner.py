@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from labkit.engine.sample import judge_outputs, sample_inputs
 from labkit.engine.store import read_engine
 from labkit.errors import EngineRefusedError, UsageError
 from labkit.files import StrPath
-from labkit.graph.contract import InputContract
+from labkit.graph.contract import InputContract, Statement, require_contracts
 from labkit.numerics import Deviation
 
 _DTYPES = {
@@ -38,7 +38,8 @@ class Runner:
     """A loaded engine. `inputs` and `outputs` say what it takes and gives.
 
     An engine that carries a sample is run on it first, and refused if its answer is wrong.
-    `contract` states what the caller will feed, and must agree with the engine's input contract.
+    `contract` states what the caller will feed, and must agree with the engine's `contracts`.
+    For several inputs it is a list of statements, each with its input's `name`.
     `runtime_cache` is a file in which TensorRT-RTX keeps the kernels that it compiles.
     """
 
@@ -49,16 +50,16 @@ class Runner:
         device: torch.device | str | int = "cuda",
         allow_foreign: bool = False,
         self_check: bool = True,
-        contract: Mapping[str, Any] | InputContract | None = None,
+        contract: Statement | Sequence[Statement] | None = None,
         runtime_cache: StrPath | None = None,
     ) -> None:
         self.device = cuda_device(device)
         with torch.cuda.device(self.device.index if torch.cuda.is_available() else -1):
             plan, self.record = read_engine(engine, allow_foreign=allow_foreign)
-            stored = self.record.contract if self.record else None
-            self.contract = InputContract.from_dict(stored) if stored else None
+            stored = self.record.contracts if self.record else {}
+            self.contracts = {name: InputContract.from_dict(one) for name, one in stored.items()}
             if contract is not None:
-                _require_contract(engine, self.contract, contract)
+                _require_contract(engine, self.contracts, contract)
             require_plugins(self.record.plugins if self.record else [], os.fspath(engine))
             require_gpu("running an engine")
             mark = backend().log.mark()
@@ -131,7 +132,7 @@ class Runner:
             bound, index = self._conform(inputs, convert, profile)
             context = self._new_context(index, scratch)
             return Call(
-                context, bound, context.bind(bound, self.outputs, outputs or {}), self.contract
+                context, bound, context.bind(bound, self.outputs, outputs or {}), self.contracts
             )
 
     @property
@@ -175,19 +176,19 @@ class Runner:
                 )
                 ranges.append(tuple(map(tuple, three)))
         device = torch.device("cpu") if on_host else self.device
-        contract = self.contract if self.contract and self.contract.name == name else None
+        contract = self.contracts.get(name)
         return TensorSpec(name, _DTYPES[dtype], shape, device, tuple(ranges), holds_sizes, contract)
 
 
 def _require_contract(
-    engine: StrPath, own: InputContract | None, stated: Mapping[str, Any] | InputContract
+    engine: StrPath, own: Mapping[str, InputContract], stated: Statement | Sequence[Statement]
 ) -> None:
-    if own is None:
+    if not own:
         raise UsageError(
             f"{os.fspath(engine)} has no input contract to check against. Build it from a graph "
             "that fold_preprocessing or attach_contract wrote."
         )
-    own.require(stated)
+    require_contracts(own, stated)
 
 
 def cuda_device(asked: torch.device | str | int) -> torch.device:

@@ -36,8 +36,8 @@ class EngineRecord:
     source: str | None = None
     """The ONNX file, relative to the plan. Cached engines have none: their name is its hash."""
     format: int = FORMAT
-    contract: dict[str, Any] | None = None
-    """What the graph's image input means, as `InputContract.as_dict` gives it."""
+    contracts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What each image input means, by its name, as `InputContract.as_dict` gives it."""
     plugins: list[str] = field(default_factory=list)
     """What has to be registered before the plan is deserialised."""
 

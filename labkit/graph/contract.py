@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class InputContract:
     applied_by: str = "caller"
 
     def __post_init__(self) -> None:
-        for name, value in _tidied(vars(self)).items():
+        for name, value in _tidied(self).items():
             object.__setattr__(self, name, value)
         if len(self.shape) != len(self.layout):
             raise UsageError(
@@ -68,9 +68,9 @@ class InputContract:
         return cls(**given)
 
     @classmethod
-    def of_model(cls, model: ir.Model, name: str | None = None) -> "InputContract | None":
-        """The contract of the input `name`; by default, the first that was stored."""
-        return next((found for found in _stored(model) if name in (None, found.name)), None)
+    def of_model(cls, model: ir.Model, name: str | None) -> "InputContract | None":
+        """The contract of the input `name`, if it has one."""
+        return stored_contracts(model).get(name or "")
 
     def store_in(self, model: ir.Model) -> None:
         """Put it in the model's metadata, in place of any for the same input."""
@@ -80,12 +80,12 @@ class InputContract:
                 f"the contract is for {self.name!r}, {self.dtype} {_words(self.shape)}, "
                 f"but the model takes {has}"
             )
-        contracts = {found.name: found.as_dict() for found in (*_stored(model), self)}
-        model.metadata_props[METADATA_KEY] = json.dumps(list(contracts.values()))
+        contracts = stored_contracts(model) | {self.name: self}
+        model.metadata_props[METADATA_KEY] = json.dumps([c.as_dict() for c in contracts.values()])
 
     def require(self, stated: "Mapping[str, Any] | InputContract") -> None:
         """Raise unless every field that the caller states agrees with this contract."""
-        given = _tidied(vars(stated) if isinstance(stated, InputContract) else stated)
+        given = _tidied(stated)
         faults = [
             f"{name} is {_words(getattr(self, name))}, not {_words(value)}"
             for name, value in given.items()
@@ -108,9 +108,10 @@ class InputContract:
         return value.shape is None or _agree(free_or_fixed(value.shape), self.shape)
 
 
-def attach_contract(
-    source: StrPath, destination: StrPath, contract: InputContract | Mapping[str, Any]
-) -> Path:
+Statement = InputContract | Mapping[str, Any]
+
+
+def attach_contract(source: StrPath, destination: StrPath, contract: Statement) -> Path:
     """Write a copy of the model that carries `contract`. Engines built from it do as well."""
     model = load_model(source)
     if not isinstance(contract, InputContract):
@@ -124,17 +125,33 @@ def free_or_fixed(shape: ir.Shape) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) and size > 0 else None for size in shape)
 
 
-def _stored(model: ir.Model) -> list[InputContract]:
-    """Other tools keep the metadata when they replace an input; its contract is then void."""
+def stored_contracts(model: ir.Model) -> dict[str, InputContract]:
+    """By input name. Other tools keep the metadata when they replace an input, which voids it."""
     try:
         entries = json.loads(model.metadata_props.get(METADATA_KEY, "[]"))
         contracts = [InputContract.from_dict(entry) for entry in entries]
     except (ValueError, TypeError) as error:
         raise UsageError(f"the model's metadata {METADATA_KEY} is damaged: {error}") from error
-    return [contract for contract in contracts if contract._describes(model)]
+    return {contract.name: contract for contract in contracts if contract._describes(model)}
 
 
-def _tidied(given: Mapping[str, Any]) -> dict[str, Any]:
+def require_contracts(
+    contracts: Mapping[str, InputContract], stated: Statement | Sequence[Statement]
+) -> None:
+    """Hold each statement to the contract that it names. With one contract it needs no name."""
+    for statement in stated if isinstance(stated, list | tuple) else [stated]:
+        given = _tidied(statement)
+        name = next(iter(contracts)) if len(contracts) == 1 else given.get("name")
+        if not isinstance(name, str) or name not in contracts:
+            raise UsageError(
+                f"the inputs with a contract are {list(contracts)}, so give one of those as the "
+                f"statement's 'name', not {name!r}"
+            )
+        contracts[name].require(given)
+
+
+def _tidied(given: object) -> dict[str, Any]:
+    given = vars(given) if isinstance(given, InputContract) else given
     known = [field.name for field in fields(InputContract)]
     if not isinstance(given, Mapping):
         raise UsageError(f"an input contract is a dict with keys from {known}, not {given!r}")

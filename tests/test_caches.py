@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.engine.caches import CacheFile, CacheWarning
+from labkit.engine.caches import CacheFile, CacheWarning, usable_cache
 from labkit.engine.trial import try_engine
 from labkit.errors import UsageError
 from labkit.probe import probe
@@ -69,11 +69,12 @@ def test_a_cache_that_cannot_be_written_only_warns(stored):
         CacheFile(stored / "below a file", "runtime").write(b"new")
 
 
-def test_a_release_without_a_timing_cache_says_so_and_builds(graph, tmp_path):
-    needs_cache("runtime")
-    with pytest.warns(CacheWarning, match="has no timing cache"):
-        assert labkit.build_engine(graph, timing_cache=tmp_path / "timings").path.is_file()
-    assert not (tmp_path / "timings").exists()
+@pytest.mark.filterwarnings("error::labkit.engine.caches.CacheWarning")
+def test_only_the_kind_of_cache_that_the_release_has_is_used(graph, tmp_path):
+    own, path = labkit.backend().cache_kind, tmp_path / "kernels"
+    assert [kind for kind in ("timing", "runtime") if usable_cache(path, kind)] == [own]
+    assert labkit.build_engine(graph, cache=False, timing_cache=path).path.is_file()
+    assert path.exists() == (own == "timing")
 
 
 @pytest.mark.gpu

@@ -80,12 +80,11 @@ class CacheFile:
 
 
 def usable_cache(path: StrPath | None, kind: str) -> CacheFile | None:
-    """The file, if one was asked for and this release has that kind of cache."""
-    if path is None:
-        return None
-    if kind != backend().cache_kind:
-        message = f"{backend().label} has no {kind} cache, only a {backend().cache_kind} cache"
-        warnings.warn(f"{message}; {path} is not used", CacheWarning, stacklevel=3)
+    """The file, if one was asked for and this release has that kind of cache.
+
+    The other kind is passed over, so that one script can ask for both and serve every release.
+    """
+    if path is None or kind != backend().cache_kind:
         return None
     return CacheFile(path, kind)
 

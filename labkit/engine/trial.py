@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from labkit.engine.backend import backend
 from labkit.engine.build import build_engine
 from labkit.engine.inspector import Layer, Layers, inspect_engine
 from labkit.engine.runner import Runner
@@ -123,18 +122,17 @@ def _build_and_run(
         seconds[name] = time.perf_counter() - started
         write_text(Path(folder, "seconds.json"), json.dumps(seconds))  # The next may crash.
 
-    caches = {backend().cache_kind: kernel_cache}
     if torch.cuda.is_available():
         torch.zeros(1, device="cuda").item()  # Starting CUDA belongs to none of the stages.
     with stage("build"):
         engine = build_engine(
-            onnx, path, cache=False, progress=False, timing_cache=caches.get("timing"), **options
+            onnx, path, cache=False, progress=False, timing_cache=kernel_cache, **options
         )
     if not Path(folder, "inputs.pt").exists():
         return {}
     inputs = torch.load(Path(folder, "inputs.pt"))
     with stage("load"):
-        runner = Runner(engine, runtime_cache=caches.get("runtime"))
+        runner = Runner(engine, runtime_cache=kernel_cache)
         call = runner.prepare(inputs, convert=True)
     with stage("first run"):
         call.enqueue()

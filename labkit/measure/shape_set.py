@@ -12,7 +12,6 @@ from typing import Any
 import pandas as pd
 import torch
 
-from labkit.engine.backend import backend
 from labkit.engine.binding import choose_profile, conform, require_names
 from labkit.engine.call import Call, Tensors
 from labkit.engine.cuda_graph import CudaGraph, require_gpu
@@ -65,8 +64,7 @@ class ShapeSetRunner:
         self._lock = threading.Lock()
         with torch.cuda.device(self.device), tempfile.TemporaryDirectory() as scratch:
             # The winners are loaded twice, and TensorRT-RTX should compile them once.
-            spare = Path(scratch, "kernels") if backend().cache_kind == "runtime" else None
-            self._cache = runtime_cache or spare
+            self._cache = runtime_cache or Path(scratch, "kernels")
             self.options = self._try_all(examples)
             self.chosen = choose(self.options, (memory_mib or math.inf) * 2**20)
             self._slots = self._load(examples)

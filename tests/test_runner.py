@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import labkit
+from labkit.engine.one_run import build_and_run
 from labkit.engine.store import record_path
 from labkit.errors import EngineRefusedError, RunError, UsageError
 from labkit.models import TinyBlock
@@ -43,6 +44,13 @@ def test_tinyblock_matches_torch(tmp_path, precision):
     assert 0.002 < error < 0.024 if precision == "bf16" else error < 0.003
     if precision == "fp16":
         assert not labkit.compare(y, model(x), "fp32")
+
+
+def test_one_run_takes_cpu_inputs_and_the_builds_options(graph_file):
+    path = graph_file("g (float[N,8] a, float[N,8] b) => (float[N,8] y) { y = Sub(a, b) }")
+    feed = {"a": torch.randn(3, 8), "b": torch.randn(3, 8)}
+    outputs = build_and_run(path, feed, profiles={"a": (3, 8), "b": (3, 8)})
+    assert torch.equal(outputs["y"].cpu(), feed["a"] - feed["b"])
 
 
 def test_a_model_on_the_gpu_exports(tmp_path):

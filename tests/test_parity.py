@@ -69,6 +69,13 @@ def test_outputs_pair_by_name_and_the_worst_decides():
     assert list(comparison.table().verdict == "passed") == [True, False]
 
 
+def test_the_table_keeps_small_errors_readable_and_leaves_missing_figures_blank():
+    actual = {"near": np.array([3 + 2**-22, 4.0]), "misshapen": np.ones(3)}
+    table = labkit.compare(actual, dict.fromkeys(actual, np.array([3.0, 4.0]))).table()
+    assert list(table.loc["near"]) == ["2.38e-07", "4.77e-08", "1.000000", "3", "4", "passed"]
+    assert table.loc["misshapen", "nrmse"] == ""
+
+
 @pytest.mark.parametrize(
     "arguments",
     [({"a": 1}, {"b": 1}), ({}, {}), (1, 1, "int3"), (1, 1, labkit.Tolerance(np.nan, ""))],

@@ -1,13 +1,15 @@
 """Do the numbers match? Asked before any timing."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from labkit.errors import MismatchError, UsageError
 from labkit.numerics import Deviation, Tolerance, deviation, tolerance_for
+
+_FORMATS = {"max_error": ".3g", "nrmse": ".3g", "cosine": ".6f", "low": ".3g", "high": ".3g"}
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,8 @@ class Comparison:
         return self
 
     def table(self) -> pd.DataFrame:
-        rows = {name: asdict(found) for name, found in self.outputs.items()}
-        table = pd.DataFrame(rows.values(), index=list(rows)).drop(
-            columns=["problem", "non_finite"]
-        )
-        return table.assign(verdict=[row["problem"] or "passed" for row in rows.values()])
+        """A row for each output, rounded for reading. `outputs` has the figures themselves."""
+        return pd.DataFrame(map(_row, self.outputs.values()), index=list(self.outputs))
 
     def __bool__(self) -> bool:
         return self.passed
@@ -67,6 +66,12 @@ def compare(actual: Any, reference: Any, precision: str | Tolerance = "fp32") ->
     if not want or got.keys() != want.keys():
         raise UsageError(f"the outputs are {list(got)}, but the reference has {list(want)}")
     return Comparison({n: deviation(got[n], want[n], tolerance.nrmse) for n in want}, tolerance)
+
+
+def _row(found: Deviation) -> dict[str, str]:
+    figures = {name: getattr(found, name) for name in _FORMATS}
+    shown = {name: "" if x is None else format(x, _FORMATS[name]) for name, x in figures.items()}
+    return shown | {"verdict": found.problem or "passed"}
 
 
 def _by_name(value: Any, like: Any) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """The plots that chapters share. They are plain figures, so a notebook can restyle them."""
 
+import io
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +11,13 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.text import Text
+from PIL import Image
 
 from labkit.measure.timings import Clock, Timings
 from labkit.numerics import to_numpy
+from labkit.workbook.privacy import scrubber
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#555555"
@@ -67,13 +72,19 @@ def plot_images(images: Mapping[str, Any], title: str) -> Figure:
         )
         axes.set_title(name, fontsize=9, parse_math=False)
         axes.set_axis_off()
-    figure.colorbar(shown, ax=list(row), shrink=0.8)
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    return figure
+    figure.colorbar(shown, ax=list(row), shrink=0.8, label="value")
+    return finish(figure, title)
 
 
 def save_png(figure: Figure, path: Path) -> None:
-    figure.savefig(path, format="png", dpi=110, bbox_inches="tight")
+    """In the shared style, and with a palette, which takes a third of the bytes."""
+    _apply_style(figure)
+    scrub = scrubber()  # A title may quote a path, and no page can take it out of the pixels.
+    for text in figure.findobj(Text):
+        text.set_text(scrub(text.get_text()))
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=110, bbox_inches="tight", facecolor="white")
+    _with_palette(Image.open(drawn).convert("RGB")).save(path, format="png", optimize=True)
 
 
 def finish_bars(
@@ -85,11 +96,45 @@ def finish_bars(
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.set_xlabel(quantity)
     axes.margins(x=0.08)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title, fontsize=11, parse_math=False)
     if legend_columns > 1:
-        figure.legend(loc="outside lower center", ncols=legend_columns, frameon=False)
+        figure.legend(loc="outside lower center", ncols=legend_columns)
+    return finish(figure, title)
+
+
+def finish(figure: Figure, title: str) -> Figure:
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    _apply_style(figure)
     return figure
+
+
+def _apply_style(figure: Figure) -> None:
+    """The frame, grid and type that all plots share, those that a notebook draws included."""
+    charts = [axes for axes in figure.axes if axes.axison and axes.get_label() != "<colorbar>"]
+    for axes in charts:
+        for side in {"top", "right"} & set(axes.spines):
+            axes.spines[side].set_visible(False)
+        if any(spine.get_visible() for spine in axes.spines.values()):
+            axes.grid(axis="x", color="#E4E4E4", linewidth=0.7)
+            axes.set_axisbelow(True)
+        axes.spines[:].set_color(GREY)
+        axes.tick_params(color=GREY)
+        axes.title.set_fontsize(11)
+    for legend in figure.findobj(Legend):
+        legend.set_frame_on(False)
+        for text in legend.get_texts():
+            text.set_fontsize(9)
+
+
+def _with_palette(image: Image.Image) -> Image.Image:
+    """Colours spread evenly over those in use. The background and the bars keep theirs exactly."""
+    small = image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    palette = np.array(small.getpalette(), np.uint8).reshape(-1, 3)
+    pixels, entries = np.asarray(image), np.asarray(small)
+    for count, colour in sorted(image.getcolors(entries.size) or [])[-8:]:
+        if count > entries.size / 500:
+            palette[entries[(pixels == colour).all(axis=-1)][0]] = np.array(colour)
+    small.putpalette(palette.tobytes())
+    return small
 
 
 def _bars(

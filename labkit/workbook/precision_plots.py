@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from labkit.engine.inspector import Layers
-from labkit.workbook.plots import BLUE, GREEN, GREY, ORANGE, RED, SKY, finish_bars
+from labkit.workbook.plots import BLUE, GREEN, GREY, ORANGE, RED, SKY, finish, finish_bars
 
 _PRECISION_COLOURS = {
     "fp32": GREY,
@@ -59,11 +59,9 @@ def plot_error_against_time(modes: pd.DataFrame, title: str) -> Figure:
     axes.set_ylabel("nRMSE against torch in fp32; lower is closer")
     axes.margins(y=0.15)
     axes.set_xlim(0, 1.4 * timed["GPU µs"].max() if len(timed) else 1)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=9, color=RED, parse_math=False)
-    return figure
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=9, color=GREY, parse_math=False)
+    return finish(figure, title)
 
 
 def plot_node_precisions(
@@ -99,9 +97,8 @@ def plot_node_precisions(
     axes.set_xlabel("the graph's nodes in order; one block is one layer of the engine")
     axes.spines[:].set_visible(False)
     keys = [Patch(facecolor=c, edgecolor=GREY, label=name) for name, c in colours.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    return figure
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    return finish(figure, title)
 
 
 def plot_stages(seconds: pd.DataFrame, title: str) -> Figure:

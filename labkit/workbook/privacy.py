@@ -1,0 +1,99 @@
+"""Taking home folders, user names and host names out of what is about to be sent."""
+
+import getpass
+import html
+import re
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from labkit.files import read_data
+
+_NAME = r"\w(?:[\w.@-]*\w)?"
+_PATH_START = r"(?:(?<![\w.~-])|(?<=-[IL]))"
+_HOME = re.compile(rf"(?:/home/|/Users/|\b[A-Z]:\\+Users\\+)({_NAME})|{_PATH_START}/root(?![\w-])")
+# Where a word is a user's or a host's name, whatever else it may mean.
+_BEFORE_A_USER = (
+    r"(?:pytest-of-|torchinductor_|/(?:media|scratch|users)/|~"
+    r"|\b(?i:user|user ?name|logname)['\"]? ?[=:] ?['\"]?)"
+)
+_BEFORE_A_HOST = r"(?:@|://|\bLinux |\b(?i:host|host ?name)['\"]? ?[=:] ?['\"]?)"
+_STATED_HOST = re.compile(rf"\b(?i:hostname)['\"]? ?[=:] ?['\"]?({_NAME})")
+_START, _END = r"(?<![^\W_])", r"(?![^\W_])"
+# Names that systems give out or that are English words, beyond those that labkit itself uses.
+_STOCK_NAMES = re.compile(
+    r"root|admin|user|guest|ubuntu|debian|fedora|localhost|desktop|laptop|server|workstation"
+    r"|tegra|orin|nano|xavier|thor|spark|dgx|ada|grace|hopper|ampere|blackwell|turing|will|mark"
+    r"|jetson|nvidia|agx|super|rtx|gtx|(rtx|gtx|g?[abhltv])?\d+|.{0,2}"
+)
+TAG = r'<(?:"[^"]*"|[^">])*>'
+_MARKUP = re.compile(rf"(<style>.*?</style>|{TAG})", re.DOTALL)
+_PROSE_ATTRIBUTE = re.compile(r"""(\s(?:alt|title|href)=")(?!data:|#)([^"]*)""")
+
+
+def anonymise_page(page: str) -> str:
+    """Only text and the attributes that hold prose change: never markup, styles or images."""
+    pieces = _MARKUP.split(page)
+    scrub = scrubber(html.unescape("\n".join(pieces[::2])))
+
+    def escaped(text: str) -> str:
+        plain = html.unescape(text)
+        return text if (clean := scrub(plain)) == plain else html.escape(clean)
+
+    pieces[::2] = map(cache(escaped), pieces[::2])
+    pieces[1::2] = [_PROSE_ATTRIBUTE.sub(lambda m: m[1] + escaped(m[2]), t) for t in pieces[1::2]]
+    return "".join(pieces)
+
+
+def scrubber(evidence: str = "") -> Callable[[str], str]:
+    """A function that hides this machine's names, and those that `evidence` gives away.
+
+    A name that is also an ordinary word, like lab or jetson, goes only where it is used as a name.
+    """
+    users = {match[1] for match in _HOME.finditer(evidence) if match[1]} | {"root"}
+    homes = []
+    with suppress(KeyError, OSError, RuntimeError):  # A container's user may have no entry.
+        homes = [str(home) for home in (Path.home(), Path.home().resolve()) if home.name]
+        users.add(getpass.getuser())
+    hosts = {socket.gethostname(), *_STATED_HOST.findall(evidence)}
+    hosts.update(re.findall(rf"{_START}(?:{_any_of(users)})@({_NAME})", evidence))
+    hosts = (hosts | {host.split(".")[0] for host in hosts}) - {"", "localhost"}
+    rules = [
+        (rf"{_PATH_START}(?:{_any_of(set(homes))})(?![\w-])", "~"),
+        (rf"(?<=\w)(?<!-[IL])(?:{_HOME.pattern})", "/~"),  # As in /mnt/nfs/home/NAME.
+        (_HOME.pattern, "~"),
+        (rf"({_BEFORE_A_HOST})(?:{_any_of(hosts)}){_END}", r"\1[host]"),
+        (rf"{_START}(?:{_any_of(users)})(?=@)", "[user]"),
+        (rf"({_BEFORE_A_USER})(?:{_any_of(users)}){_END}", r"\1[user]"),
+        (rf"{_START}(?:{_any_of(set(filter(_is_telling, hosts)))}){_END}", "[host]"),
+        (rf"{_START}(?:{_any_of(set(filter(_is_telling, users)))}){_END}", "[user]"),
+    ]
+    compiled = [(re.compile(pattern), stand_in) for pattern, stand_in in rules]
+
+    def scrub(text: str) -> str:
+        for pattern, stand_in in compiled:
+            text = pattern.sub(stand_in, text)
+        return text
+
+    return scrub
+
+
+def _any_of(names: set[str]) -> str:
+    """Longest first, so that one name is not taken for the start of another."""
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+
+
+def _is_telling(name: str) -> bool:
+    is_stock = all(map(_STOCK_NAMES.fullmatch, name.lower().split("-")))
+    return not (is_stock or name.lower() in _vocabulary())
+
+
+@cache
+def _vocabulary() -> frozenset[str]:
+    """The words that labkit uses, and so those that a page is likely to use in earnest."""
+    package = Path(__file__).parents[1]
+    texts = [path.read_text(encoding="utf-8") for path in package.rglob("*.py")]
+    texts += [str(read_data(name)) for name in ("published.json", "report.json")]
+    return frozenset(re.findall(r"[a-z0-9]+", " ".join(texts).lower()))

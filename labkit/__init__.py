@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from labkit.workbook.plots import plot_bars as plot_bars
     from labkit.workbook.plots import plot_images as plot_images
     from labkit.workbook.plots import plot_timings as plot_timings
+    from labkit.workbook.runs import load_runs as load_runs
 
 _HOMES = {
     "describe_board": "board",
@@ -70,6 +71,7 @@ _HOMES = {
     "checked_contenders": "measure.contenders",
     "time_contenders": "measure.stopwatch",
     "Chapter": "workbook.chapter",
+    "load_runs": "workbook.runs",
     "plot_timings": "workbook.plots",
     "fold_preprocessing": "graph.preprocess",
     "InputContract": "graph.contract",

@@ -1,16 +1,80 @@
 """labkit report."""
 
+import math
+import sys
 from pathlib import Path
+from textwrap import shorten
 
 import click
 
 from labkit.cli.options import PATH
-from labkit.workbook.report import write_report
+from labkit.errors import UsageError
+from labkit.workbook.changes import TOLERANCE
+from labkit.workbook.comparison import RunComparison
+from labkit.workbook.report import write_comparison, write_run_report
+from labkit.workbook.runs import read_runs
+
+_MOST_REGRESSIONS = 10
 
 
 @click.command()
-@click.argument("run_dir", type=PATH)
-@click.option("--out", type=PATH, metavar="FILE.html", help="Default: RUN_DIR/report.html.")
-def report(run_dir: Path, out: Path | None) -> None:
-    """Write the report of a run again, from its JSON and plots."""
-    click.echo(f"Report: {write_report(run_dir, out)}")
+@click.argument("folders", nargs=-1, required=True, type=PATH, metavar="RUN_DIR...")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="FILE.html",
+    help="Default: RUN_DIR/report.html, or for several runs ./comparison.html.",
+)
+@click.option("--fail-on-regression", is_flag=True, help="Exit 1 if a run is worse than the first.")
+@click.option(
+    "--tolerance",
+    type=float,
+    default=100 * TOLERANCE,
+    metavar="PERCENT",
+    help=f"How much slower a time may be, on top of its noise [{100 * TOLERANCE:g}].",
+)
+def report(
+    folders: tuple[Path, ...], out: Path | None, fail_on_regression: bool, tolerance: float
+) -> None:
+    """Write a run's report, or set several runs beside the first."""
+    if fail_on_regression and len(folders) == 1:
+        raise UsageError("--fail-on-regression needs two runs: the baseline, then the new one")
+    if not 0 <= tolerance < math.inf:
+        raise UsageError(f"--tolerance is a percentage from 0 up, not {tolerance:g}")
+    runs = read_runs(*folders)
+    if len(runs) == 1:
+        for notice in runs[0].notices():
+            _say(f"warning: {notice}", err=True)
+        _say(f"Report: {write_run_report(runs[0], out)}")
+    else:
+        comparison = RunComparison(runs, tolerance / 100)
+        page = write_comparison(comparison, out)
+        _summarise(comparison)
+        _say(f"Report: {page}")
+        if fail_on_regression and comparison.regressions:
+            sys.exit(1)
+    if any(run.unreadable for run in runs):
+        sys.exit(2)
+
+
+def _summarise(comparison: RunComparison) -> None:
+    for letter, run in zip(comparison.letters, comparison.runs, strict=True):
+        _say(f"{letter}: {run.board}, {run.started or 'undated'}, {run.folder}")
+    for label, values in comparison.stack_differences().items():
+        _say(f"{label}: {' | '.join(value or 'none' for value in values)}")
+    for warning in comparison.warnings():
+        _say(f"warning: {warning}", err=True)
+    for index, letter in enumerate(comparison.letters[1:], 1):
+        tally = ", ".join(f"{n} {verdict}" for verdict, n in comparison.tally(index).items() if n)
+        _say(f"GPU times of {letter} against A: {tally or 'none in common'}")
+    _say(f"Verdicts that flipped: {len(comparison.flips)}")
+    _say(f"Regressions: {len(comparison.regressions)}")
+    for found in comparison.regressions[:_MOST_REGRESSIONS]:
+        _say(f"  {found.run}: {found.chapter} {shorten(found.what, 200, placeholder=' …')}")
+    if (more := len(comparison.regressions) - _MOST_REGRESSIONS) > 0:
+        _say(f"  and {more} more in the report")
+
+
+def _say(line: str, *, err: bool = False) -> None:
+    """A run may come from someone else, and its text must not steer the terminal."""
+    click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), err=err)

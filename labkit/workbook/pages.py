@@ -1,11 +1,12 @@
-"""Filling in the HTML templates. Whatever goes into one stays text."""
+"""Filling in the HTML templates. Whatever goes into one stays text, and names nobody."""
 
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from labkit.workbook.record import Row
+from labkit.workbook.measurements import Measurement
+from labkit.workbook.privacy import anonymise_page
 
 
 def render(template: str, **context: Any) -> str:
@@ -16,18 +17,28 @@ def render(template: str, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(figure=_figure, labels=_labels)
-    return pages.get_template(template).render(**context)
+    pages.filters.update(figure=figure, quantity=quantity)
+    page = anonymise_page(pages.get_template(template).render(**context))
+    return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
 
 
-def _figure(value: Any) -> str:
+def figure(value: Any) -> str:
     if value is None:
         return "not measured"
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, int | float) and 1e3 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _labels(measurement: Row) -> str:
-    fixed = ("name", "value", "unit", "reason")
-    return ", ".join(f"{key}: {value}" for key, value in measurement.items() if key not in fixed)
+def quantity(measurement: Measurement | None) -> str:
+    """The value with its unit."""
+    if measurement is None or measurement.value is None:
+        return "not measured"
+    if measurement.unit == "ms" and abs(measurement.value) < 10:
+        return f"{figure(measurement.value * 1e3)} µs"  # As in the plots.
+    unit = "×" if measurement.unit == "x" else f" {measurement.unit}"
+    return f"{figure(measurement.value)}{unit}".rstrip()

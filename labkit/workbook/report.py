@@ -1,38 +1,64 @@
-"""A run as one HTML file that opens offline. It needs only the run's JSON and plots."""
+"""One run, or several side by side, as one HTML file that opens offline."""
 
-import base64
-from functools import partial
+from collections import Counter
 from pathlib import Path
 
-import jinja2
-
-from labkit.board import Board
 from labkit.errors import UsageError
 from labkit.files import write_text
+from labkit.workbook import highlights
+from labkit.workbook.comparison import RunComparison
+from labkit.workbook.measurements import measurements_of
+from labkit.workbook.notebook_view import chapter_blocks
 from labkit.workbook.pages import render
-from labkit.workbook.record import load_run
+from labkit.workbook.runs import Run, read_runs
+from labkit.workbook.stack import facts, finer_facts
 
 
 def write_report(folder: Path, destination: Path | None = None) -> Path:
-    records = load_run(folder)
-    destination = destination or folder / "report.html"
-    if destination.suffix not in (".html", ".htm"):
-        raise UsageError(f"the report is an HTML file, so name it *.html, not {destination.name}")
-    try:
-        environment = dict(records[0].environment)
-        name = environment.pop("board")
-        facts = Board.from_dict(environment).summary()
-        embed = partial(_embed, folder)
-        page = render("report.html.j2", name=name, facts=facts, records=records, embed=embed)
-    except (KeyError, TypeError, ValueError, jinja2.UndefinedError) as error:
-        raise UsageError(f"a record in {folder} is incomplete or damaged ({error})") from error
+    """It needs only the run's JSON, and adds the plots and notebooks that the folder has."""
+    return write_run_report(read_runs(folder)[0], destination)
+
+
+def write_run_report(run: Run, destination: Path | None = None) -> Path:
+    destination = _checked(destination or run.folder / "report.html")
+    records = run.records
+    page = render(
+        "report.html.j2",
+        run=run,
+        statuses={chapter: run.status(chapter) for chapter in sorted({*records, *run.unreadable})},
+        verdicts=Counter(claim["verdict"] for r in records.values() for claim in r.claims),
+        facts=facts(run.environment),
+        finer_facts=finer_facts(run.environment),
+        headlines=highlights.headlines(run),
+        traps=highlights.traps(run),
+        title=highlights.title,
+        blocks={name: chapter_blocks(run.folder, record) for name, record in records.items()},
+        measurements={name: measurements_of(record) for name, record in records.items()},
+    )
     write_text(destination, page)
     return destination
 
 
-def _embed(folder: Path, file: str) -> str | None:
-    """A run may come from someone else, so nothing outside its plots folder is ever read."""
-    path = (folder / file).resolve()
-    if path.parent != folder.resolve() / "plots" or not path.is_file():
-        return None
-    return "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+def write_comparison(comparison: RunComparison, destination: Path | None = None) -> Path:
+    """By default in the current folder, since it belongs to none of the runs."""
+    destination = _checked(destination or Path("comparison.html"))
+    headlines: dict[tuple[str, str], dict[int, highlights.Headline]] = {}
+    for index, run in enumerate(comparison.runs):
+        for headline in highlights.headlines(run):
+            headlines.setdefault((headline.subject, headline.sides), {})[index] = headline
+    page = render(
+        "comparison.html.j2",
+        comparison=comparison,
+        folders=[run.folder.resolve().name for run in comparison.runs],
+        facts=[facts(run.environment) for run in comparison.runs],
+        headlines=headlines,
+        title=highlights.title,
+    )
+    write_text(destination, page)
+    return destination
+
+
+def _checked(destination: Path) -> Path:
+    if destination.suffix not in (".html", ".htm") or destination.is_dir():
+        raise UsageError(f"the report is an HTML file, so name it *.html, not {destination.name}")
+    return destination

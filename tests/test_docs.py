@@ -2,8 +2,10 @@ import re
 
 import pytest
 
-from labkit.files import ROOT
+from labkit.files import ROOT, read_data
+from labkit.workbook.highlights import headlines, traps
 from labkit.workbook.report import write_report
+from labkit.workbook.runs import read_run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,6 +23,18 @@ def test_the_reference_run_opens_with_every_chapter_and_plot(tmp_path):
     assert chapters
     assert all(chapter.stem in page for chapter in chapters)
     assert page.count("data:image/png") == len(plots) > 0
+
+
+def test_the_reference_run_has_every_headline_and_trap_that_the_report_looks_for():
+    (folder,) = ROOT.glob("results/*/reference")
+    run, wanted = read_run(folder), read_data("report.json")
+    assert run.notices() == []
+    found = [
+        headline.subject for headline in headlines(run) if headline.chapter in wanted["headlines"]
+    ]
+    assert found == [pick["subject"] for picks in wanted["headlines"].values() for pick in picks]
+    tried = [trap.description for trap in traps(run) if trap.state != "not run"]
+    assert tried == list(wanted["traps"].values())
 
 
 @pytest.mark.gpu

@@ -38,7 +38,8 @@ def test_the_sample_and_the_reference_meet_the_schema():
 def test_fresh_records_meet_the_schema_and_their_plot_is_shown_once(tmp_path):
     cells = [
         "import labkit, pandas\nlab = labkit.Chapter('02_tinyblock', size=3)",
-        f"import shutil\nshutil.copy(lab.folder / '02_tinyblock.json', {str(tmp_path / 'begun')!r})",
+        "import shutil",
+        f"shutil.copy(lab.folder / '02_tinyblock.json', {str(tmp_path / 'begun')!r})",
         "lab.can_run('time', needs='gpu', unless='not today', measures={'gpu_time': 'ms'})",
         "lab.record_comparison(labkit.compare(1.0, 1.0), contender='engine')",
         "lab.record_problems([labkit.diagnosis.Problem('code', 'warning', 'message', 'fix')])",
@@ -158,6 +159,15 @@ def test_an_unfinished_chapter_and_one_from_another_stack_are_named(run):
     text = words(write_report(run).read_text())
     assert "04_grid_sample_wall is unfinished" in text and "1 unfinished" in text
     assert "02_tinyblock ran on another stack: it differs in driver.version" in text
+
+
+def test_a_chapter_that_the_run_never_reached_is_named(run):
+    journal = run / ".labkit-run"
+    journal.write_text(json.dumps({"chapters": {"02_tinyblock": {}, "07_preprocessing": {}}}))
+    text = words(write_report(run).read_text())
+    assert "stopped before it reached 07_preprocessing." in text and "1 unfinished" in text
+    journal.write_text("[")
+    assert read_run(run).notices() == []
 
 
 def test_runs_load_as_one_table(run):

@@ -53,7 +53,7 @@ class RunComparison:
         self.runs, self.tolerance = runs, tolerance
         # Two runs may share a board and a folder's name, so each goes by its place in the call.
         self.letters = [chr(ord("A") + i) if i < 26 else str(i + 1) for i in range(len(runs))]
-        self.chapters = sorted({name for run in runs for name in (*run.records, *run.unreadable)})
+        self.chapters = sorted({name for run in runs for name in run.chapters})
         self.lines = {chapter: self._lines(chapter) for chapter in self.chapters}
         self.flips = [flip for chapter in self.chapters for flip in self._flips(chapter)]
         self.regressions = [

@@ -25,7 +25,7 @@ def write_run_report(run: Run, destination: Path | None = None) -> Path:
     page = render(
         "report.html.j2",
         run=run,
-        statuses={chapter: run.status(chapter) for chapter in sorted({*records, *run.unreadable})},
+        statuses={chapter: run.status(chapter) for chapter in run.chapters},
         verdicts=Counter(claim["verdict"] for r in records.values() for claim in r.claims),
         facts=facts(run.environment),
         finer_facts=finer_facts(run.environment),

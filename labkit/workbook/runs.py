@@ -29,6 +29,11 @@ class Run:
     folder: Path
     records: dict[str, Record]
     unreadable: dict[str, str]
+    never_reached: list[str]
+
+    @property
+    def chapters(self) -> list[str]:
+        return sorted([*self.records, *self.unreadable, *self.never_reached])
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -47,6 +52,8 @@ class Run:
         """The record's status, or else "unfinished", "unreadable" or "absent"."""
         if record := self.records.get(chapter):
             return "unfinished" if record.error in (UNFINISHED, "interrupted") else record.status
+        if chapter in self.never_reached:
+            return "unfinished"
         return "unreadable" if chapter in self.unreadable else "absent"
 
     def notices(self) -> list[str]:
@@ -57,6 +64,8 @@ class Run:
                 found.append(f"{chapter} is unfinished ({record.error}), so figures are missing.")
             if changed := differences([flatten(self.environment), flatten(record.environment)]):
                 found.append(f"{chapter} ran on another stack: it differs in {', '.join(changed)}.")
+        if self.never_reached:
+            found.append(f"The run stopped before it reached {', '.join(self.never_reached)}.")
         return found
 
 
@@ -66,7 +75,7 @@ def read_run(folder: Path) -> Run:
     paths = sorted(path for path in folder.glob("*.json") if CHAPTER_NAME.fullmatch(path.stem))
     if not paths:
         raise UsageError(f"{folder} holds no chapter records. Give a folder that labkit run wrote.")
-    run = Run(folder, {}, {})
+    run = Run(folder, {}, {}, sorted(_planned(folder) - {path.stem for path in paths}))
     for path in paths:
         try:
             run.records[path.stem] = _record(path)
@@ -126,6 +135,15 @@ def read_inside(folder: Path, name: str) -> bytes:
     except (OSError, RuntimeError, ValueError) as error:  # Also a loop of links, or a NUL.
         cause = getattr(error, "strerror", None) or "not a usable name"
         raise UsageError(f"{name} cannot be read ({cause}).") from error
+
+
+def _planned(folder: Path) -> set[str]:
+    """The chapters in the journal that labkit run keeps. A run need not come with one."""
+    try:
+        planned = json.loads(read_inside(folder, ".labkit-run"))["chapters"]
+        return set(filter(CHAPTER_NAME.fullmatch, planned))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return set()
 
 
 def _record(path: Path) -> Record:

@@ -24,7 +24,7 @@ _ALWAYS_SHOWN = ("GPU", "TensorRT")
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Under dotted keys, such as "driver.version", and without the nulls."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

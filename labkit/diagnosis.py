@@ -8,7 +8,9 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from labkit.board import Board
+from labkit.bootstrap.stacks import STACKS
 from labkit.files import read_data
+from labkit.installation import PIP, made_by_lab, pip_reinstall
 from labkit.nvcc import INSTALL_JETPACK, install_command
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
@@ -60,11 +62,16 @@ def sm(board: Board) -> str | None:
 
 
 def _reinstall(board: Board) -> str:
-    if board.jetson:
-        return "./lab setup --fresh"
-    if board.gpu is None:
-        return "./lab setup --fresh --stack cpu"
-    return f"./lab setup --fresh --stack trt10-cu{12 if board.architecture == 'x86_64' else 13}"
+    cuda = 12 if board.jetson or (board.gpu and board.architecture == "x86_64") else 13
+    stack = STACKS["jetson" if board.jetson else f"trt10-cu{cuda}" if board.gpu else "cpu"]
+    if made_by_lab():
+        return "./lab setup --fresh" + ("" if board.jetson else f" --stack {stack.name}")
+    if board.jetson and board.driver.cuda:
+        cuda = Version(board.driver.cuda).major
+    unwanted = {n for major, names in cuda_series(board).items() if major != cuda for n in names}
+    if not board.jetson:  # JetPack's own must stay.
+        unwanted |= {n for n in board.packages if n.startswith(("onnxruntime", "tensorrt"))}
+    return pip_reinstall(stack, sorted(unwanted))
 
 
 def _older(version: str | None, than: str | None) -> bool:
@@ -163,10 +170,9 @@ def _onnxruntime(board: Board) -> Iterator[Problem]:
             cause = "this build has no CUDA provider."
         if board.architecture != "x86_64":
             cause += " Download a GPU wheel made for this board first."
-            fix = (
-                ".venv/bin/pip uninstall -y onnxruntime && "
-                ".venv/bin/pip install onnxruntime_gpu-*linux_aarch64.whl"
-            )
+            pip = ".venv/bin/pip" if made_by_lab() else PIP
+            wheel = "onnxruntime_gpu-*linux_aarch64.whl"
+            fix = f"{pip} uninstall -y onnxruntime && {pip} install {wheel}"
         count = f"{len(runtime.cpu_nodes)} of {len(runtime.nodes)}"
         message = f"Asked for CUDA, ONNX Runtime ran {count} nodes on the CPU: {cause}"
         yield Problem("onnxruntime-on-cpu", "warning", message, fix)

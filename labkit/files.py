@@ -9,9 +9,39 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from labkit.errors import UsageError
+
 StrPath = str | os.PathLike[str]
 
 ROOT = Path(__file__).resolve().parent.parent
+"""The folder that holds the package: a checkout, or site-packages."""
+IN_CHECKOUT = not (ROOT / "labkit" / "shipped").is_dir()
+SHIPPED = ROOT if IN_CHECKOUT else ROOT / "labkit" / "shipped"
+"""The notebooks/, data/ and plugin/ that came with this labkit."""
+WORKBOOK_VARIABLE = "LABKIT_WORKBOOK"
+_PARTIAL = ".{}.partial"
+
+
+def find_workbook(start: Path | None = None) -> Path | None:
+    """The checkout, or the folder from labkit init, that `start` or the current folder is in."""
+    start = (start or Path.cwd()).resolve()
+    for folder in (start, *start.parents):
+        if all(map(os.path.exists, (folder / "notebooks", folder / "data" / "published.json"))):
+            return folder
+    return None
+
+
+def workbook() -> Path:
+    """Whose notebooks, data and plugin sources are in use."""
+    if chosen := os.environ.get(WORKBOOK_VARIABLE):
+        return Path(chosen)
+    return find_workbook() or SHIPPED
+
+
+def workbook_part(name: str) -> Path:
+    """A file or folder of that workbook; the shipped one, if the user has deleted theirs."""
+    own = workbook() / name
+    return own if own.exists() else SHIPPED / name
 
 
 def cache_dir() -> Path:
@@ -22,14 +52,18 @@ def cache_dir() -> Path:
 
 def read_data(name: str) -> Any:
     """One of the JSON files in data/."""
-    return json.loads((ROOT / "data" / name).read_text(encoding="utf-8"))
+    path = workbook_part(f"data/{name}")
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch = path.with_name(_PARTIAL.format(uuid.uuid4().hex))
     try:
         yield scratch
         with scratch.open("rb") as written:
@@ -37,6 +71,11 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def partial_files(folder: Path) -> list[Path]:
+    """What `replacing` is writing in `folder`, or was when its process was killed."""
+    return list(folder.glob(_PARTIAL.format("[0-9a-f]" * 32)))
 
 
 def write_text(path: Path, text: str) -> None:

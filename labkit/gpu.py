@@ -7,6 +7,9 @@ from typing import Any
 
 import pynvml
 
+from labkit.bootstrap.stacks import is_jetson
+from labkit.errors import UsageError
+
 _THROTTLE_BITS = {
     0x04: "the power cap",
     0x08: "a hardware slowdown",
@@ -49,7 +52,7 @@ def driver() -> Driver:
 
 def gpu_from_driver() -> Gpu | None:
     """The first GPU that CUDA_VISIBLE_DEVICES lets through. Needs no torch."""
-    handle = _handle(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
+    handle = _first_visible()
     if handle is None:
         return None
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
@@ -59,6 +62,30 @@ def gpu_from_driver() -> Gpu | None:
         "{}.{}".format(*capability) if capability else None,
         round(memory.total / 2**30, 1) if memory else None,
     )
+
+
+def visible_uuid() -> str | None:
+    """Which card that is, among several of one model."""
+    handle = _first_visible()
+    return None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
+
+
+def use_gpu(which: str) -> None:
+    """Show CUDA only this GPU, here and in child processes: nvidia-smi's index, or a UUID."""
+    if is_jetson() and which == "0":  # It has one GPU, which NVML may not know.
+        return
+    count = 0 if driver().error else _ask(pynvml.nvmlDeviceGetCount) or 0
+    listed = []
+    for index in map(str, range(count)):
+        handle = _handle(index)
+        if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
+            listed.append(f"{index} ({_ask(pynvml.nvmlDeviceGetName, handle)}, {uuid})")
+            if which.lower() in (index, uuid.lower(), uuid.lower().removeprefix("gpu-")):
+                # By UUID, because CUDA numbers the fastest card first, and nvidia-smi does not.
+                os.environ["CUDA_VISIBLE_DEVICES"] = uuid
+                return
+    cause = f"The GPUs are {', '.join(listed)}" if listed else "The driver shows none"
+    raise UsageError(f"there is no GPU {which!r}. {cause}.")
 
 
 def current_gpu() -> Gpu | None:
@@ -101,6 +128,10 @@ def describe_disturbances(processes: int | None, throttle_bits: int | None) -> s
     elif processes > 1:
         found.add("The GPU is shared with another process; nvidia-smi lists them.")
     return found
+
+
+def _first_visible() -> Any:
+    return _handle(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
 
 
 def _handle(which: str) -> Any:

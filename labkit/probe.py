@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import LabkitError, summary
-from labkit.files import ROOT
+from labkit.files import IN_CHECKOUT, ROOT, WORKBOOK_VARIABLE, workbook, write_text
 
 
 def probe(
@@ -50,10 +50,16 @@ def probe(
 
 
 def child_environment() -> dict[str, str]:
-    """This process's environment, with this labkit importable from any working directory."""
+    """This process's environment, with this labkit and workbook at hand in any folder."""
     entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     paths = [str(Path(entry).absolute()) for entry in entries]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(dict.fromkeys([*paths, str(ROOT)]))}
+    if IN_CHECKOUT:  # site-packages stays off PYTHONPATH, where it would hide the standard library.
+        paths.append(str(ROOT))
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
+        WORKBOOK_VARIABLE: str(workbook()),
+    }
 
 
 def describe_torch() -> dict[str, Any]:
@@ -84,4 +90,4 @@ def _answer(target: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     found = _answer(sys.argv[1], json.load(sys.stdin))
-    Path(sys.argv[2]).write_text(json.dumps(found), encoding="utf-8")
+    write_text(Path(sys.argv[2]), json.dumps(found))

@@ -3,14 +3,12 @@ import json
 import numpy as np
 import pytest
 from boards import NO_GPU, RTX_5060_TI
-from matplotlib.figure import Figure
 
 import labkit
 from labkit.diagnosis import Problem
 from labkit.errors import UsageError
 from labkit.measure.timings import Timing, Timings
-from labkit.workbook import chapter, record
-from labkit.workbook.report import write_report
+from labkit.workbook import session
 
 CLAIMS = ["io_stays_fp32", "fp16_nrmse", "fp16_max_error", "speedup_vs_eager"]
 
@@ -18,10 +16,10 @@ CLAIMS = ["io_stays_fp32", "fp16_nrmse", "fp16_max_error", "speedup_vs_eager"]
 @pytest.fixture
 def begin(tmp_path, monkeypatch):
     """A chapter as JupyterLab starts it, on a described board."""
-    monkeypatch.setattr(record, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path)
 
     def start(board=RTX_5060_TI, name="99_test", **parameters):
-        monkeypatch.setattr(chapter, "describe_board", lambda: board)
+        monkeypatch.setattr(session, "describe_board", lambda: board)
         return labkit.Chapter(name, **parameters)
 
     return start
@@ -93,6 +91,22 @@ def test_a_chapter_can_give_its_own_reason_not_to_run(begin):
     assert stored(lab)["measurements"][0]["reason"] == "no nvcc"
 
 
+def test_a_step_that_runs_the_second_time_is_no_longer_not_run(begin):
+    lab = begin(name="02_tinyblock")
+    step = {"needs": "gpu", "measures": {"time": "ms"}, "claims": CLAIMS}
+    lab.can_run("time", unless="no nvcc", **step)
+    lab.finish()
+    assert stored(lab)["status"] == "partial"
+    assert lab.can_run("time", **step)
+    assert "never judged" in stored(lab)["error"]
+    lab.measure("time", 2, "ms", contender="engine")
+    for name in CLAIMS:
+        lab.claim(name, 1)
+    result = stored(lab)
+    assert (result["status"], result["not_run"]) == ("passed", [])
+    assert [row["value"] for row in result["measurements"]] == [2]
+
+
 def test_a_claim_that_differs_passes_and_a_forgotten_one_fails(begin):
     lab = begin(name="02_tinyblock")
     lab.finish()
@@ -120,29 +134,3 @@ def test_a_wrong_engine_is_recorded_without_time_or_speedup(begin):
     assert (error["name"], error["value"]) == ("nrmse", 1)
     assert [row["value"] for row in rows] == [None, None]
     assert all("failed its comparison" in row["reason"] for row in rows)
-
-
-def test_the_report_holds_its_plots_and_keeps_text_as_text(begin):
-    lab, markup = begin(), '<script>alert("x")</script>'
-    lab.measure(markup, 1, markup, label=markup)
-    lab.record_problems([Problem("code", "error", markup, markup)])
-    lab.save_plot(Figure(), "empty", markup)
-    (lab.folder / "private.png").write_text("private")
-    lab.record.plots.append({"file": "plots/../private.png", "description": ""})
-    lab.finish()
-    page = write_report(lab.folder).read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page
-    assert page.count("data:image/png") == 1
-
-
-def test_a_record_saved_on_windows_reads_and_a_damaged_one_is_named(begin):
-    lab = begin()
-    path = lab.folder / "99_test.json"
-    text, page = path.read_text(), write_report(lab.folder).read_text()
-    for encoding in ("utf-8-sig", "utf-16"):
-        path.write_text(text, encoding=encoding, newline="\r\n")
-        assert write_report(lab.folder).read_text() == page
-    for spoiled, message in [(text[:50], "99_test.json is damaged"), ('{"format": 2}', "format 2")]:
-        path.write_text(spoiled)
-        with pytest.raises(UsageError, match=message):
-            write_report(lab.folder)

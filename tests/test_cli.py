@@ -1,61 +1,16 @@
 """labkit run as a user calls it, on the real chapters and on chapters that misbehave."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
-import time
 
 import nbformat
 import pytest
+from commands import alive, broken_stack, environment, labkit, records, write_chapter
 
 from labkit.files import ROOT
-from labkit.probe import child_environment
 
 CHAPTERS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-
-
-def start(*arguments, **variables):
-    command = [sys.executable, "-m", "labkit", *map(str, arguments)]
-    return subprocess.Popen(
-        command,
-        env={**child_environment(), **variables},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def labkit(*arguments, **variables):
-    process = start(*arguments, **variables)
-    output = process.communicate()[0]
-    assert "Traceback" not in output
-    return process.returncode, output
-
-
-def records(folder):
-    found = {
-        p.stem: json.loads(p.read_text(), parse_constant=pytest.fail) for p in folder.glob("*.json")
-    }
-    return dict(sorted(found.items()))
-
-
-def write_chapter(folder, name, body):
-    cells = [
-        "size = 1\nlabel = 'a'\nquick = False",
-        f"import os, sys, time, labkit\nlab = labkit.Chapter({name!r}, size=size, quick=quick)",
-        "lab.measure('before', size, label=label, pid=os.getpid(), prefix=sys.prefix)",
-        body,
-    ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
-    notebook.cells[0].metadata.tags = ["parameters"]
-    nbformat.write(notebook, folder / f"{name}.ipynb")
-
-
-def assert_gone(record):
-    with pytest.raises(ProcessLookupError):
-        os.kill(record["measurements"][0]["pid"], 0)
 
 
 def test_failing_chapters_keep_their_figures_and_the_others_run(tmp_path):
@@ -76,7 +31,8 @@ def test_failing_chapters_keep_their_figures_and_the_others_run(tmp_path):
     code, output = labkit(
         *("run", "--notebooks", tmp_path, "--out", out, "--timeout", 15, "--quick"),
         *("-p", "size", 7, "-p", "label", text),
-        JUPYTER_PATH=str(tmp_path / "jupyter"),
+        JUPYTER_PATH=tmp_path / "jupyter",
+        **broken_stack(tmp_path / "stack"),
     )
 
     found = records(out)
@@ -91,22 +47,34 @@ def test_failing_chapters_keep_their_figures_and_the_others_run(tmp_path):
         assert record["parameters"] == {"size": 7, "quick": True}
         assert nbformat.read(out / f"{name}.ipynb", 4).cells[0].source
         assert name in (out / "report.html").read_text()
-        assert_gone(record)
+        assert not alive(row["pid"])
 
 
-def test_ctrl_c_stops_the_run_and_keeps_what_was_measured(tmp_path):
-    write_chapter(tmp_path, "01_slow", f"open({str(tmp_path / 'ready')!r}, 'w')\ntime.sleep(600)")
-    write_chapter(tmp_path, "02_never", "lab.finish()")
-    process = start("run", "--notebooks", tmp_path, "--out", tmp_path / "run")
-    while not (tmp_path / "ready").exists():
-        assert process.poll() is None
-        time.sleep(0.1)
-    process.send_signal(signal.SIGINT)
-    output = process.communicate()[0]
-    (record,) = records(tmp_path / "run").values()
-    assert (process.returncode, record["error"]) == (130, "interrupted")
-    assert "Traceback" not in output
-    assert_gone(record)
+def test_a_relative_path_is_the_users_and_their_modules_hide_nothing(tmp_path):
+    write_chapter(
+        tmp_path, "01_reads", "import onnx\nlab.measure(open(label).read(), 1)\nlab.finish()"
+    )
+    (home := tmp_path / "home").mkdir()
+    (home / "notes.txt").write_text("found")
+    (home / "onnx.py").write_text("raise SystemExit")
+    arguments = ("run", "--notebooks", "..", "-p", "label", "notes.txt")
+    code, output = labkit(*arguments, cwd=home, **broken_stack(tmp_path / "stack"))
+    (folder,) = home.glob("results/*/*")
+    assert code == 0, output
+    assert records(folder)["01_reads"]["measurements"][1]["name"] == "found"
+
+
+@pytest.mark.notebooks
+def test_plain_papermill_runs_a_chapter(tmp_path):
+    source = ROOT / "notebooks/02_tinyblock.ipynb"
+    parameters = ["-p", "size", "16", "-p", "channels", "8", "-p", "quick", "True"]
+    command = [sys.executable, "-m", "papermill", source, "out.ipynb", *parameters]
+    subprocess.run(command, cwd=tmp_path, env=environment(JUPYTER_PREFER_ENV_PATH=1), check=True)
+    (folder,) = tmp_path.glob("results/*/*")
+    record = records(folder)["02_tinyblock"]
+    assert record["status"] != "failed"
+    assert record["parameters"] == {"size": 16, "channels": 8, "seed": 0, "quick": True}
+    assert str(folder.relative_to(tmp_path)) in (tmp_path / "out.ipynb").read_text()
 
 
 @pytest.mark.parametrize(
@@ -117,6 +85,9 @@ def test_ctrl_c_stops_the_run_and_keeps_what_was_measured(tmp_path):
         (["run", "1", "-p", "size", "3"], "01_environment: none"),
         (["run", "02", "-p", "size", "big"], "like 256, not 'big'"),
         (["run", "--board", "../up"], "names a folder"),
+        (["run", "--gpu", "99"], "there is no GPU '99'"),
+        (["run", "--out", ROOT / "README.md"], "is a file"),
+        (["init", ROOT / "README.md"], "is a file"),
         (["report", "nowhere"], "not a folder"),
     ],
 )
@@ -135,11 +106,7 @@ def test_an_earlier_run_is_not_overwritten(tmp_path):
 @pytest.mark.notebooks
 @pytest.mark.parametrize("body", ["raise ImportError('libcudnn.so.9')", "import os; os.abort()"])
 def test_chapter_01_explains_a_torch_that_does_not_import(tmp_path, body):
-    (tmp_path / "torch.py").write_text(body)
-    path = os.pathsep.join([str(tmp_path), child_environment()["PYTHONPATH"]])
-    code, output = labkit(
-        "run", "01", "--out", tmp_path / "run", PYTHONPATH=path, LABKIT_TENSORRT="neither"
-    )
+    code, output = labkit("run", "01", "--out", tmp_path / "run", **broken_stack(tmp_path, body))
     record = records(tmp_path / "run")["01_environment"]
     assert (code, record["status"]) == (1, "failed")
     assert {"torch-unusable", "tensorrt-unusable"} <= {p["code"] for p in record["problems"]}

@@ -13,3 +13,8 @@ def test_a_long_reason_ends_at_a_word_and_leaves_the_chapters_name_whole(capsys,
     words = capsys.readouterr().out.split()
     assert "06_graphs_and_profiles" in words
     assert words[-2:] == ["be", "…"]
+
+
+def test_an_error_cannot_steer_the_terminal(capsys):
+    print_verdicts([Record("01_a", {}, {}, error="first \x1b[2J\nsecond", seconds=1.0)])
+    assert "first \\x1b[2J\nsecond" in capsys.readouterr().out

@@ -13,6 +13,8 @@ from labkit.bootstrap.stacks import STACKS, Stack
 from labkit.errors import UnavailableError
 from labkit.files import sha256, strict_json, write_text
 
+STATE_FILE = "lab-state.json"
+
 
 @dataclass(frozen=True)
 class State:
@@ -37,7 +39,7 @@ class Environment:
         self.root = root
         self.folder = root / ".venv"
         self.python = self.folder / "bin" / "python"
-        self._state_file = self.folder / "lab-state.json"
+        self._state_file = self.folder / STATE_FILE
 
     def state(self) -> State | None:
         try:

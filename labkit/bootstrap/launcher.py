@@ -17,9 +17,11 @@ usage: ./lab COMMAND [ARGUMENT ...]
 
   run [CHAPTER ...]   run the chapters and write a report
   open                start JupyterLab
-  test                run the tests
-  report RUN_DIR      write a run's report again
+  check MODEL         check your own model against TensorRT
+  report RUN_DIR ...  write a run's report again, or compare runs
   trtexec LOG ...     read trtexec's logs
+  init DIR            lay out a copy of the workbook to edit
+  test                run the tests
   setup               only install, or choose another stack
 
 The first use creates .venv. ./lab COMMAND --help lists a command's options."""

@@ -1,64 +1,128 @@
 """labkit run."""
 
+import os
+import shlex
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
 
 from labkit.board import describe_board
+from labkit.bootstrap.stacks import is_jetson
 from labkit.cli.options import PATH
-from labkit.files import ROOT
-from labkit.workbook.batch import claim_folder, run_chapters
+from labkit.errors import UnavailableError
+from labkit.files import SHIPPED, WORKBOOK_VARIABLE, cache_dir, find_workbook, workbook
+from labkit.gpu import use_gpu, visible_uuid
+from labkit.installation import program
+from labkit.workbook.batch import NO_ROOM, Batch
+from labkit.workbook.bytecode import keep_bytecode
 from labkit.workbook.catalogue import assign_parameters, select_chapters
-from labkit.workbook.kernel import INTERRUPTED
+from labkit.workbook.interruption import catching_signals
+from labkit.workbook.journal import Entry, Journal, describe_setting
+from labkit.workbook.locks import own_folder, own_gpu
 from labkit.workbook.record import check_board_name, new_run_folder
-from labkit.workbook.report import write_report
-from labkit.workbook.terminal import cell_progress, print_verdicts
+from labkit.workbook.terminal import cell_progress, print_verdicts, printable
 
 
 @click.command()
 @click.argument("chapters", nargs=-1, metavar="[CHAPTER]...")
-@click.option("--out", type=PATH, metavar="RUN_DIR", help="Default: results/<board>/<time>.")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="RUN_DIR",
+    help="A new folder, or a run to resume. Default: results/<board>/<time>.",
+)
 @click.option("--board", "board_name", metavar="NAME", help="Default: the GPU's name.")
+@click.option("--gpu", metavar="INDEX|UUID", help="The GPU to use, as nvidia-smi -L lists it.")
 @click.option("-p", "given", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter.")
 @click.option("--quick", is_flag=True, help="Fewer timing samples, and no torch.compile.")
 @click.option("--timeout", type=click.IntRange(1), default=900, help="Seconds for one cell [900].")
-@click.option("--notebooks", type=PATH, default=ROOT / "notebooks", help="Another set of chapters.")
+@click.option("--notebooks", type=PATH, metavar="DIR", help="Another set of chapters.")
 def run(
     chapters: tuple[str, ...],
     out: Path | None,
     board_name: str | None,
+    gpu: str | None,
     given: tuple[tuple[str, str], ...],
     quick: bool,
     timeout: int,
-    notebooks: Path,
+    notebooks: Path | None,
 ) -> None:
     """Run chapters, by number or name (default: all), and write a report."""
-    selected = select_chapters(notebooks, chapters)
+    if notebooks and (home := find_workbook(notebooks)):
+        os.environ[WORKBOOK_VARIABLE] = str(home)
+    selected = select_chapters(notebooks or workbook() / "notebooks", chapters)
     parameters = assign_parameters(selected, given, quick=quick)
-    if out is not None:
-        claim_folder(out)
-    elif board_name is not None:
+    entries = {chapter.name: Entry.of(chapter, parameters[chapter.name]) for chapter in selected}
+    if out is None and board_name is not None:
         check_board_name(board_name)
-    board = describe_board()
-    board_name = board_name or board.name
-    folder = out or new_run_folder(board_name)
-    facts = board.summary()
-    click.echo(f"GPU: {facts['GPU']}; {facts['TensorRT']}; torch {facts['torch']}", err=True)
+    if gpu is not None:
+        use_gpu(gpu)
+    keep_bytecode()
 
-    with cell_progress() as on_cell:
-        records = run_chapters(
-            selected,
-            parameters,
-            folder,
-            board,
-            board_name=board_name,
-            timeout=timeout,
-            on_cell=on_cell,
-        )
-    page = write_report(folder)
-    print_verdicts(records)
-    click.echo(f"\nReport: {page}")
-    if records[-1].error == INTERRUPTED:
-        sys.exit(130)
+    with ExitStack() as held:
+        journal = held.enter_context(_run_in(out)) if out else None
+        # Before the board is described, which also works the GPU.
+        if (uuid := visible_uuid()) or is_jetson():
+            held.enter_context(own_gpu(uuid or "jetson", _say))
+        board = describe_board()
+        board_name = board_name or board.name
+        journal = journal or held.enter_context(_run_in(new_run_folder(board_name)))
+        resume = _command(None if out else journal.folder)
+        held.enter_context(_explaining_full_disk(journal.folder, resume))
+        interruption = held.enter_context(catching_signals())
+
+        notes = journal.admit(describe_setting(board, board_name, uuid), entries)
+        facts = board.summary()
+        _say(f"GPU: {facts['GPU']}; {facts['TensorRT']}; torch {facts['torch']}")
+        if workbook() != SHIPPED:
+            _say(f"Workbook: {workbook()}")
+        for note in notes:
+            _say(note)
+        with cell_progress() as on_cell:
+            batch = Batch(journal, board, board_name, timeout, interruption, on_cell)
+            records = batch.run(selected, parameters)
+        if records:
+            # Only now, so that a call that is refused does not wait for the report's libraries.
+            from labkit.workbook.report import write_report
+
+            page = write_report(journal.folder)
+            print_verdicts(records)
+            click.echo(f"\nReport: {printable(str(page))}")
+    if interruption.signal:
+        _say(f"Interrupted. To run what is unfinished: {resume}")
+        sys.exit(128 + interruption.signal)
     sys.exit(int(any(record.status == "failed" for record in records)))
+
+
+@contextmanager
+def _run_in(folder: Path) -> Iterator[Journal]:
+    with own_folder(folder):
+        yield Journal.read(folder)
+
+
+@contextmanager
+def _explaining_full_disk(folder: Path, resume: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        places = f"{folder}, {tempfile.gettempdir()} and {cache_dir()}"
+        raise UnavailableError(
+            f"out of disk space ({error.strerror}). A run writes in {places}.\n"
+            f"Finished chapters are kept. Make room, then: {resume}"
+        ) from error
+
+
+def _command(folder: Path | None) -> str:
+    """This call again, into the folder that it has made."""
+    out = ["--out", os.path.relpath(folder)] if folder else []
+    return f"{program()} {shlex.join([*sys.argv[1:], *out])}"
+
+
+def _say(message: str) -> None:
+    click.echo(printable(message), err=True)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from labkit.bootstrap.stacks import is_jetson
 from labkit.errors import CompileError, UnavailableError, UsageError
-from labkit.files import ROOT, cache_dir, replacing, sha256
+from labkit.files import cache_dir, replacing, sha256, workbook_part
 from labkit.gpu import current_gpu, driver
 from labkit.kernel.headers import Headers
 from labkit.nvcc import Target, choose_target, describe_nvcc, find_nvcc, install_command
 
-SOURCES = ROOT / "plugin"
+SOURCES = workbook_part("plugin")
 KERNEL_FILE, PLUGIN_FILE = "libgrid_sample_5d.so", "libgrid_sample_5d_plugin.so"
 _COMPILE = ["-O3", "-std=c++17", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 # The CUDA runtime is linked in, and hidden so that it cannot be taken for torch's. A device

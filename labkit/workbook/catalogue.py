@@ -1,6 +1,7 @@
 """The chapters that exist, and the parameters that each one takes."""
 
 import ast
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 class Notebook:
     path: Path
     defaults: dict[str, Any]
+    code: list[str]
 
     @property
     def name(self) -> str:
@@ -38,7 +40,7 @@ def select_chapters(folder: Path, asked: Sequence[str]) -> list[Notebook]:
             names = ", ".join(path.stem for path in paths)
             raise UsageError(f"there is no chapter {word!r}. The chapters are: {names}")
         chosen.update(matches)
-    return [Notebook(path, _defaults(path)) for path in sorted(chosen)]
+    return [_read(path) for path in sorted(chosen)]
 
 
 def assign_parameters(
@@ -72,10 +74,15 @@ def _parse(name: str, text: str, default: Any) -> Any:
     raise UsageError(f"parameter {name} takes a value like {default!r}, not {text!r}")
 
 
-def _defaults(path: Path) -> dict[str, Any]:
-    """The assignments in the cell tagged "parameters", read without running it."""
+def read_notebook(path: Path) -> nbformat.NotebookNode:
+    content = path.read_bytes()
+    return nbformat.reads(content.decode(json.detect_encoding(content)), as_version=4)
+
+
+def _read(path: Path) -> Notebook:
+    """The defaults are the assignments in the cell tagged "parameters", which is not run."""
     try:
-        cells = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4).cells
+        cells = read_notebook(path).cells
         tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
         defaults = {}
         for statement in ast.parse("\n".join(tagged)).body:
@@ -86,4 +93,4 @@ def _defaults(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path.name} is not a notebook with plain values as parameters: {summary(error)}"
         ) from error
-    return defaults
+    return Notebook(path, defaults, [cell.source for cell in cells if cell.cell_type == "code"])

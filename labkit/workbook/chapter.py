@@ -1,10 +1,7 @@
 """What a notebook writes its results through. It behaves alike in JupyterLab and headless."""
 
-import json
 import math
-import os
 import re
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -15,42 +12,31 @@ import pandas as pd
 from IPython.display import Image
 from matplotlib.figure import Figure
 
-from labkit.board import NEEDS, Board, describe_board
+from labkit.board import NEEDS
 from labkit.diagnosis import Problem
 from labkit.errors import UsageError
 from labkit.files import replacing, strict_json
 from labkit.measure.parity import Comparison
 from labkit.measure.timings import CLOCKS, Clock, Speedup, Timings
 from labkit.workbook.plots import save_png
-from labkit.workbook.record import CHAPTER_NAME, UNFINISHED, Record, Row, new_run_folder
+from labkit.workbook.record import Row
+from labkit.workbook.session import open_session
 
-# How `labkit run` tells a kernel the run's folder and what it already knows of the board.
-RUN_VARIABLE = "LABKIT_RUN"
 _NOT_LABELS = ("value", "unit", "reason")
 
 
 class Chapter:
     """Every call saves the record, so whatever was measured survives a crash.
 
-    `board` describes the machine, and `work` is a scratch folder for graphs and engines.
+    `board` describes the machine, and `work` is a scratch folder for graphs and engines. Made
+    again in the same kernel with the same parameters, a chapter carries on where it was.
     """
 
     def __init__(self, name: str, **parameters: Any) -> None:
-        if not CHAPTER_NAME.fullmatch(name):
-            raise UsageError(f"a chapter is named like 02_tinyblock, not {name!r}")
-        self._started = time.monotonic()
-        if run := json.loads(os.environ.get(RUN_VARIABLE, "null")):
-            if name != run["chapter"]:
-                raise UsageError(f"the notebook {run['chapter']} calls its chapter {name!r}")
-            self.board, self.folder = Board.from_dict(run["board"]), Path(run["folder"])
-            self.work, board_name = Path(run["work"]), run["board_name"]
-        else:
-            self.board = describe_board()
-            self.folder, board_name = new_run_folder(self.board.name), self.board.name
-            self._scratch = tempfile.TemporaryDirectory(prefix="labkit-")
-            self.work = Path(self._scratch.name)
-        self.record = Record.begin(name, {"board": board_name, **self.board.as_dict()}, parameters)
-        self._save()
+        self._session = session = open_session(name, parameters)
+        self.board, self.folder, self.work = session.board, session.folder, session.work
+        self.record = session.record
+        self._session.save()
         pd.set_option("display.max_colwidth", None)  # A verdict or a command must not be cut short.
 
     def versions(self) -> pd.DataFrame:
@@ -75,27 +61,29 @@ class Chapter:
             raise UsageError(f"a step can need {', '.join(NEEDS)}; not {needs!r}")
         affected = [self._claim(name) for name in claims]
         reason = self.board.lacks(needs) or unless or None
-        if reason is None:
-            return True
-        print(f"Not run ({reason}): {step}.")
-        _put(self.record.not_run, {"step": step, "reason": reason}, ignoring=("reason",))
-        for claim in affected:
-            claim["reason"] = reason
-        for name, unit in (measures or {}).items():
-            self._add(name, None, unit, reason=reason, **labels)
-        self._save()
-        return False
+        with self._session.step(step, labels):
+            if reason:
+                print(f"Not run ({reason}): {step}.")
+                self._session.put(
+                    self.record.not_run, {"step": step, "reason": reason}, ("reason",)
+                )
+                for claim in affected:
+                    self._set_verdict(claim, None, "not_run", reason)
+                for name, unit in (measures or {}).items():
+                    self._add(name, None, unit, reason=reason, **labels)
+        self._session.save()
+        return reason is None
 
     def measure(
         self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any
     ) -> None:
         """Record one figure. The same name and labels again replace it; None needs a `reason`."""
         self._add(name, value, unit, reason=reason, **labels)
-        self._save()
+        self._session.save()
 
     def record_comparison(self, comparison: Comparison, **labels: Any) -> None:
         self._add_comparison(comparison, **labels)
-        self._save()
+        self._session.save()
 
     def record_timings(
         self,
@@ -117,7 +105,7 @@ class Chapter:
                     value = getattr(timing.clocks[clock], statistic)
                     self._add(f"{clock}_time", value, "ms", statistic=statistic, **tags)
         self.record.warnings = sorted({*self.record.warnings, *timings.warnings})
-        self._save()
+        self._session.save()
 
     def record_speedup(
         self, timings: Timings, name: str, *, over: str, clock: Clock = "gpu", **labels: Any
@@ -139,7 +127,7 @@ class Chapter:
     def record_problems(self, problems: Iterable[Problem]) -> None:
         """An error among them fails the chapter when it finishes."""
         self.record.problems = [asdict(problem) for problem in problems]
-        self._save()
+        self._session.save()
 
     def claim(self, name: str, measured: Any, reason: str | None = None) -> None:
         """Set this board's result beside a claim in data/published.json. None needs a `reason`."""
@@ -149,12 +137,11 @@ class Chapter:
         if measured is None:
             if not reason:
                 raise UsageError(f"claim {name!r} has no result, so it needs a reason")
-            claim |= {"measured": None, "verdict": "not_run", "reason": reason}
+            self._set_verdict(claim, None, "not_run", reason)
         else:
             holds, rule = _judge(claim, measured)
-            verdict = "reproduced" if holds else "differs"
-            claim |= {"measured": measured, "verdict": verdict, "reason": reason or rule}
-        self._save()
+            self._set_verdict(claim, measured, "reproduced" if holds else "differs", reason or rule)
+        self._session.save()
 
     def save_plot(self, figure: Figure, name: str, description: str) -> Image:
         """Store the figure and return it to be shown. `description` is its caption and alt text."""
@@ -163,25 +150,20 @@ class Chapter:
         file = f"plots/{self.record.chapter}_{name}.png"
         with replacing(self.folder / file) as scratch:
             save_png(figure, scratch)
-        _put(
-            self.record.plots, {"file": file, "description": description}, ignoring=("description",)
+        self._session.put(
+            self.record.plots, {"file": file, "description": description}, ("description",)
         )
-        self._save()
+        self._session.save()
         return Image((self.folder / file).read_bytes(), format="png", alt=description)
 
     def finish(self) -> pd.DataFrame:
         """Settle the status, and return the claims with their verdicts."""
         record = self.record
-        errors = [p["message"] for p in record.problems if p["severity"] == "error"]
-        errors += [
-            f"claim {c['id']} was never judged" for c in record.claims if c["reason"] == UNFINISHED
-        ]
-        incomplete = record.not_run or any(c["verdict"] == "not_run" for c in record.claims)
-        record.status = "failed" if errors else "partial" if incomplete else "passed"
-        record.error = " ".join(errors) or None
-        record.seconds = round(time.monotonic() - self._started, 1)
-        self._save()
+        record.seconds = round(time.monotonic() - self._session.started, 1)
+        self._session.save()
         print(f"{record.chapter}: {record.status}. {record.note()}".strip())
+        if not self._session.batch:
+            print(f"Saved in {Path(*self.folder.parts[-3:])}")
         columns = ["statement", "published", "measured", "verdict"]
         return pd.DataFrame(record.claims, columns=columns)
 
@@ -202,7 +184,7 @@ class Chapter:
             strict_json(row)
         except (TypeError, ValueError) as error:
             raise UsageError(f"the labels of {name!r} cannot be stored: {error}") from None
-        _put(self.record.measurements, row, ignoring=_NOT_LABELS)
+        self._session.put(self.record.measurements, row, _NOT_LABELS)
 
     def _add_comparison(self, comparison: Comparison, **labels: Any) -> None:
         for output, found in comparison.outputs.items():
@@ -218,8 +200,9 @@ class Chapter:
             raise UsageError(f"data/published.json has no claim {name!r} here, only {list(claims)}")
         return claims[name]
 
-    def _save(self) -> None:
-        self.record.save(self.folder)
+    def _set_verdict(self, claim: Row, measured: Any, verdict: str, reason: str) -> None:
+        outcome = {"measured": measured, "verdict": verdict, "reason": reason}
+        self._session.put(self.record.claims, claim | outcome, tuple(outcome))
 
 
 def _judge(claim: Row, measured: Any) -> tuple[bool, str]:
@@ -234,16 +217,3 @@ def _judge(claim: Row, measured: Any) -> tuple[bool, str]:
 def _plain(value: Any) -> Any:
     """NumPy's and torch's scalars as Python's."""
     return value.item() if getattr(value, "shape", None) == () else value
-
-
-def _put(rows: list[Row], new: Row, ignoring: Sequence[str]) -> None:
-    """Add the row, in place of any that differs from it only in the `ignoring` keys."""
-
-    def identity(row: Row) -> Row:
-        return {key: value for key, value in row.items() if key not in ignoring}
-
-    for index, row in enumerate(rows):
-        if identity(row) == identity(new):
-            rows[index] = new
-            return
-    rows.append(new)

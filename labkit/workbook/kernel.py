@@ -6,19 +6,19 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import nbformat
 import papermill
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from labkit.errors import summary
-from labkit.files import replacing
+from labkit.files import cache_dir, replacing
 from labkit.probe import child_environment
+from labkit.workbook.catalogue import read_notebook
 
-INTERRUPTED = "interrupted"
+_LONGEST_SOCKET_PATH = 100
 
 # Failures go into the record; papermill need not print them as well.
 logging.getLogger("papermill").addHandler(logging.NullHandler())
@@ -30,17 +30,18 @@ def execute(
     parameters: Mapping[str, Any],
     *,
     variables: Mapping[str, str],
-    cwd: Path,
+    scratch: Path,
     timeout: int,
     on_cell: Callable[[int, int], None],
 ) -> str | None:
     """Run the notebook and save it however far it gets. Returns why it stopped early, if it did.
 
+    The kernel works in the current folder, so a relative path means what the user meant by it.
     `timeout` is the seconds that one cell may take. `on_cell` gets the cell's index and the count.
     """
-    notebook = nbformat.reads(source.read_text(encoding="utf-8-sig"), as_version=4)
+    notebook = read_notebook(source)
     count = len(notebook.cells) + bool(parameters)
-    native_log = cwd / "kernel.log"
+    native_log, draft = scratch / "kernel.log", scratch / "executed.ipynb"
     reached = 0
 
     def cell_started(cell_index: int, **_: Any) -> None:
@@ -48,22 +49,8 @@ def execute(
         reached = cell_index
         on_cell(cell_index, count)
 
-    with native_log.open("wb") as log, replacing(destination) as output:
-
-        class Kernels(AsyncKernelManager):
-            # An installed kernel named python3 may belong to any other environment.
-            kernel_spec = KernelSpec(
-                argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-                language="python",
-            )
-
-            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-                environment = {**child_environment(), **variables}
-                await super().start_kernel(
-                    **{**options, "env": environment, "cwd": cwd, "stdout": log, "stderr": log}
-                )
-
-        draft = cwd / "executed.ipynb"
+    failure = None
+    with native_log.open("wb") as log:
         try:
             papermill.execute_notebook(
                 notebook,
@@ -74,23 +61,50 @@ def execute(
                 progress_bar=False,
                 start_timeout=120,
                 execution_timeout=timeout,
-                kernel_manager_class=Kernels,
+                kernel_manager_class=_kernels(variables, scratch, log),
                 shutdown_kernel="immediate",
                 on_cell_start=cell_started,
             )
-            failure = None
         except papermill.PapermillExecutionError as error:
             failure = f"cell {error.cell_index + 1} raised {error.ename}: {error.evalue}"
         except CellTimeoutError:
             failure = f"cell {reached + 1} was stopped after {timeout} s; --timeout allows more"
         except DeadKernelError:
             failure = f"the kernel died in cell {reached + 1}. {_last_words(native_log)}".strip()
-        except KeyboardInterrupt:
-            failure = INTERRUPTED
         except RuntimeError as error:
             failure = f"the kernel failed: {summary(error)}. {_last_words(native_log)}".strip()
+    with replacing(destination) as output:
         output.write_bytes((draft if draft.exists() else source).read_bytes())
     return failure
+
+
+def _kernels(variables: Mapping[str, str], scratch: Path, log: IO[bytes]) -> type:
+    # torch.compile's cache would follow TMPDIR, and so be lost with each kernel.
+    compiled = {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir().absolute() / "inductor")}
+    environment = {**compiled, **child_environment(), **variables}
+    sockets = scratch / "socket"
+
+    class Kernels(AsyncKernelManager):
+        # An installed kernel named python3 may belong to any other environment. The current
+        # folder stays off the import path, where a user's onnx.py would hide the package.
+        kernel_spec = KernelSpec(
+            argv=[
+                *(sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
+                "--InteractiveShellApp.ignore_cwd=True",
+            ],
+            language="python",
+        )
+
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            self.connection_file = str(scratch / "connection.json")
+            # A port is chosen seconds before the kernel takes it, and another run may come between.
+            if len(os.fsencode(sockets)) <= _LONGEST_SOCKET_PATH:
+                self.transport, self.ip, self.cache_ports = "ipc", str(sockets), False
+            await super().start_kernel(
+                **{**options, "env": environment, "stdout": log, "stderr": log}
+            )
+
+    return Kernels
 
 
 def _last_words(log: Path) -> str:

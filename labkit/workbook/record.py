@@ -8,12 +8,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
-from labkit.errors import UsageError
-from labkit.files import ROOT, read_data, strict_json, write_text
+from labkit.errors import UsageError, summary
+from labkit.files import find_workbook, read_data, strict_json, write_text
 
 FORMAT = 1
 CHAPTER_NAME = re.compile(r"\d\d_\w+")
 UNFINISHED = "the chapter stopped before its end"
+UNJUDGED = {"measured": None, "verdict": "not_run", "reason": UNFINISHED}
 Row = dict[str, Any]
 
 
@@ -39,16 +40,16 @@ class Record:
     def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":
         """A record in which every published claim of the chapter is still to be run."""
         published = read_data("published.json")
-        claims = [
-            {
-                **claim,
-                "source": published["sources"][claim["source"]],
-                "measured": None,
-                "verdict": "not_run",
-                "reason": UNFINISHED,
-            }
-            for claim in published["claims"].get(chapter, [])
-        ]
+        try:
+            claims = [
+                {**claim, "source": published["sources"][claim["source"]], **UNJUDGED}
+                for claim in published["claims"].get(chapter, [])
+            ]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"data/published.json has a claim of {chapter} that is incomplete, or whose "
+                f"source is not listed ({summary(error)})"
+            ) from error
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         return cls(chapter, environment, parameters, started_at=now, claims=claims)
 
@@ -70,6 +71,16 @@ class Record:
 
     def save(self, folder: Path) -> None:
         write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
+
+    def settle(self) -> None:
+        """The status of a chapter that has reached its end."""
+        errors = [p["message"] for p in self.problems if p["severity"] == "error"]
+        errors += [
+            f"claim {c['id']} was never judged" for c in self.claims if c["reason"] == UNFINISHED
+        ]
+        incomplete = self.not_run or any(c["verdict"] == "not_run" for c in self.claims)
+        self.status = "failed" if errors else "partial" if incomplete else "passed"
+        self.error = " ".join(errors) or None
 
     def verdicts(self) -> str:
         """Such as "3 reproduced, 1 not run"."""
@@ -101,9 +112,12 @@ def check_board_name(name: str) -> None:
 
 
 def new_run_folder(board: str) -> Path:
-    """results/<board>/<time>, under a name that no other run has, even one that starts now."""
+    """results/<board>/<time>, under a name that no other run has, even one that starts now.
+
+    It is in the workbook that the current folder belongs to, or else in the current folder.
+    """
     check_board_name(board)
-    parent = ROOT / "results" / board
+    parent = (find_workbook() or Path.cwd()) / "results" / board
     parent.mkdir(parents=True, exist_ok=True)
     stamp = datetime.now().strftime("%Y-%m-%d_%H%M%S")
     for attempt in itertools.count(1):

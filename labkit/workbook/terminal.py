@@ -47,12 +47,13 @@ def print_verdicts(records: Sequence[Record]) -> None:
     console = plain_console()
     for record in records:
         for problem in record.problems:
-            console.print(f"{problem['severity']}: {problem['message']}", soft_wrap=True)
+            console.print(printable(f"{problem['severity']}: {problem['message']}"), soft_wrap=True)
             console.print(f"  fix: {problem['fix']}", soft_wrap=True)
         for warning in record.warnings:
             console.print(f"warning: {record.chapter}: {warning}", soft_wrap=True)
         if record.error and not record.problems:
-            console.print(f"error: {record.chapter}: {record.error}", soft_wrap=True)
+            for line in f"error: {record.chapter}: {record.error}".splitlines():
+                console.print(printable(line), soft_wrap=True)
     columns = ("Status", "Published claims", "Time", "Not run for")
     table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
     for record in records:
@@ -94,10 +95,10 @@ def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:
             notes += [f"run {run.run}: {note}" for note in _trtexec_notes(run)]
         if index:
             console.print()
-        console.print(_printable(heading), soft_wrap=True)
+        console.print(printable(heading), soft_wrap=True)
         console.print(table)
         for note in notes:
-            console.print(_printable(note), soft_wrap=True)
+            console.print(printable(note), soft_wrap=True)
 
 
 def _trtexec_notes(run: TrtexecRun) -> Iterator[str]:
@@ -114,6 +115,6 @@ def _trtexec_notes(run: TrtexecRun) -> Iterator[str]:
         yield f"error: {run.first_error}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Control codes spelled out, so that text from a file cannot steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,59 @@
+"""Cells run again in a real kernel, sent as JupyterLab sends them: each under its id."""
+
+import pytest
+from commands import environment, records
+from jupyter_client.manager import start_new_kernel
+
+BEGIN = "import labkit\nlab = labkit.Chapter('99_test', size=size)"
+TIME = """
+if lab.can_run("time", needs="torch", unless=missing, measures={"time": "ms"}):
+    lab.measure("time", 1, "ms", over=best)
+"""
+
+
+@pytest.fixture
+def run_cell(tmp_path):
+    manager, client = start_new_kernel(cwd=tmp_path, env=environment(JUPYTER_PREFER_ENV_PATH=1))
+
+    def run(cell, code):
+        content = {"code": code, "silent": False, "allow_stdin": False}
+        message = client.session.msg("execute_request", content, metadata={"cellId": cell})
+        client.shell_channel.send(message)
+        while (reply := client.get_shell_msg(timeout=300))["msg_type"] != "execute_reply":
+            pass
+        assert reply["content"]["status"] == "ok", reply["content"]
+        return [records(folder)["99_test"] for folder in sorted(tmp_path.glob("results/*/*"))]
+
+    yield run
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def figures(record):
+    return [(row["name"], row["value"], row.get("over")) for row in record["measurements"]]
+
+
+def test_the_record_holds_what_each_cell_gave_last(run_cell):
+    run_cell("parameters", "size, missing, best = 1, 'no nvcc', 'eager'")
+    run_cell("begin", BEGIN)
+    run_cell("export", "(lab.work / 'graph').touch()\nlab.measure('nodes', 3)")
+    run_cell("time", TIME)
+    (record,) = run_cell("finish", "lab.finish()")
+    assert record["status"] == "partial"
+    assert figures(record) == [("nodes", 3, None), ("time", None, None)]
+
+    # The step now runs; and then its figure comes with another label, as when another rival wins.
+    for best in ("eager", "eager", "compiled"):
+        run_cell("parameters", f"missing, best = None, {best!r}")
+        (record,) = run_cell("time", TIME)
+        assert (record["status"], record["not_run"]) == ("passed", [])
+        assert figures(record) == [("nodes", 3, None), ("time", 1, best)]
+
+    assert run_cell("begin", BEGIN + "\nassert (lab.work / 'graph').exists()") == [record]
+
+    # Other parameters are another experiment, and the first stays as it was.
+    run_cell("parameters", "size = 2")
+    run_cell("begin", BEGIN)
+    first, second = run_cell("time", TIME)
+    assert first == record
+    assert (second["parameters"], figures(second)) == ({"size": 2}, [("time", 1, "compiled")])

@@ -22,8 +22,8 @@ def init(folder: Path) -> None:
     """Lay out a workbook to edit: the notebooks, their data and the plugin's sources."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give a folder.")
-    missing = []
-    for name in _shipped_files():
+    names, missing = _shipped_files(), []
+    for name in names:
         target = folder / name
         if not os.path.lexists(target):
             missing.append(name)
@@ -35,7 +35,7 @@ def init(folder: Path) -> None:
     for name in missing:
         with replacing(folder / name) as scratch:
             shutil.copyfile(SHIPPED / name, scratch)
-    click.echo(f"Wrote {len(missing)} files. Inside the folder, labkit uses these, and your edits:")
+    click.echo(f"Wrote {len(missing)} of {len(names)} files. Inside the folder, labkit uses these:")
     click.echo(f"  cd {shlex.quote(str(folder))} && {program(folder)} open")
 
 

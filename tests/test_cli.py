@@ -45,7 +45,10 @@ def test_failing_chapters_keep_their_figures_and_the_others_run(tmp_path):
         (row,) = record["measurements"]
         assert (row["value"], row["label"], row["prefix"]) == (7, text, sys.prefix)
         assert record["parameters"] == {"size": 7, "quick": True}
-        assert nbformat.read(out / f"{name}.ipynb", 4).cells[0].source
+        cells = nbformat.read(out / f"{name}.ipynb", 4).cells
+        ran = [cell for cell in cells if cell.cell_type == "code"]
+        assert [cell.execution_count for cell in ran[:4]] == [1, 2, 3, 4]
+        assert [cell.source for cell in ran[4:]] == [bodies[name]]
         assert name in (out / "report.html").read_text()
         assert not alive(row["pid"])
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import nbformat
 import papermill
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from labkit.errors import summary
-from labkit.files import cache_dir, replacing
+from labkit.files import cache_dir, write_text
 from labkit.probe import child_environment
 from labkit.workbook.catalogue import read_notebook
 
@@ -42,11 +43,10 @@ def execute(
     notebook = read_notebook(source)
     count = len(notebook.cells) + bool(parameters)
     native_log, draft = scratch / "kernel.log", scratch / "executed.ipynb"
-    reached = 0
+    reached: list[nbformat.NotebookNode] = []
 
-    def cell_started(cell_index: int, **_: Any) -> None:
-        nonlocal reached
-        reached = cell_index
+    def cell_started(cell: nbformat.NotebookNode, cell_index: int) -> None:
+        reached.append(cell)
         on_cell(cell_index, count)
 
     failure = None
@@ -59,6 +59,7 @@ def execute(
                 kernel_name="python3",
                 language="python",
                 progress_bar=False,
+                request_save_on_cell_execute=False,  # Each save validates the whole notebook.
                 start_timeout=120,
                 execution_timeout=timeout,
                 kernel_manager_class=_kernels(variables, scratch, log),
@@ -68,13 +69,19 @@ def execute(
         except papermill.PapermillExecutionError as error:
             failure = f"cell {error.cell_index + 1} raised {error.ename}: {error.evalue}"
         except CellTimeoutError:
-            failure = f"cell {reached + 1} was stopped after {timeout} s; --timeout allows more"
+            failure = f"cell {len(reached)} was stopped after {timeout} s; --timeout allows more"
         except DeadKernelError:
-            failure = f"the kernel died in cell {reached + 1}. {_last_words(native_log)}".strip()
+            failure = f"the kernel died in cell {len(reached)}. {_last_words(native_log)}".strip()
         except RuntimeError as error:
             failure = f"the kernel failed: {summary(error)}. {_last_words(native_log)}".strip()
-    with replacing(destination) as output:
-        output.write_bytes((draft if draft.exists() else source).read_bytes())
+    if draft.exists():
+        write_text(destination, draft.read_text(encoding="utf-8"))
+    else:  # papermill saves nothing of a kernel that has died or hung.
+        own = [
+            cell for cell in reached if "injected-parameters" not in cell.metadata.get("tags", ())
+        ]
+        notebook.cells[: len(own)] = reached
+        write_text(destination, nbformat.writes(notebook))
     return failure
 
 

@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.padding import Padding
 
 from labkit.cli.options import PATH
-from labkit.workbook.terminal import _printable as printable
-from labkit.workbook.terminal import plain_console
+from labkit.workbook.terminal import plain_console, printable
 
 if TYPE_CHECKING:
     from labkit.check.result import CheckResult

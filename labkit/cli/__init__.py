@@ -13,6 +13,7 @@ _COMMANDS = {
     "run": "run:run",
     "open": "tools:open_lab",
     "report": "report:report",
+    "check": "check:check",
     "trtexec": "trtexec:trtexec",
     "init": "init:init",
     "test": "tools:test",

@@ -35,20 +35,17 @@ def check(
     """
     from labkit.check.steps import ModelCheck  # The other commands work without ONNX Runtime.
 
-    try:
-        click.echo("reading the model and computing its reference", err=True)
-        with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as steps:
-            for doing, step in {
-                "asking TensorRT": steps.ask_tensorrt,
-                f"checking {precision}": steps.check_precision,
-                "building what would be shipped": steps.repair,
-                "comparing and timing, if there is a GPU": steps.run_on_gpu,
-            }.items():
-                click.echo(doing, err=True)
-                step()
-            result = steps.finish()
-    except KeyboardInterrupt:
-        sys.exit(130)
+    click.echo("reading the model and computing its reference", err=True)
+    with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as steps:
+        for doing, step in {
+            "asking TensorRT": steps.ask_tensorrt,
+            f"checking {precision}": steps.check_precision,
+            "building what would be shipped": steps.repair,
+            "comparing and timing, if there is a GPU": steps.run_on_gpu,
+        }.items():
+            click.echo(doing, err=True)
+            step()
+        result = steps.finish()
     _show(result, plain_console())
     sys.exit(0 if result else 1)
 

@@ -1,4 +1,4 @@
-"""The errors that labkit raises. Each message names the cause and, where there is one, the fix."""
+"""labkit's errors and warnings. Each message names the cause and, where there is one, the fix."""
 
 
 class LabkitError(Exception):
@@ -47,6 +47,14 @@ class RunError(LabkitError):
 
 class MismatchError(LabkitError):
     """An output is further from its reference than its precision allows."""
+
+
+class TimingWarning(UserWarning):
+    """The figures were taken under conditions that distort them."""
+
+
+class CacheWarning(UserWarning):
+    """A cache could not be read or written, so the work is done without it."""
 
 
 def summary(error: BaseException) -> str:

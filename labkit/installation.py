@@ -33,11 +33,15 @@ def pip_reinstall(stack: Stack, unwanted: Sequence[str]) -> str:
     It names the packages and not labkit's extras, for which pip might look on an index.
     """
     extras = [extra for extra in (stack.base, stack.tensorrt) if extra]
+    removal = f"{PIP} uninstall -y {shlex.join(unwanted)} && " if unwanted else ""
+    try:
+        declared = metadata.requires("labkit") or []
+    except metadata.PackageNotFoundError:  # It runs from a checkout that was never installed.
+        return f"{removal}{PIP} install --force-reinstall -e '.[{','.join(extras)}]'"
     pins = []
-    for needed in map(Requirement, metadata.requires("labkit") or ()):
+    for needed in map(Requirement, declared):
         if needed.marker and any(needed.marker.evaluate({"extra": extra}) for extra in extras):
             pins.append(f"{needed.name}{needed.specifier}")
     # On a Jetson, only ONNX Runtime is pip's, and what it depends on may be JetPack's.
     wanted = shlex.join(pins or ["--no-deps", "onnxruntime"])
-    removal = f"{PIP} uninstall -y {shlex.join(unwanted)} && " if unwanted else ""
     return f"{removal}{PIP} install --force-reinstall {wanted}"

@@ -24,7 +24,8 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Run an ONNX file on the CPU, with inputs and outputs by name."""
     # Q/DQ has to run as written. The optimiser's integer kernels saturate on some processors,
     # and it drops a Relu that comes before an FP8 QuantizeLinear.
-    return _run(path, inputs, optimise=not _is_quantized(Path(path)))
+    arrays = {name: to_numpy(value) for name, value in inputs.items()}
+    return _run(path, arrays, optimise=not _is_quantized(Path(path)))
 
 
 def run_as_written(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -38,7 +39,7 @@ def _run(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[st
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False  # One result that lives on would keep all of it.
     session = ort.InferenceSession(os.fspath(path), options, providers=[CPU])
-    values = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
+    values = session.run(None, dict(inputs))
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
 
 
@@ -70,8 +71,8 @@ def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[di
     ]
 
 
-def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[float, int, int]:
-    """The median milliseconds of a run, on CUDA if that works; the nodes on the CPU, and all."""
+def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[list[float], int, int]:
+    """The milliseconds of each run, on CUDA if that works; the nodes on the CPU, and all."""
     placed = {node["node"]: node["provider"] for node in node_placement(path, inputs)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -82,7 +83,7 @@ def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[float, int, 
         started = time.perf_counter()
         session.run(None, dict(inputs))
         times.append(time.perf_counter() - started)
-    return float(np.median(times)) * 1e3, list(placed.values()).count(CPU), len(placed)
+    return [1e3 * each for each in times], list(placed.values()).count(CPU), len(placed)
 
 
 def describe() -> dict[str, Any]:

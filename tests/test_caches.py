@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import labkit
-from labkit.engine.caches import CacheFile, CacheWarning, usable_cache
+from labkit.engine.caches import CacheFile, usable_cache
 from labkit.engine.trial import try_engine
-from labkit.errors import UsageError
+from labkit.errors import CacheWarning, UsageError
 from labkit.probe import probe
 
 pytestmark = pytest.mark.tensorrt

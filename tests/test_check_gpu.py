@@ -69,7 +69,7 @@ def test_a_fault_planted_among_fifty_nodes_is_traced_to_its_node(graph_file, tmp
     model = graph_file(text, grid=noise(1, 16, 16, 2), **weights)
     if not labkit.find_misreadings(model):
         pytest.skip("this parser reads the planted node rightly")
-    with labkit.ModelCheck(model, out=tmp_path / "out") as steps:
+    with labkit.ModelCheck(model, precision="fp16", out=tmp_path / "out") as steps:
         trials = steps.trace()
     assert list(trials[trials.first_wrong]["last"]) == [f"make_v{place}"] and len(trials) <= 7
 
@@ -99,7 +99,7 @@ def test_a_range_is_compared_at_both_ends_and_the_baseline_names_its_device(
     ends = {"engine, smallest shapes", "engine, largest shapes"}
     assert {row["name"] for row in result.comparisons} == {"engine", "engine + graph", *ends}
     rows = {row["name"]: row for row in result.timings}
-    assert rows["engine + graph"]["gpu_ms"] > 0 and rows["ONNX Runtime"]["end_to_end_ms"] > 0
+    assert rows["engine + graph"]["gpu_ms"] > 0 and rows["engine"]["over"] == "ONNX Runtime"
     assert (rows["ONNX Runtime"]["device"] == "CPU") == bool(this_board.onnxruntime.cpu_nodes)
 
 

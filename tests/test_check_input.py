@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import signal
 import struct
 import subprocess
@@ -15,12 +16,15 @@ import onnx
 import psutil
 import pytest
 import torch
+from browser import page_faults
 from checking import noise
 
 import labkit
 from labkit.check import limits, worker
+from labkit.check.findings import FIXES
 from labkit.check.shape_spec import read_shapes
 from labkit.errors import UsageError
+from labkit.files import ROOT
 from labkit.probe import child_environment
 
 RELU = "g (float[n,4] x) => (float[n,4] y) { y = Relu(x) }"
@@ -298,6 +302,17 @@ def test_a_file_that_no_check_wrote_is_not_replaced(check, graph_file, tmp_path,
     with pytest.raises(UsageError, match="would overwrite"):
         check(graph_file(RELU), out=tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+@needs_tensorrt
+def test_the_page_opens_offline_at_any_width(check, graph_file):
+    result = check(graph_file(TURNED, f"{'long' * 30}.onnx"))
+    assert page_faults(result.folder / "report.html") == []
+
+
+def test_every_code_is_explained_in_the_manual():
+    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.M)
+    assert sorted(listed) == sorted(FIXES)
 
 
 def test_the_worker_survives_a_crash_and_a_hang(tmp_path, monkeypatch):

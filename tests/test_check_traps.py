@@ -212,7 +212,7 @@ def test_an_if_on_a_size_is_a_finding_unless_the_user_fixes_that_size(check, gra
             {"zero": np.float32(0), "top": np.finfo(np.float32).max},
         ),
         (
-            "g (float[4] x) => (float[4] y) { z = Where(keep, x, low)\n y = Softmax(z) }",
+            "g (float[2,4] x) => (float[2,4] y) { z = Where(keep, x, low)\n y = Softmax(z) }",
             {"keep": np.ones(4, bool), "low": np.finfo(np.float32).min},
         ),
         ("g (float[2,8] x) => (float[2,8] y) { z = Sqrt(x)\n y = Tanh(z) }", {}),
@@ -267,6 +267,19 @@ def test_an_unknown_operator_is_named_and_what_follows_is_still_read(check, grap
     assert codes.keys() == {"make_a", "make_b"}
     assert set(codes.values()) <= {"unknown-operator", "tensorrt-crashed"}
     assert any("ONNX Runtime cannot run it" in gap for gap in result.not_checked)
+
+
+def test_a_graph_that_only_onnx_runtime_fails_on_is_still_put_to_tensorrt(
+    on_1_4, check, graph_file
+):
+    model = graph_file(
+        "g (float[n,2,4,4,4] x, float[n,3,3,3,3] grid) => (float[n,2,3,3,3] y) "
+        "{ y = GridSample(x, grid) }",
+        opset=16,
+    )
+    result = check(model)
+    assert found(result) == [("grid-sample-5d", "make_y")]
+    assert result.status == "failed" and "no reference to verify" in result.verdict
 
 
 def abort_on_softsign(path, *rest):

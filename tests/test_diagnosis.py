@@ -10,6 +10,13 @@ from labkit.diagnosis import diagnose
 from labkit.gpu import Driver, Gpu
 from labkit.probe import probe
 
+
+@pytest.fixture(autouse=True)
+def in_labs_own_environment(monkeypatch):
+    """Elsewhere the fixes are pip commands."""
+    monkeypatch.setattr("labkit.diagnosis.made_by_lab", lambda: True)
+
+
 NO_KERNEL = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
 OLD_WHEEL = Torch("2.5.1+cu124", "12.4", ["sm_80", "sm_90"], launch_error=NO_KERNEL)
 HOPPER = replace(RTX_5060_TI, gpu=Gpu("NVIDIA H100", "9.0"))

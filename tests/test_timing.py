@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import labkit
-from labkit.errors import UsageError
+from labkit.errors import TimingWarning, UsageError
 from labkit.gpu import describe_disturbances
 from labkit.measure.contenders import worst_of_runs
-from labkit.measure.stopwatch import TimingWarning
 from labkit.measure.timings import CLOCKS, Stats, Timing, Timings
 
 RIGHT, WRONG = labkit.compare(1.0, 1.0), labkit.compare(2.0, 1.0)

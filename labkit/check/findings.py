@@ -44,8 +44,6 @@ FIXES = {
     "engine-mismatch": "Try another precision, keep the node in fp32, or write the step in "
     "another way. Do not ship this engine.",
     "engine-failed": "Try smaller shapes if memory ran out, or another TensorRT release.",
-    "capture-failed": "Run it without a CUDA graph, or remove the loop, the branch or the size "
-    "that makes the engine wait for the GPU.",
 }
 # The dynamo exporter writes a Python traceback, and the older one "file(line): function".
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n +(?!File ")(.*))?')

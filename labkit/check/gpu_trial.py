@@ -1,6 +1,6 @@
 """The engine on the GPU: held to the reference, and then timed or searched for its fault."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ from labkit.errors import LabkitError, RunError
 from labkit.graph.half import never_halved
 from labkit.graph.widen import narrow_nodes
 from labkit.measure.parity import Comparison
-from labkit.measure.timings import Timings
+from labkit.measure.timings import Clock, Stats, Timings
 from labkit.onnx_runtime import time_session
 
 Row = dict[str, Any]
@@ -61,7 +61,10 @@ class GpuTrial:
         )
         self._record(timings, absent)
         if "engine + graph" in absent:
-            self.findings.append(finding("capture-failed", None, absent["engine + graph"]))
+            self.gaps.append(
+                "The engine under a CUDA graph: it cannot be captured, as happens with a branch "
+                "or a loop that depends on the data."
+            )
         if subject.reference is None:
             return
         ours = {name: t.comparison for name, t in timings.contenders.items() if "engine" in name}
@@ -79,8 +82,19 @@ class GpuTrial:
                 verdict, feeds, where = found, corner, f" at the {end} shapes"
         if not verdict:
             self._trace(verdict, feeds, where)
-        elif "torch" not in timings.contenders:
+            return
+        if not self._baselines():
             self._time_onnx_runtime()
+        if best := min(self._baselines(), key=lambda row: row["end_to_end_ms"], default=None):
+            for row in self.timings:
+                if row["name"] in ours:
+                    row |= {
+                        "speedup": best["end_to_end_ms"] / row["end_to_end_ms"],
+                        "over": best["name"],
+                    }
+
+    def _baselines(self) -> list[Row]:
+        return [row for row in self.timings if "engine" not in row["name"] and row["end_to_end_ms"]]
 
     def _trace(self, verdict: Comparison, feeds: Feeds, where: str) -> None:
         candidate = self.candidate
@@ -100,11 +114,7 @@ class GpuTrial:
 
     def _record(self, timings: Timings, absent: dict[str, str]) -> None:
         for name, timing in timings.contenders.items():
-            if clocks := timing.clocks:
-                times = clocks["gpu"].median, clocks["end_to_end"].median
-                self.timings.append(_row(name, self.gpu, *times, reason=timing.objection))
-            else:
-                self.timings.append(_row(name, self.gpu, reason=timing.objection))
+            self.timings.append(_row(name, self.gpu, timing.clocks, reason=timing.objection))
         self.timings += [_row(name, self.gpu, reason=reason) for name, reason in absent.items()]
         self.notes += timings.warnings
 
@@ -115,14 +125,14 @@ class GpuTrial:
         feeds = {name: array.astype(types[name]) for name, array in subject.feeds.items()}
         try:
             with bench.written(graph) as path:
-                median, on_cpu, count = bench.worker.call(time_session, path, feeds)
+                times, on_cpu, count = bench.worker.call(time_session, path, feeds)
         except RunError as error:
             self.timings.append(_row("ONNX Runtime", None, reason=str(error)))
             return
         partly = f", with {on_cpu} of {count} nodes on the CPU" if on_cpu else ""
         device = "CPU" if on_cpu == count else f"{self.gpu}{partly}"
         reason = "in fp32, from NumPy arrays, and timed end to end only"
-        self.timings.append(_row("ONNX Runtime", device, None, median, reason=reason))
+        self.timings.append(_row("ONNX Runtime", device, {"end_to_end": Stats.of(times)}, reason))
 
 
 def engine_judge(
@@ -160,12 +170,10 @@ def _pickled(subject: Subject) -> bytes | None:
 
 
 def _row(
-    name: str,
-    device: str | None,
-    gpu_ms: float | None = None,
-    end_to_end_ms: float | None = None,
-    *,
-    reason: str | None = None,
+    name: str, device: str | None, clocks: Mapping[Clock, Stats] = {}, reason: str | None = None
 ) -> Row:
-    times = {"gpu_ms": gpu_ms, "end_to_end_ms": end_to_end_ms}
-    return {"name": name, "device": device, **times, "reason": reason}
+    row: Row = {"name": name, "device": device}
+    for clock in ("gpu", "end_to_end"):
+        stats = clocks.get(clock)
+        row |= {f"{clock}_ms": stats and stats.median, f"{clock}_spread_ms": stats and stats.spread}
+    return row | {"speedup": None, "over": None, "reason": reason}

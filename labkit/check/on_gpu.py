@@ -15,10 +15,10 @@ from labkit.check.bench import Feeds
 from labkit.check.reference import Reference
 from labkit.engine.cuda_graph import CudaGraph
 from labkit.engine.runner import Runner
-from labkit.errors import RunError, summary
+from labkit.errors import RunError, TimingWarning, summary
 from labkit.measure.contenders import Contender, worst_of_runs
 from labkit.measure.parity import Comparison
-from labkit.measure.stopwatch import TimingWarning, time_contenders
+from labkit.measure.stopwatch import time_contenders
 from labkit.measure.timings import Timings
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -83,7 +83,7 @@ def _add_torch(
     reference: Reference | None,
     tolerance: str,
 ) -> None:
-    """torch gets the engine's arithmetic: autocast for 16 bits, and TF32 otherwise."""
+    """torch gets the engine's arithmetic: autocast for 16 bits if that is right, else TF32."""
     model, half = model.cuda().eval(), _AUTOCAST.get(tolerance)
     tensors = {name: tensor.cuda() for name, tensor in model.tensors(feeds).items()}
     names = list(reference.outputs) if reference else []
@@ -96,14 +96,19 @@ def _add_torch(
     def judge(outputs: dict[str, torch.Tensor]) -> Comparison | None:
         return reference.judge(outputs, tolerance) if reference else None
 
-    contenders["torch"] = Contender(work, judge(work()))
+    name, verdict = "torch", judge(work())
+    if half is not None and verdict is not None and not verdict:
+        absent[name] = f"it is wrong under autocast ({verdict.problem})"
+        name, half = "torch in fp32", None
+        verdict = judge(work())
+    contenders[name] = Contender(work, verdict)
     try:
         graph = CudaGraph(work)
     except RunError as error:
-        absent["torch + graph"] = str(error)
+        absent[f"{name} + graph"] = str(error)
     else:
         graph.replay()
-        contenders["torch + graph"] = Contender(graph.replay, judge(graph.outputs))
+        contenders[f"{name} + graph"] = Contender(graph.replay, judge(graph.outputs))
 
 
 def _vouched(

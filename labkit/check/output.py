@@ -2,24 +2,27 @@
 
 import json
 import os
-import tempfile
+import shutil
 import zipfile
 from collections.abc import Collection
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from labkit.board import Board
 from labkit.check.bench import Feeds
 from labkit.check.result import CheckResult
 from labkit.check.shape_spec import Profile
 from labkit.errors import UsageError
 from labkit.files import strict_json
 from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes
+from labkit.workbook.locks import own_folder
 from labkit.workbook.pages import render
+from labkit.workbook.stack import facts
 
 INPUTS, REPAIRED, EXPORTED = "checked_inputs.npz", "repaired.onnx", "exported.onnx"
+_DRAFT = ".check.partial"
 _NAMES = ("report.html", INPUTS, REPAIRED, f"{REPAIRED}.data", EXPORTED, f"{EXPORTED}.data")
 
 
@@ -41,9 +44,10 @@ def require_free(folder: Path, users_files: Collection[Path]) -> None:
 def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]) -> None:
     """Every file is complete before any takes its place."""
     folder = result.folder
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".check-") as scratch:
-        draft = Path(scratch)
+    with own_folder(folder), ExitStack() as cleanup:
+        shutil.rmtree(draft := folder / _DRAFT, ignore_errors=True)  # From one that was killed.
+        draft.mkdir()
+        cleanup.callback(shutil.rmtree, draft)
         for name, graph in graphs.items():
             if weight_bytes(graph) <= INLINE_LIMIT:  # One file is easier to hand on.
                 graph = ir.external_data.load_to_model(graph.clone())
@@ -53,8 +57,7 @@ def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, array, allow_pickle=False)
         result.files = sorted(["report.html", *(path.name for path in draft.iterdir())])
-        facts = Board.from_dict(result.environment).summary()
-        page = render("check.html.j2", check=result, facts=facts)
+        page = render("check.html.j2", check=result, facts=facts(result.environment))
         (draft / "report.html").write_text(page, "utf-8", "backslashreplace")
         (draft / "check.json").write_text(
             strict_json(result.as_dict()), "utf-8", "backslashreplace"

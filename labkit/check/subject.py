@@ -23,6 +23,7 @@ from labkit.check.feeds import (
 from labkit.check.made_up import DEFAULT_SIZES, SPREADS, default_shapes, make_up
 from labkit.check.reference import Reference
 from labkit.check.shape_spec import Profile, read_shapes, spell
+from labkit.check.traps import trap_at
 from labkit.check.worker import CrashError
 from labkit.engine.options import ProfileSpec
 from labkit.errors import RunError, UsageError, summary
@@ -110,6 +111,7 @@ def _open_file(path: Path, label: str, bench: Bench) -> Subject:
     files = [path, *weight_files(model)]
     limits.require_within_limits(model, label)
     limits.require_whole(model, label)
+    model.ir_version = max(model.ir_version, 4)  # Before that, every weight had to be an input.
     try:
         bench.adopt(model)
         flatten(model)
@@ -189,12 +191,19 @@ def _find_reference(subject: Subject, bench: Bench) -> str | None:
         cause = re.sub(
             r"^.*?: \d+ : \w+ : (Load model from \S+ failed:)?|/\S+:\d+ ", "", str(error)
         )
-        if _BAD_DATA.search(cause):
+        if _BAD_DATA.search(cause) and _inputs_could_be_at_fault(subject, cause):
             return cause
         subject.no_reference = f"ONNX Runtime cannot run it: {cause}"
     if node := next(filter(_is_random, model.graph.all_nodes()), None):
         subject.reference, subject.no_reference = None, f"node {node.name!r} draws random numbers"
     return None
+
+
+def _inputs_could_be_at_fault(subject: Subject, cause: str) -> bool:
+    """Not if they are floats of the only sizes allowed, or if the node is a known trap."""
+    free = subject.profile or any(array.dtype.kind in "iu" for array in subject.feeds.values())
+    nodes = subject.model.graph.all_nodes()
+    return bool(free) and not any(f"'{node.name}'" in cause and trap_at(node) for node in nodes)
 
 
 def _is_random(node: ir.Node) -> bool:

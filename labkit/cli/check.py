@@ -1,5 +1,6 @@
 """labkit check."""
 
+import signal
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -35,6 +36,7 @@ def check(
     """
     from labkit.check.steps import ModelCheck  # The other commands work without ONNX Runtime.
 
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up first.
     click.echo("reading the model and computing its reference", err=True)
     with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as steps:
         for doing, step in {
@@ -97,5 +99,6 @@ def _comparison(row: dict) -> str:
 def _timing(row: dict) -> str:
     clocks = {"on the GPU": row["gpu_ms"], "end to end": row["end_to_end_ms"]}
     times = ", ".join(f"{ms:.4g} ms {clock}" for clock, ms in clocks.items() if ms is not None)
+    times += f", {row['speedup']:.3g}× as fast as {row['over']}" if row["speedup"] else ""
     reason = f" ({row['reason']})" if row["reason"] else ""
     return f"{row['name']} on {row['device'] or 'no device'}: {times or 'not timed'}{reason}"

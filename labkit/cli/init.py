@@ -13,13 +13,13 @@ from labkit.files import SHIPPED, replacing
 from labkit.installation import program
 
 # data/ comes last: until published.json is there, the folder is not taken for a workbook.
-_PARTS = ("notebooks", "plugin", "data")
+_PARTS = ("notebooks", "plugin", "docs", "data")
 
 
 @click.command()
 @click.argument("folder", type=PATH, metavar="DIR")
 def init(folder: Path) -> None:
-    """Lay out a workbook to edit: the notebooks, their data and the plugin's sources."""
+    """Lay out a workbook to edit: the notebooks, their data, the plugin and the manual."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give a folder.")
     names, missing = _shipped_files(), []

@@ -13,6 +13,7 @@ from labkit.workbook.changes import TOLERANCE
 from labkit.workbook.comparison import RunComparison
 from labkit.workbook.report import write_comparison, write_run_report
 from labkit.workbook.runs import read_runs
+from labkit.workbook.terminal import printable
 
 _MOST_REGRESSIONS = 10
 
@@ -77,4 +78,4 @@ def _summarise(comparison: RunComparison) -> None:
 
 def _say(line: str, *, err: bool = False) -> None:
     """A run may come from someone else, and its text must not steer the terminal."""
-    click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), err=err)
+    click.echo(printable(line), err=err)

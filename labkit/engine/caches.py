@@ -14,12 +14,8 @@ from typing import Any
 
 from labkit.engine.backend import backend
 from labkit.engine.store import gpu_label
-from labkit.errors import BuildError, RunError, UsageError
+from labkit.errors import BuildError, CacheWarning, RunError, UsageError
 from labkit.files import StrPath, replacing
-
-
-class CacheWarning(UserWarning):
-    """A cache could not be read or written, so the work is done without it."""
 
 
 class CacheFile:

@@ -109,6 +109,13 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
                 yield from _reads(inner)
 
 
+def _declared(name: str, value: np.ndarray | list[np.ndarray]) -> onnx.ValueInfoProto:
+    if isinstance(value, list):  # A sequence whose type the graph does not state.
+        dtype = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else TensorProto.FLOAT
+        return helper.make_tensor_sequence_value_info(name, dtype, None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+
+
 def _step(
     model: onnx.ModelProto,
     nodes: Sequence[onnx.NodeProto],
@@ -116,10 +123,7 @@ def _step(
     outputs: Sequence[str],
     weights: Sequence[TensorProto],
 ) -> onnx.ModelProto:
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
-        for name, array in feed.items()
-    ]
+    inputs = [_declared(name, value) for name, value in feed.items()]
     marked = [helper.make_empty_tensor_value_info(name) for name in outputs]
     graph = helper.make_graph(nodes, "step", inputs, marked, weights)
     # ONNX Runtime refuses a version newer than it knows, whatever the file holds.

@@ -7,16 +7,12 @@ from collections.abc import Callable, Mapping
 import torch
 
 from labkit.engine.cuda_graph import require_gpu
-from labkit.errors import UsageError
+from labkit.errors import TimingWarning, UsageError
 from labkit.gpu import disturbances
 from labkit.measure.contenders import Contender
 from labkit.measure.timings import Clock, Stats, Timing, Timings
 
 CALLS_A_TURN = 10
-
-
-class TimingWarning(UserWarning):
-    """The figures were taken under conditions that distort them."""
 
 
 def time_contenders(

@@ -18,6 +18,7 @@ from labkit.errors import UsageError
 from labkit.files import replacing, strict_json
 from labkit.measure.parity import Comparison
 from labkit.measure.timings import CLOCKS, Clock, Speedup, Timings
+from labkit.workbook.pages import figure as shown
 from labkit.workbook.plots import save_png
 from labkit.workbook.record import Row
 from labkit.workbook.session import open_session
@@ -63,7 +64,7 @@ class Chapter:
         reason = self.board.lacks(needs) or unless or None
         with self._session.step(step, labels):
             if reason:
-                print(f"Not run ({reason}): {step}.")
+                print(f"Not run: {step} ({reason.rstrip('.')}).")
                 self._session.put(
                     self.record.not_run, {"step": step, "reason": reason}, ("reason",)
                 )
@@ -164,8 +165,16 @@ class Chapter:
         print(f"{record.chapter}: {record.status}. {record.note()}".strip())
         if not self._session.batch:
             print(f"Saved in {Path(*self.folder.parts[-3:])}")
-        columns = ["statement", "published", "measured", "verdict"]
-        return pd.DataFrame(record.claims, columns=columns)
+        rows = [
+            (
+                claim["statement"],
+                shown(claim["published"]),
+                shown(claim["measured"]),
+                claim["verdict"],
+            )
+            for claim in record.claims
+        ]
+        return pd.DataFrame(rows, columns=["statement", "published", "measured", "verdict"])
 
     def _add(
         self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any

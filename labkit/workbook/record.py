@@ -91,17 +91,8 @@ class Record:
     def note(self) -> str:
         """Why the status is not "passed"."""
         unjudged = [claim for claim in self.claims if claim["verdict"] == "not_run"]
-        reasons = (row["reason"] for row in (*self.not_run, *unjudged))
+        reasons = (row["reason"].rstrip(".") for row in (*self.not_run, *unjudged))
         return self.error or "; ".join(dict.fromkeys(reasons))
-
-
-def load_run(folder: Path) -> list[Record]:
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder")
-    paths = sorted(path for path in folder.glob("*.json") if CHAPTER_NAME.fullmatch(path.stem))
-    if not paths:
-        raise UsageError(f"{folder} holds no chapter records. Give a folder that labkit run wrote.")
-    return [Record.load(path) for path in paths]
 
 
 def check_board_name(name: str) -> None:

@@ -62,7 +62,9 @@ class Deviation:
     non_finite: int = 0
 
 
-def tolerance_for(precision: str) -> Tolerance:
+def tolerance_for(precision: str | Tolerance) -> Tolerance:
+    if isinstance(precision, Tolerance):
+        return precision
     if precision not in TOLERANCES:
         raise UsageError(f"no tolerance for {precision!r}. Choose from: {', '.join(TOLERANCES)}")
     return TOLERANCES[precision]

@@ -63,13 +63,16 @@ def test_only_a_close_call_is_excused(graph_file):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("place", [7, 33])
-def test_a_fault_planted_among_fifty_nodes_is_traced_to_its_node(graph_file, tmp_path, place):
+def test_a_fault_planted_among_fifty_nodes_is_traced_to_its_node(
+    graph_file, tmp_path, place, precision
+):
     text, weights = chain(50, place, '{y} = GridSample<mode="linear">({x}, grid)')
     model = graph_file(text, grid=noise(1, 16, 16, 2), **weights)
     if not labkit.find_misreadings(model):
         pytest.skip("this parser reads the planted node rightly")
-    with labkit.ModelCheck(model, precision="fp16", out=tmp_path / "out") as steps:
+    with labkit.ModelCheck(model, precision=precision, out=tmp_path / "out") as steps:
         trials = steps.trace()
     assert list(trials[trials.first_wrong]["last"]) == [f"make_v{place}"] and len(trials) <= 7
 
@@ -87,6 +90,14 @@ def test_a_fault_that_only_the_engine_shows_is_a_finding_at_its_node(
     result = check(model, precision="fp16")
     assert found(result) == [("engine-mismatch", "make_v21")] and result.status == "failed"
     assert all(row["gpu_ms"] is None for row in result.timings)
+
+
+@pytest.mark.gpu
+def test_tf32_that_adds_up_over_many_layers_is_no_finding(check, graph_file):
+    text, weights = chain(30)
+    result = check(graph_file(text, **weights))
+    assert result.status == "passed"
+    assert all(row["tolerance"] < 0.02 for row in result.comparisons)
 
 
 @pytest.mark.gpu

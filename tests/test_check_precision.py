@@ -8,6 +8,7 @@ from checking import assert_repaired, chain, found, noise
 from labkit.graph import survey
 from labkit.graph.analysis import flatten
 from labkit.graph.model_file import load_model, save_model
+from labkit.graph.truncation import with_operands_cut
 from labkit.graph.widen import in_fp32
 from labkit.onnx_runtime import run_onnx
 
@@ -147,13 +148,23 @@ def test_rounding_on_the_cpu_is_real(graph_file, tmp_path, kind, dtype):
     np.testing.assert_array_equal(results[True], expected.astype(np.float32))
 
 
+def test_operands_are_cut_to_tf32_bit_for_bit(graph_file, tmp_path):
+    text = "g (float[1000,1] x) => (float[1000,1] y) { y = MatMul(x, one) }"
+    flatten(model := load_model(graph_file(text, one=np.float32([[1.5]]))))
+    x = noise(1000, 1) * np.logspace(-8, 8, 1000, dtype=np.float32)[:, None]
+    x[0] = 0
+    cut = (x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    path = save_model(with_operands_cut(model), tmp_path / "cut.onnx")
+    np.testing.assert_array_equal(survey.survey(path, {"x": x}).outputs["y"], cut * 1.5)
+
+
 def test_a_survey_in_steps_of_one_node_gives_what_one_session_does(
     graph_file, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(survey, "FIRST_STEP", 1)
     monkeypatch.setattr(survey, "LONGEST_STEP", 1)
     model = load_model(
-        graph_file(
+        original := graph_file(
             """g (float[4,2] x, bool c) => (float[1,2] y, float[4,2] early, float[2] w) {
                 early = Mul(x, w)
                 rows = SplitToSequence(early)
@@ -171,7 +182,7 @@ def test_a_survey_in_steps_of_one_node_gives_what_one_session_does(
         save_model(model, tmp_path / "flat.onnx"),
         {"x": noise(4, 2), "c": np.array(True)},
     )
-    result, expected = survey.survey(path, inputs), run_onnx(path, inputs)
+    result, expected = survey.survey(path, inputs), run_onnx(original, inputs)
     np.testing.assert_equal(result.outputs, expected)
     assert result.seen["early"].peak == np.abs(expected["early"]).max()
     assert result.seen["other"].shape == (4, 2)

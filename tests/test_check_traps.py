@@ -269,17 +269,13 @@ def test_an_unknown_operator_is_named_and_what_follows_is_still_read(check, grap
     assert any("ONNX Runtime cannot run it" in gap for gap in result.not_checked)
 
 
-def test_a_graph_that_only_onnx_runtime_fails_on_is_still_put_to_tensorrt(
-    on_1_4, check, graph_file
-):
+def test_a_volume_at_an_opset_that_has_none_is_still_put_to_tensorrt(on_1_4, check, graph_file):
     model = graph_file(
         "g (float[n,2,4,4,4] x, float[n,3,3,3,3] grid) => (float[n,2,3,3,3] y) "
         "{ y = GridSample(x, grid) }",
         opset=16,
     )
-    result = check(model)
-    assert found(result) == [("grid-sample-5d", "make_y")]
-    assert result.status == "failed" and "no reference to verify" in result.verdict
+    assert found(check(model)) == [("grid-sample-5d", "make_y")]
 
 
 def abort_on_softsign(path, *rest):

@@ -51,7 +51,13 @@ def first_wrong(
     while len(trials) < MOST_TRIALS and (open_ := set(range(good + 1, bad)) - trials.keys()):
         count = min(open_, key=lambda count: (abs(2 * count - good - bad), count))
         part = prefix(model, count)
-        trials[count] = verdict = judge(part) if part.graph.outputs else None
+        trials[count] = verdict = judge(part) if _can_be_judged(part) else None
         if verdict is not None:
             good, bad = (count, bad) if verdict else (good, count)
     return Boundary(nodes, good, bad, trials)
+
+
+def _can_be_judged(part: ir.Model) -> bool:
+    """Quantised codes may differ where the values that they stand for agree."""
+    makers = [value.producer() for value in part.graph.outputs]
+    return bool(makers) and not any(node and node.op_type == "QuantizeLinear" for node in makers)

@@ -19,6 +19,7 @@ from labkit.graph.partition import reads
 from labkit.graph.survey import Seen
 from labkit.graph.widen import FP32, cast_node, narrow_nodes, widen
 from labkit.measure.parity import Comparison
+from labkit.numerics import Tolerance, tolerance_for
 
 MOST_ROUNDS = 6
 # The mean of squares that overflow may just fit. It would not on slightly louder inputs.
@@ -41,16 +42,21 @@ def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
     return copy
 
 
-def tolerance_of(model: ir.Model) -> str:
-    return coarsest_arithmetic(model) or "tf32"
+def tolerance_of(model: ir.Model) -> Tolerance:
+    return tolerance_for(coarsest_arithmetic(model) or "tf32")
 
 
 def growth(boundary: Boundary[Comparison]) -> str:
     """How the error stands on either side of the node."""
     before, after = boundary.trials.get(boundary.good), boundary.trials[boundary.bad]
     assert after is not None
-    so_far = f"Before it, nRMSE is {before.nrmse or 0:.2g}. " if before is not None else ""
-    return f"{so_far}After it, {after.problem}.{boundary.doubt}"
+    if before is None:
+        return f"After it, {after.problem}.{boundary.doubt}"
+    crept = 0 < (after.nrmse or 0) < JUMP * (before.nrmse or 0)
+    return (
+        f"Before it, nRMSE is {before.nrmse or 0:.2g}. After it, {after.problem}.{boundary.doubt}"
+        + (" So small errors add up, and this node is only where they become too many." * crept)
+    )
 
 
 @dataclass
@@ -128,18 +134,15 @@ class Halving:
             boundary = first_wrong(model, self.comparison, self._judge_part(tolerance_of(graph)))
             if (node := boundary.node) is None:
                 return
-            before, after = boundary.trials.get(boundary.good), boundary.trials[boundary.bad]
-            crept = (
-                before and after is not None and 0 < (after.nrmse or 0) < JUMP * (before.nrmse or 0)
-            )
             if node not in reach and node.name not in self.keep:
-                how = "adds up until it passes the tolerance" if crept else "spoils the result"
-                message = f"Rounding {how} at this {node.op_type}. {growth(boundary)}"
+                message = (
+                    f"Rounding spoils the result from this {node.op_type} on. {growth(boundary)}"
+                )
                 self.findings.append(finding("precision-loss", node, message))
             reach[node] = 3 * reach.get(node, 0) + 1
             self.keep |= _with_sources(node, reach[node] - 1)
 
-    def _judge_part(self, tolerance: str) -> Callable[[ir.Model], Comparison | None]:
+    def _judge_part(self, tolerance: Tolerance) -> Callable[[ir.Model], Comparison | None]:
         feeds, keep = self.subject.feeds, self.keep | never_halved(self.subject.model)
         keep -= narrow_nodes(self.subject.model) - self.keep
 

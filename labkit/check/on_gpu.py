@@ -20,23 +20,30 @@ from labkit.measure.contenders import Contender, worst_of_runs
 from labkit.measure.parity import Comparison
 from labkit.measure.stopwatch import time_contenders
 from labkit.measure.timings import Timings
+from labkit.numerics import TOLERANCES, Tolerance
 
-_AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_AUTOCAST = {TOLERANCES["fp16"]: torch.float16, TOLERANCES["bf16"]: torch.bfloat16}
 _SECONDS_A_CONTENDER = 2
 
 
-def judge_engine(plan: Path, feeds: Feeds, reference: Reference, tolerance: str) -> Comparison:
+def judge_engine(
+    plan: Path, feeds: Feeds, reference: Reference, tolerance: Tolerance
+) -> Comparison:
     """The worst of many runs, with and without a CUDA graph."""
     contenders, _ = _engine_contenders(plan, feeds, reference, tolerance)
     return worst([each.comparison for each in contenders.values() if each.comparison is not None])
 
 
 def worst(comparisons: list[Comparison]) -> Comparison:
-    return max(comparisons, key=lambda found: (not found, found.nrmse or 0))
+    return max(comparisons, key=lambda found: (not found, found.intermittent, found.nrmse or 0))
 
 
 def race(
-    plan: Path, feeds: Feeds, reference: Reference | None, tolerance: str, pickled: bytes | None
+    plan: Path,
+    feeds: Feeds,
+    reference: Reference | None,
+    tolerance: Tolerance,
+    pickled: bytes | None,
 ) -> tuple[Timings, dict[str, str]]:
     """Compare and time the engine, and the `pickled` TorchModel. Also gives what could not run."""
     contenders, absent = _engine_contenders(plan, feeds, reference, tolerance)
@@ -62,7 +69,7 @@ def _runner(plan: Path) -> Runner:
 
 
 def _engine_contenders(
-    plan: Path, feeds: Feeds, reference: Reference | None, tolerance: str
+    plan: Path, feeds: Feeds, reference: Reference | None, tolerance: Tolerance
 ) -> tuple[dict[str, Contender], dict[str, str]]:
     runner = _runner(plan)
     call = runner.prepare({name: feeds[name] for name in runner.inputs}, convert=True)
@@ -81,7 +88,7 @@ def _add_torch(
     model: Any,
     feeds: Feeds,
     reference: Reference | None,
-    tolerance: str,
+    tolerance: Tolerance,
 ) -> None:
     """torch gets the engine's arithmetic: autocast for 16 bits if that is right, else TF32."""
     model, half = model.cuda().eval(), _AUTOCAST.get(tolerance)
@@ -115,7 +122,7 @@ def _vouched(
     work: Callable[[], object],
     outputs: Mapping[str, torch.Tensor],
     reference: Reference | None,
-    tolerance: str,
+    tolerance: Tolerance,
 ) -> Contender:
     if reference is None:
         return Contender(work, None)

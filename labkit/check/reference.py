@@ -13,7 +13,7 @@ from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.graph.survey import Seen, finite_peak
 from labkit.graph.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
-from labkit.numerics import to_numpy, tolerance_for
+from labkit.numerics import Tolerance, to_numpy, tolerance_for
 
 _CHOICES = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -81,7 +81,9 @@ class Reference:
         """The outputs, with zero for each infinity; `settle` does the same to one that agrees."""
         return {name: _zero_where(_infinite(a), a) for name, a in self.outputs.items()}
 
-    def settle(self, outputs: Mapping[str, Any], precision: str) -> dict[str, np.ndarray]:
+    def settle(
+        self, outputs: Mapping[str, Any], precision: str | Tolerance
+    ) -> dict[str, np.ndarray]:
         """The outputs, with close calls decided as the reference did."""
         settled = {}
         for name, want in self.outputs.items():
@@ -95,7 +97,7 @@ class Reference:
             settled[name] = got
         return settled
 
-    def judge(self, outputs: Mapping[str, Any], precision: str) -> Comparison:
+    def judge(self, outputs: Mapping[str, Any], precision: str | Tolerance) -> Comparison:
         return compare(self.settle(outputs, precision), self.expected, precision)
 
 

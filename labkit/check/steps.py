@@ -12,17 +12,19 @@ import pandas as pd
 from labkit.board import Board, describe_board
 from labkit.check import output
 from labkit.check.bench import Bench
-from labkit.check.bisection import first_wrong
+from labkit.check.bisection import Boundary
 from labkit.check.conclusion import comparison_rows, conclude
-from labkit.check.gpu_trial import GpuTrial, engine_judge
-from labkit.check.halving import Halving
+from labkit.check.gpu_trial import GpuTrial
+from labkit.check.halving import Halving, lowered, tolerance_of
 from labkit.check.reading import Reading
 from labkit.check.repairs import Candidate
 from labkit.check.result import CheckResult, as_table
 from labkit.check.subject import open_subject
+from labkit.check.tracing import Tracer, allowing_for_tf32
 from labkit.engine.options import ProfileSpec
 from labkit.errors import UnavailableError, UsageError
 from labkit.files import StrPath
+from labkit.graph.excerpts import variable_nodes
 from labkit.workbook.record import new_run_folder
 
 PRECISIONS = ("fp32", "fp16", "bf16")
@@ -110,19 +112,24 @@ class ModelCheck:
         subject, keep = self._subject, self._halving.keep
         if reason := self._board.lacks("gpu") or subject.no_reference:
             raise UnavailableError(f"cannot trace a fault: {reason}")
-        judge = engine_judge(
-            subject.model, subject, self._bench, self._precision, keep, subject.feeds
-        )
-        if (whole := judge(subject.model)) is None:
+        model, bench = subject.model, self._bench
+        tracer = Tracer(model, subject, bench, self._precision, keep, subject.feeds)
+        whole = tracer.judge(model, tolerance_of(lowered(model, self._precision, keep)))
+        if whole is not None and (wider := allowing_for_tf32(whole, subject, bench)):
+            whole = tracer.judge(model, wider)
+        if whole is None:
             raise UsageError("cannot trace a fault: the graph as written gives no engine that runs")
-        boundary = first_wrong(subject.model, whole, (lambda _: None) if whole else judge)
+        nodes = variable_nodes(model)
+        boundary = (
+            Boundary(nodes, len(nodes), 0, {len(nodes): whole}) if whole else tracer.bisect(whole)
+        )
         rows = [
             {
                 "nodes": count,
                 "last": boundary.nodes[count - 1].name,
                 "nrmse": found.nrmse,
                 "passed": found.passed,
-                "first_wrong": not whole and count == boundary.bad,
+                "first_wrong": count == boundary.bad,
             }
             for count, found in boundary.trials.items()
             if found is not None

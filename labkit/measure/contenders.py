@@ -107,7 +107,7 @@ def worst_of_runs(
         for name, found in worst.outputs.items()
         if found.problem
     }
-    return replace(worst, outputs=worst.outputs | told)
+    return replace(worst, outputs=worst.outputs | told, intermittent=True)
 
 
 def _tensors(outputs: Any) -> list[torch.Tensor]:

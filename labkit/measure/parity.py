@@ -18,6 +18,8 @@ class Comparison:
 
     outputs: dict[str, Deviation]
     tolerance: Tolerance
+    intermittent: bool = False
+    """Whether other runs on the same input passed."""
 
     @property
     def problem(self) -> str | None:
@@ -59,7 +61,7 @@ def compare(actual: Any, reference: Any, precision: str | Tolerance = "fp32") ->
 
     Shapes are never broadcast, and NaN or inf on either side never passes.
     """
-    tolerance = precision if isinstance(precision, Tolerance) else tolerance_for(precision)
+    tolerance = tolerance_for(precision)
     if not 0 <= tolerance.nrmse < float("inf"):
         raise UsageError(f"a tolerance of {tolerance.nrmse} would decide nothing")
     got, want = _by_name(actual, like=reference), _by_name(reference, like=actual)

@@ -114,6 +114,14 @@ def test_a_cancellation_among_fifty_nodes_is_traced_and_its_sources_are_kept(che
 
 
 @needs_tensorrt
+def test_an_underflow_is_one_finding_however_far_it_travels(check, graph_file):
+    model, faint = rms_norm(graph_file), {"x": noise(4, 64, scale=1e-4)}
+    result = check(model, faint, precision="fp16")
+    assert found(result) == [("precision-loss", "make_squares")]
+    assert_repaired(result, model, faint, "fp16")
+
+
+@needs_tensorrt
 @pytest.mark.parametrize(("size", "expected"), [(8, []), (1000, ["coordinates-rounded"])])
 def test_coordinates_stay_fp32_and_are_a_finding_where_it_matters(
     check, graph_file, size, expected

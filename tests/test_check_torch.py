@@ -2,10 +2,12 @@
 
 import sys
 
+import onnx_ir as ir
 import pytest
 import torch
 from checking import found
 
+from labkit.check.findings import source_line
 from labkit.errors import ExportError, UsageError
 
 pytestmark = pytest.mark.tensorrt
@@ -58,6 +60,14 @@ def test_a_finding_has_its_line_of_torch_code(check, users_folder):
 def test_an_unusable_function_is_explained(check, users_folder, target, cause):
     with pytest.raises(UsageError, match=cause):
         check(target)
+
+
+def test_the_older_exporters_trace_gives_a_line_too():
+    node = ir.node("Relu", [])
+    node.doc_string = (
+        "/env/site-packages/torch/nn/functional.py(1704): relu\n/project/net.py(12): forward\n"
+    )
+    assert source_line(node) == "/project/net.py:12"
 
 
 class Pair(torch.nn.Module):

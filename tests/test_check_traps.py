@@ -278,6 +278,19 @@ def test_a_volume_at_an_opset_that_has_none_is_still_put_to_tensorrt(on_1_4, che
     assert found(check(model)) == [("grid-sample-5d", "make_y")]
 
 
+def test_a_build_that_only_lacks_a_gpu_is_no_finding(on_1_4, check, graph_file, this_board):
+    if this_board.gpu:
+        pytest.skip("there is a GPU")
+    model = graph_file(
+        "g (float[2,4] x) => (float[2,4] y) "
+        "{ q = QuantizeLinear(x, scale, zero)\n y = DequantizeLinear(q, scale, zero) }",
+        scale=np.float32(0.05),
+        zero=np.int8(0),
+    )
+    result = check(model)
+    assert found(result) == [] and "needs a GPU to build" in result.verdict
+
+
 def abort_on_softsign(path, *rest):
     if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
         os.abort()

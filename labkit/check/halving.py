@@ -21,7 +21,7 @@ from labkit.graph.widen import FP32, cast_node, narrow_nodes, widen
 from labkit.measure.parity import Comparison
 from labkit.numerics import Tolerance, tolerance_for
 
-MOST_ROUNDS = 6
+MOST_ROUNDS = 12
 # The mean of squares that overflow may just fit. It would not on slightly louder inputs.
 HEADROOM = 4
 # An error that grows by less than this at the node where it passes the tolerance has crept up.
@@ -134,7 +134,7 @@ class Halving:
             boundary = first_wrong(model, self.comparison, self._judge_part(tolerance_of(graph)))
             if (node := boundary.node) is None:
                 return
-            if node not in reach and node.name not in self.keep:
+            if self.keep.isdisjoint(_with_sources(node, 1)):  # Else it is the same loss, moving on.
                 message = (
                     f"Rounding spoils the result from this {node.op_type} on. {growth(boundary)}"
                 )

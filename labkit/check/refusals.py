@@ -46,7 +46,9 @@ class Inquiry:
 
     def run(self) -> "Inquiry":
         answer = self.ask(self.model, self.subject.profile, plan := self.bench.new_path(".plan"))
-        if not answer.refusals:
+        if answer.unbuilt:
+            self.gaps.append(f"The builder: {answer.unbuilt}.")
+        elif not answer.refusals:
             self.plan, self.profile = plan, answer.profile
         graph = self.model
         for _ in range(MOST_ROUNDS):

@@ -74,7 +74,7 @@ class Candidate:
         """`original` is what TensorRT said of the graph as written, if there is a TensorRT."""
         codes = {found.code for found in findings}
         if hopeless := sorted(codes - REWRITES.keys() - BY_KEEPING_FP32):
-            self.obstacle = f"no rewrite keeps the results the same for {', '.join(hopeless)}"
+            self.obstacle = f"labkit has no repair that keeps the results for {', '.join(hopeless)}"
         elif original is None:
             self.obstacle = "there is no TensorRT here to build it with"
         elif codes and self.subject.reference is None:
@@ -83,6 +83,8 @@ class Candidate:
             try:
                 self._mend(codes)
                 self._build(original)
+                if self.built is None or self.built.plan is None:
+                    raise RewriteError("TensorRT needs a GPU to build this graph")
                 self._verify(rewritten=bool(codes & REWRITES.keys()))
             except (RewriteError, RunError) as error:
                 self.obstacle = str(error)

@@ -10,6 +10,7 @@ from labkit.engine.misreadings import Misreading, correct_grid_samples, other_mi
 from labkit.engine.network import Network, ParseError
 from labkit.engine.options import Shape, ShapeRange
 from labkit.errors import BuildError, LabkitError, UnavailableError
+from labkit.gpu import gpu_from_driver
 from labkit.graph.grid_sample import grid_sample_nodes
 from labkit.graph.model_file import load_model
 from labkit.graph.plugin_node import is_plugin
@@ -29,6 +30,8 @@ class Answer:
     misreadings: list[Misreading] = field(default_factory=list)
     profile: dict[str, ShapeRange] = field(default_factory=dict)
     """As it was built: with the values of the inputs that hold sizes."""
+    unbuilt: str | None = None
+    """Why there is no plan, although nothing was refused."""
 
 
 def ask(
@@ -63,6 +66,8 @@ def ask(
             profiles = [ranges] if ranges else []
             build_engine(onnx, plan, profiles=profiles, guard=False, cache=False, progress=False)
         except BuildError as error:
+            if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
+                return Answer([], misreadings, unbuilt="TensorRT needs a GPU to build this graph")
             return Answer([Refusal("builder", error.node, str(error))], misreadings)
     return Answer([], misreadings, ranges)
 

@@ -2,7 +2,8 @@
 
     python benchmarks/check_scaling.py [FILE.json]
 
-Each model is checked in fp16 by the command, so every step runs. Memory is the peak of the
+Each model is checked in fp16 by the command, so every step runs that this machine can.
+Memory is the peak of the
 command's and its children's resident sets together, sampled 20 times a second. The smallest
 model of each series shows what does not depend on the size.
 """

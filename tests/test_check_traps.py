@@ -291,6 +291,38 @@ def test_a_build_that_only_lacks_a_gpu_is_no_finding(on_1_4, check, graph_file, 
     assert found(result) == [] and "needs a GPU to build" in result.verdict
 
 
+@pytest.mark.parametrize("k", [100, 4000])
+def test_a_large_graph_is_built_in_pieces_and_whole_if_one_is_refused(
+    on_1_4, check, graph_file, monkeypatch, this_board, k
+):
+    monkeypatch.setattr(refusals, "MOST_AT_ONCE", 5)
+    monkeypatch.setattr(refusals, "PIECE", 4)
+    fault = """flat = Flatten({x})
+        top, i = TopK(flat, k)
+        most = ReduceMax<keepdims=0>(top)
+        {y} = Add({x}, most)"""
+    text, weights = chain(10, 5, fault)
+    result = check(graph_file(text, k=np.int64([k]), **weights), precision="fp16")
+    if k > 3840:
+        assert found(result) == [("topk-too-large", "make_top")]
+    elif this_board.lacks("gpu"):
+        assert result and "build in pieces of 4" in result.verdict and result.usage
+    else:
+        assert result.status == "passed"
+
+
+def test_a_range_of_shapes_does_not_end_the_list_early(on_1_4, check, graph_file):
+    model = graph_file(
+        """g (float[n,1,8,8] x, float[n,6,6,2] grid) => (float[n,1,4,4] y, float[n,1,6,6] z) {
+            y = Resize<antialias=1, mode="linear">(x, "", scales)
+            z = GridSample<mode="linear">(x, grid)
+        }""",
+        scales=np.float32([1, 1, 0.5, 0.5]),
+    )
+    result = check(model, shapes="x:1x1x8x8/2x1x8x8/4x1x8x8,grid:1x6x6x2/2x6x6x2/4x6x6x2")
+    assert found(result) == [("resize-antialias", "make_y"), ("grid-sample-misread", "make_z")]
+
+
 def abort_on_softsign(path, *rest):
     if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
         os.abort()

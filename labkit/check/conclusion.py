@@ -43,7 +43,7 @@ def conclude(
     graphs = {EXPORTED: subject.model} if subject.torch is not None else {}
     graph, built = candidate.graph, candidate.built
     result.kept_fp32 = sorted(halving.keep)
-    if obstacle or graph is None or built is None:
+    if (obstacle and result.findings) or graph is None or built is None:
         return result, graphs
     precision, keep = halving.precision, candidate.keep
     if precision != "fp32" or keep:
@@ -88,6 +88,8 @@ def _gaps(
 ) -> list[str]:
     subject = candidate.subject
     gaps = [*reading.gaps, *candidate.halving.gaps, *(trial.gaps if trial else ())]
+    if candidate.built and candidate.built.unbuilt:
+        gaps.append(f"A build of the whole graph: {candidate.built.unbuilt}.")
     if trial is None:
         reason = board.lacks("gpu") or "there is no engine to run until the findings are mended"
         gaps.append(f"The engine's numbers and its speed: {reason}.")

@@ -33,7 +33,7 @@ class Reading:
                 f"The parser and the builder, so traps are unconfirmed: {no_tensorrt}."
             )
         else:
-            self.inquiry = Inquiry(model, self.subject, self.bench).run()
+            self.inquiry = Inquiry(model, self.subject, self.bench).run(whole=False)
             explained = {
                 found.node for found in self.findings if found.code == "data-dependent-shape"
             }

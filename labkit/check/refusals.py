@@ -18,11 +18,14 @@ from labkit.check.worker import CrashError
 from labkit.engine.inquiry import Answer, Refusal, ask
 from labkit.engine.misreadings import Misreading
 from labkit.errors import LabkitError, RunError
-from labkit.graph.excerpts import alone, without
+from labkit.graph.excerpts import apart, variable_nodes, without
 from labkit.graph.shapes import pinned
 from labkit.graph.survey import Seen
 
 MOST_ROUNDS = 30
+# The builder's time grows nearly with the square of the nodes. Past the first number, it is asked
+# about pieces of the second wherever no engine is needed.
+MOST_AT_ONCE, PIECE = 2000, 400
 _ALONE = "labkit_lone_node"
 _CODES = {"parser": "parser-refused", "builder": "build-failed", "crash": "tensorrt-crashed"}
 # Where in NVIDIA's own source an error arose says nothing to a user.
@@ -39,17 +42,20 @@ class Inquiry:
     findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
     plan: Path | None = None
     """The engine, if the whole graph built."""
+    unbuilt: str | None = None
+    """Why there is none, if nothing was refused."""
     profile: Profile = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
     _refused: set[str] = field(default_factory=set)
     _alone: dict[str, list[Refusal]] = field(default_factory=dict)
 
-    def run(self) -> "Inquiry":
-        answer = self.ask(self.model, self.subject.profile, plan := self.bench.new_path(".plan"))
-        if answer.unbuilt:
-            self.gaps.append(f"The builder: {answer.unbuilt}.")
-        elif not answer.refusals:
-            self.plan, self.profile = plan, answer.profile
+    def run(self, *, whole: bool) -> "Inquiry":
+        """Unless it has to be built `whole`, a large graph is first built in pieces."""
+        if whole or (answer := self._in_pieces()) is None:
+            plan = self.bench.new_path(".plan")
+            answer = self.ask(self.model, self.subject.profile, plan)
+            self.plan = plan if plan.exists() else None
+        self.profile, self.unbuilt = answer.profile, answer.unbuilt
         graph = self.model
         for _ in range(MOST_ROUNDS):
             for misreading in answer.misreadings:
@@ -97,6 +103,25 @@ class Inquiry:
     @cached_property
     def _seen(self) -> dict[str, Seen]:
         return self.subject.reference.seen if self.subject.reference else {}
+
+    def _in_pieces(self) -> Answer | None:
+        """None if the graph is small, or if anything is refused: then only the whole can tell."""
+        if len(self.model.graph) <= MOST_AT_ONCE:
+            return None
+        nodes = variable_nodes(self._pinned)
+        if len(nodes) <= MOST_AT_ONCE:
+            return None
+        parsed = self.ask(self.model, self.subject.profile, None)
+        for start in () if parsed.refusals else range(0, len(nodes), PIECE):
+            piece = apart(nodes[start : start + PIECE], self.model, self._seen)
+            answer = None if piece is None else self._try(piece, build=True)
+            if answer is None or answer.refusals or answer.unbuilt:
+                return None
+        reason = (
+            f"its {len(nodes):,} nodes parse and build in pieces of {PIECE}, and the whole, which "
+            "takes far longer, is built only to be run or repaired"
+        )
+        return replace(parsed, unbuilt=reason)
 
     def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:
         """None if the part makes no fair question, as when it is given sizes without values."""
@@ -160,7 +185,7 @@ class Inquiry:
             trap = None if node.name in self._refused else trap_at(node)
             if node.name in self._refused or not (trap or node.op_type in by_parser):
                 continue
-            if (part := alone(node, self.model, self._seen)) is None:
+            if (part := apart([node], self.model, self._seen)) is None:
                 continue
             part.graph[0].name = _ALONE
             if (key := _signature(part)) not in self._alone:

@@ -70,7 +70,9 @@ class Candidate:
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     obstacle: str | None = None
 
-    def run(self, findings: Sequence[Finding], original: Inquiry | None) -> "Candidate":
+    def run(
+        self, findings: Sequence[Finding], original: Inquiry | None, *, to_run: bool
+    ) -> "Candidate":
         """`original` is what TensorRT said of the graph as written, if there is a TensorRT."""
         codes = {found.code for found in findings}
         if hopeless := sorted(codes - REWRITES.keys() - BY_KEEPING_FP32):
@@ -82,12 +84,12 @@ class Candidate:
         else:
             try:
                 self._mend(codes)
-                self._build(original)
-                if self.built is None or self.built.plan is None:
-                    raise RewriteError("TensorRT needs a GPU to build this graph")
+                self._build(original, whole=to_run or bool(codes))
                 self._verify(rewritten=bool(codes & REWRITES.keys()))
             except (RewriteError, RunError) as error:
                 self.obstacle = str(error)
+            else:
+                self.obstacle = self.built.unbuilt if self.built else None
         return self
 
     def _mend(self, codes: set[str]) -> None:
@@ -100,15 +102,18 @@ class Candidate:
             names = (node.name or "" for node in self.mended.graph.all_nodes())
             self.keep |= {name for name in names if name.rpartition("/")[0] in self.keep}
 
-    def _build(self, original: Inquiry) -> None:
+    def _build(self, original: Inquiry, *, whole: bool) -> None:
         assert self.mended is not None
         precision = self.halving.precision
-        if self.mended is self.subject.model and precision == "fp32" and not self.keep:
+        as_written = self.mended is self.subject.model and precision == "fp32" and not self.keep
+        if as_written and (original.plan or not whole):
             self.graph, self.built = self.mended, original
             return
         for _ in range(2):  # A node that TensorRT lacks in 16 bits gets a second try in fp32.
             self.graph = lowered(self.mended, precision, self.keep)
-            self.built = Inquiry(self.graph, self.subject, self.bench).run()
+            self.built = Inquiry(self.graph, self.subject, self.bench).run(
+                whole=whole or bool(self.findings)
+            )
             if not (refusals := list(self.built.findings.values())):
                 return
             self.findings += [found for found in refusals if found not in self.findings]

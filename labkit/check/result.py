@@ -71,7 +71,7 @@ class CheckResult:
             )
         elif obstacle:
             self.status = "partial"
-            self.verdict = f"No problem was found, but nothing was built, as {obstacle}."
+            self.verdict = f"No problem was found, but no engine was built: {obstacle}."
         else:
             self.status = "passed" if ran else "partial"
             self.verdict = (

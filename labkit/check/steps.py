@@ -156,7 +156,7 @@ class ModelCheck:
     def _candidate(self) -> Candidate:
         findings = [*self._reading.findings, *self._halving.findings]
         candidate = Candidate(self._subject, self._bench, self._halving)
-        return candidate.run(findings, self._reading.inquiry)
+        return candidate.run(findings, self._reading.inquiry, to_run=not self._board.lacks("gpu"))
 
     @cached_property
     def _trial(self) -> GpuTrial | None:

@@ -51,7 +51,7 @@ def ask(
     misreadings = other_misreadings(network, model)
     misreadings += correct_grid_samples(network, grid_sample_nodes(model))
     inputs = [network.definition.get_input(i) for i in range(network.definition.num_inputs)]
-    ranges = {t.name: profile[t.name] for t in inputs if t.name in profile}
+    ranges = {t.name: profile[t.name] for t in inputs if t.name in profile and -1 in t.shape}
     for name in (tensor.name for tensor in inputs if tensor.is_shape_tensor):
         if name not in values:
             raise UnavailableError(f"{name!r} holds sizes, and their values are not known")

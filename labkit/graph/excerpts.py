@@ -1,6 +1,6 @@
 """Parts of a flattened graph as graphs of their own, to put one question to TensorRT at a time."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -58,25 +58,37 @@ def without(model: ir.Model, names: Collection[str], seen: Mapping[str, Seen]) -
     return _ending_in(copy, ends)
 
 
-def alone(node: ir.Node, model: ir.Model, seen: Mapping[str, Seen]) -> ir.Model | None:
-    """One node with inputs like its own, or None if their types and sizes are not known."""
-    inputs = [value and _likeness(value, seen) for value in node.inputs]
-    if subgraphs(node) or any(a and not b for a, b in zip(node.inputs, inputs, strict=True)):
-        return None
-    outputs = [ir.Value(name=f"out_{i}", type=v.type) for i, v in enumerate(node.outputs)]
-    copy = ir.Node(
-        node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=node.name
-    )
-    given = [value for value in inputs if value is not None]
-    for index, value in enumerate(given):
-        value.name = f"in_{index}"
+def apart(nodes: Sequence[ir.Node], model: ir.Model, seen: Mapping[str, Seen]) -> ir.Model | None:
+    """These nodes with inputs like their own, or None if such inputs cannot be made."""
+    given: dict[ir.Value, ir.Value] = {}
+    made: dict[ir.Value, ir.Value] = {}
+    copies = []
+    for node in nodes:
+        for value in node.inputs:
+            if value is not None and value not in made and value not in given:
+                if (like := _likeness(value, seen)) is None:
+                    return None
+                given[value], like.name = like, f"in_{len(given)}"
+        if subgraphs(node):
+            return None
+        inputs = [value and (made.get(value) or given[value]) for value in node.inputs]
+        outputs = [ir.Value(name=value.name, type=value.type) for value in node.outputs]
+        made.update(zip(node.outputs, outputs, strict=True))
+        attributes = node.attributes.values()
+        copies.append(
+            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
+        )
     graph = ir.Graph(
-        [value for value in given if value.const_value is None],
-        outputs,
-        nodes=[copy],
-        initializers=[value for value in given if value.const_value is not None],
+        [value for value in given.values() if value.const_value is None],
+        [
+            new
+            for old, new in made.items()
+            if old.name and len(new.uses()) < max(1, len(old.uses()))
+        ],
+        nodes=copies,
+        initializers=[value for value in given.values() if value.const_value is not None],
         opset_imports=dict(model.opset_imports),
-        name="alone",
+        name="excerpt",
     )
     return ir.Model(graph, ir_version=model.ir_version)
 

@@ -116,7 +116,7 @@ class Halving:
             code, what = "fp16-overflow", f"On these {inputs}, {overflow.origin.name!r} reaches"
         message = (
             f"{what} {overflow.peak:.3g}, and fp16 ends at {LARGEST:.0f}. Large values pass "
-            f"through {count} node(s), from this {first.op_type} on."
+            f"through {count} node{'s' * (count > 1)}, from this {first.op_type} on."
         )
         return finding(code, first, message)
 
@@ -173,8 +173,8 @@ class Halving:
                     readers.append(node)
         if readers and not (found := self.rounded(graph, reference, self.subject.feeds)):
             message = (
-                f"This {readers[0].op_type} is the first of {len(readers)} to read positions. "
-                f"If those are rounded to {self.precision}, the result is wrong ({found.problem})."
+                f"This {readers[0].op_type} reads positions. If the graph's positions are rounded "
+                f"to {self.precision}, the result is wrong ({found.problem})."
             )
             self.findings.append(finding("coordinates-rounded", readers[0], message))
 

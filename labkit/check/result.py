@@ -57,7 +57,7 @@ class CheckResult:
         proof = (
             f"On {environment['gpu']['name']}, the engine matches the fp32 reference."
             if ran
-            else "No engine was compared on a GPU, so that proves nothing about its numbers yet."
+            else "No engine was compared on a GPU, so its numbers are still unproven."
         )
         problems = f"{count} problem{'s' * (count != 1)} in {self.precision}"
         if self.findings and obstacle:

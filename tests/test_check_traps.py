@@ -11,7 +11,7 @@ import pytest
 from checking import assert_repaired, chain, found, noise
 
 import labkit
-from labkit.check import refusals
+from labkit.check import refusals, repairs
 from labkit.engine.inquiry import ask
 from labkit.files import ROOT
 
@@ -174,6 +174,28 @@ def test_uint8_arithmetic_is_not_repaired_though_these_inputs_would_match(check,
     )
     result = check(model, {"x": np.uint8([1, 2, 3, 4])})
     assert result.status == "failed" and "computes Add in uint8" in result.verdict
+
+
+def test_a_rewrite_that_builds_and_changes_the_result_is_no_repair(check, graph_file, monkeypatch):
+    def careless(model):
+        repairs.carry_uint8_as_fp32(model)
+        next(node for node in model.graph if node.op_type == "Transpose").op_type = "Identity"
+
+    monkeypatch.setitem(repairs.REWRITES, "uint8-inside", careless)
+    text = "g (uint8[3,3] x) => (float[3,3] y) { t = Transpose(x)\n y = Cast<to=1>(t) }"
+    result = check(graph_file(text))
+    assert result.status == "failed" and "differs from the original" in result.verdict
+
+
+def test_a_repair_that_nothing_can_verify_is_not_written(check, graph_file):
+    model = graph_file(
+        "g (float[4] x) => (float[4] y) "
+        "{ r = RandomUniformLike(x)\n a = Mul(r, big)\n y = Add(a, x) }",
+        big=np.float32(1e9),
+    )
+    result = check(model, precision="fp16")
+    assert found(result) == [("fp16-constant-overflow", "make_a")]
+    assert result.status == "failed" and "nothing could verify" in result.verdict
 
 
 def test_an_if_on_a_size_is_a_finding_unless_the_user_fixes_that_size(check, graph_file):

@@ -13,6 +13,7 @@ from labkit.check.reference import Reference, runnable
 from labkit.check.subject import Subject
 from labkit.errors import PrecisionError, RunError
 from labkit.graph.analysis import coarsest_arithmetic, constant, narrow_floats, subgraphs
+from labkit.graph.excerpts import variable_nodes
 from labkit.graph.half import HALVES, LARGEST, convert_to_half, never_halved, position_inputs
 from labkit.graph.overflow import Overflow, overflows
 from labkit.graph.partition import reads
@@ -40,6 +41,11 @@ def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
         with suppress(PrecisionError):  # Nothing was left to convert.
             convert_to_half(copy, precision, names & set(keep))
     return copy
+
+
+def kept_in_parts(model: ir.Model, keep: Collection[str]) -> set[str]:
+    """What to keep in a part of the graph, which alone does not show what is a coordinate."""
+    return {*keep, *(never_halved(model) - narrow_nodes(model))}
 
 
 def tolerance_of(model: ir.Model) -> Tolerance:
@@ -93,15 +99,15 @@ class Halving:
         model, written = self.subject.model, narrow_nodes(self.subject.model)
         exempt = never_halved(model) | written
         # A graph that is already fp16 may overflow on purpose, as a mask does. The result tells.
-        suffers = bool(
-            written and reference and not self.rounded(model, reference, self.subject.feeds)
-        )
+        suffers = False
+        if reference is not None and ir.DataType.FLOAT16 in narrow_floats(model):
+            suffers = not self.rounded(model, reference, self.subject.feeds)
         seen = reference.seen if reference else {}
         for overflow in overflows(model, seen, HEADROOM):
             names = {node.name or "" for node in overflow.nodes}
             at_risk = {node.name for node in overflow.nodes if not _harmless(node, seen)}
             converted = self.precision == "fp16" and bool(at_risk - exempt)
-            as_written = suffers and ir.DataType.FLOAT16 in narrow_floats(model) and names & written
+            as_written = suffers and names & written
             if self.precision == "fp16" or as_written:
                 self.keep |= names if as_written else names - written
             if converted or as_written:
@@ -132,19 +138,19 @@ class Halving:
             if self.comparison or round_ == MOST_ROUNDS:
                 return
             boundary = first_wrong(model, self.comparison, self._judge_part(tolerance_of(graph)))
-            if (node := boundary.node) is None:
-                return
-            if self.keep.isdisjoint(_with_sources(node, 1)):  # Else it is the same loss, moving on.
-                message = (
-                    f"Rounding spoils the result from this {node.op_type} on. {growth(boundary)}"
-                )
+            node = boundary.node
+            # A loss beside a node that is already kept is the same one, moving on.
+            if not self.findings or (node and self.keep.isdisjoint(_with_sources(node, 1))):
+                where = f" from this {node.op_type} on" if node else ""
+                message = f"Rounding spoils the result{where}. {growth(boundary)}"
                 self.findings.append(finding("precision-loss", node, message))
+            if node is None:
+                return
             reach[node] = 3 * reach.get(node, 0) + 1
             self.keep |= _with_sources(node, reach[node] - 1)
 
     def _judge_part(self, tolerance: Tolerance) -> Callable[[ir.Model], Comparison | None]:
-        feeds, keep = self.subject.feeds, self.keep | never_halved(self.subject.model)
-        keep -= narrow_nodes(self.subject.model) - self.keep
+        feeds, keep = self.subject.feeds, kept_in_parts(self.subject.model, self.keep)
 
         def judge(part: ir.Model) -> Comparison | None:
             try:
@@ -161,9 +167,11 @@ class Halving:
         if self.precision not in HALVES:
             return
         graph, readers = self.subject.model.clone(), list[ir.Node]()
+        fixed = set(graph.graph) - set(variable_nodes(graph))  # Arithmetic on sizes, for one.
         for node in list(graph.graph.all_nodes()):
             for value in position_inputs(node):
-                if constant(value) is None or node.op_type == "GridSample":
+                variable = constant(value) is None and value.producer() not in fixed
+                if variable or node.op_type == "GridSample":
                     narrow = cast_node(value, HALVES[self.precision])
                     wide = cast_node(narrow.outputs[0], FP32)
                     for index, cast in enumerate((narrow, wide)):

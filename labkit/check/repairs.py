@@ -79,13 +79,11 @@ class Candidate:
             self.obstacle = f"labkit has no repair that keeps the results for {', '.join(hopeless)}"
         elif original is None:
             self.obstacle = "there is no TensorRT here to build it with"
-        elif codes and self.subject.reference is None:
-            self.obstacle = f"there is no reference to verify one by: {self.subject.no_reference}"
         else:
             try:
                 self._mend(codes)
                 self._build(original, whole=to_run or bool(codes))
-                self._verify(rewritten=bool(codes & REWRITES.keys()))
+                self._verify(codes)
             except (RewriteError, RunError) as error:
                 self.obstacle = str(error)
             else:
@@ -122,21 +120,20 @@ class Candidate:
                 break
         raise RewriteError(f"TensorRT refuses the graph as it would be built in {precision}")
 
-    def _verify(self, *, rewritten: bool) -> None:
-        subject, reference = self.subject, self.subject.reference
-        assert self.mended is not None and self.graph is not None
-        if reference is None:
-            return
-        if rewritten:
-            outputs = self.bench.survey(runnable(self.mended), subject.feeds).outputs
-            self.comparisons["rewritten graph, CPU"] = reference.judge(outputs, "fp32")
+    def _verify(self, codes: set[str]) -> None:
+        subject, reference, graph = self.subject, self.subject.reference, self.graph
+        assert self.mended is not None and graph is not None
         rounded = self.halving.comparison
-        if (rewritten or self.findings) and narrow_floats(self.graph):
-            rounded = self.halving.rounded(self.graph, reference, subject.feeds)
+        if codes or self.findings:
+            if reference is None:
+                raise RewriteError(f"nothing could verify one: {subject.no_reference}")
+            rounded = None
+            if self.mended is not subject.model or not narrow_floats(graph):
+                outputs = self.bench.survey(runnable(self.mended), subject.feeds).outputs
+                self.comparisons["rewritten graph, CPU"] = reference.judge(outputs, "fp32")
+            if narrow_floats(graph):
+                rounded = self.halving.rounded(graph, reference, subject.feeds)
         if rounded is not None:
             self.comparisons["16-bit rounding, CPU"] = rounded
-        for comparison in self.comparisons.values():
-            if not comparison:
-                raise RewriteError(
-                    f"the best attempt differs from the original ({comparison.problem})"
-                )
+        if problem := next(filter(None, (c.problem for c in self.comparisons.values())), None):
+            raise RewriteError(f"the best attempt differs from the original ({problem})")

@@ -12,7 +12,6 @@ import pandas as pd
 from labkit.board import Board, describe_board
 from labkit.check import output
 from labkit.check.bench import Bench
-from labkit.check.bisection import Boundary
 from labkit.check.conclusion import comparison_rows, conclude
 from labkit.check.gpu_trial import GpuTrial
 from labkit.check.halving import Halving, lowered, tolerance_of
@@ -120,21 +119,19 @@ class ModelCheck:
         if whole is None:
             raise UsageError("cannot trace a fault: the graph as written gives no engine that runs")
         nodes = variable_nodes(model)
-        boundary = (
-            Boundary(nodes, len(nodes), 0, {len(nodes): whole}) if whole else tracer.bisect(whole)
-        )
-        rows = [
+        boundary = None if whole else tracer.bisect(whole)
+        trials = boundary.trials if boundary else {len(nodes): whole}
+        return pd.DataFrame(
             {
                 "nodes": count,
-                "last": boundary.nodes[count - 1].name,
+                "last": nodes[count - 1].name,
                 "nrmse": found.nrmse,
                 "passed": found.passed,
-                "first_wrong": count == boundary.bad,
+                "first_wrong": boundary is not None and count == boundary.bad,
             }
-            for count, found in boundary.trials.items()
+            for count, found in trials.items()
             if found is not None
-        ]
-        return pd.DataFrame(rows)
+        )
 
     def finish(self) -> CheckResult:
         """Run what is left, and write check.json, report.html and any verified repair."""
@@ -166,15 +163,11 @@ class ModelCheck:
 
     @cached_property
     def _result(self) -> CheckResult:
-        result, graphs = conclude(
-            self._reading, self._candidate, self._trial, self._board, self._folder()
-        )
+        folder = self._out or new_run_folder("checks")
+        result, graphs = conclude(self._reading, self._candidate, self._trial, self._board, folder)
         result.started_at = self._started.isoformat(timespec="seconds")
         result.seconds = round(time.monotonic() - self._clock, 1)
         output.require_free(result.folder, self._users_files)
         output.write_results(result, self._subject.feeds, graphs)
         self._bench.worker.stop()
         return result
-
-    def _folder(self) -> Path:
-        return self._out or new_run_folder("checks")

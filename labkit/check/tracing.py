@@ -7,14 +7,12 @@ import onnx_ir as ir
 
 from labkit.check.bench import Bench, Feeds
 from labkit.check.bisection import Boundary, first_wrong
-from labkit.check.halving import lowered
+from labkit.check.halving import kept_in_parts, lowered
 from labkit.check.reference import Reference, runnable
 from labkit.check.refusals import Inquiry
 from labkit.check.subject import Subject
 from labkit.errors import LabkitError
-from labkit.graph.half import never_halved
 from labkit.graph.truncation import with_operands_cut
-from labkit.graph.widen import narrow_nodes
 from labkit.measure.parity import Comparison
 from labkit.numerics import TOLERANCES, Tolerance
 
@@ -50,8 +48,7 @@ class Tracer:
     feeds: Feeds
 
     def __post_init__(self) -> None:
-        # A part alone does not show which of its values are coordinates.
-        self.keep = {*self.keep, *(never_halved(self.model) - narrow_nodes(self.model))}
+        self.keep = kept_in_parts(self.model, self.keep)
 
     def bisect(self, whole: Comparison) -> Boundary[Comparison]:
         return first_wrong(self.model, whole, lambda part: self.judge(part, whole.tolerance))

@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch
 from browser import page_faults
-from checking import noise
+from checking import assert_repaired, noise
 
 import labkit
 from labkit.check import limits, worker
@@ -313,6 +313,17 @@ def test_the_page_opens_offline_at_any_width(check, graph_file):
 def test_every_code_is_explained_in_the_manual():
     listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.M)
     assert sorted(listed) == sorted(FIXES)
+
+
+@needs_tensorrt
+def test_a_repair_with_large_weights_brings_them_along(check, graph_file, monkeypatch):
+    monkeypatch.setattr("labkit.check.output.INLINE_LIMIT", 1000)
+    text = "g (uint8[64,2] x) => (float[2,64] y) { t = Transpose(x)\n f = Cast<to=1>(t)\n"
+    model = graph_file(f"{text} y = MatMul(f, w) }}", w=noise(64, 64))
+    inputs = {"x": np.arange(128, dtype=np.uint8).reshape(64, 2)}
+    result = check(model, inputs)
+    assert "repaired.onnx.data" in result.files
+    assert_repaired(result, model, inputs)
 
 
 def test_the_worker_survives_a_crash_and_a_hang(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """How one measurement changed between two runs, and whether that is a regression.
 
-The margins come from two sound runs of chapter 02 on an H200. docs/reports.md has the figures.
+The margins come from sound runs on an H200. docs/reports.md has the figures.
 """
 
 import math

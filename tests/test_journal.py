@@ -12,8 +12,8 @@ from commands import snapshot, write_chapter
 from labkit.board import TensorRT
 from labkit.errors import UsageError
 from labkit.workbook.catalogue import assign_parameters, select_chapters
-from labkit.workbook.journal import FILE, Entry, Journal, describe_setting
-from labkit.workbook.record import Record
+from labkit.workbook.journal import Entry, Journal, describe_setting
+from labkit.workbook.record import JOURNAL_FILE, Record
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_another_experiment_is_refused(admit, tmp_path, first, second, cause, as
 def test_a_parameters_file_counts_and_its_path_is_not_stored(admit, tmp_path):
     (model := tmp_path / f"{getpass.getuser()}.onnx").write_text("first")
     admit(done=["01_done"], label=str(model))
-    assert model.name not in (tmp_path / "run" / FILE).read_text()
+    assert model.name not in (tmp_path / "run" / JOURNAL_FILE).read_text()
     model.write_text("second")
     with pytest.raises(UsageError, match="-p label"):
         admit(label=str(model))
@@ -103,7 +103,7 @@ def test_a_finished_chapter_that_lost_a_file_runs_again(admit, tmp_path, suffix)
     ("text", "cause"), [('{"form', "damaged"), ("[]", "damaged"), ('{"format": 2}', "format 2")]
 )
 def test_a_journal_that_cannot_be_read_is_named(admit, tmp_path, text, cause):
-    (tmp_path / "run" / FILE).write_text(text)
+    (tmp_path / "run" / JOURNAL_FILE).write_text(text)
     with pytest.raises(UsageError, match=cause):
         admit()
 
@@ -111,4 +111,4 @@ def test_a_journal_that_cannot_be_read_is_named(admit, tmp_path, text, cause):
 def test_a_folder_killed_in_its_first_write_counts_as_empty(admit, tmp_path):
     (tmp_path / "run" / f".{'0' * 32}.partial").touch()
     assert admit() == ""
-    assert json.loads((tmp_path / "run" / FILE).read_text())["format"] == 1
+    assert json.loads((tmp_path / "run" / JOURNAL_FILE).read_text())["format"] == 1

@@ -63,7 +63,7 @@ class Inquiry:
             if not answer.refusals or not self._note_refusals(answer.refusals, graph):
                 break
             graph = without(self._pinned, self._refused, self._seen)
-            if len(graph.graph) + len(self._refused) < len(self.model.graph) and not self._is_seen:
+            if len(graph.graph) + len(self._refused) < len(self.model.graph) and not self._seen:
                 self.gaps = ["Some nodes after a refused one: the size of its result is not known."]
             if not graph.graph.outputs:
                 break
@@ -95,10 +95,6 @@ class Inquiry:
     @cached_property
     def _pinned(self) -> ir.Model:
         return pinned(self.model, {name: a.shape for name, a in self.subject.feeds.items()})
-
-    @property
-    def _is_seen(self) -> bool:
-        return self.subject.reference is not None
 
     @cached_property
     def _seen(self) -> dict[str, Seen]:

@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import pandas as pd
 
 from labkit.check.findings import Finding
+from labkit.workbook.record import Row
 
 FORMAT = 1
-Row = dict[str, Any]
 
 
 @dataclass

@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Collection
 
-from labkit.engine.options import ProfileSpec, ShapeRange, checked_options
+from labkit.engine.options import ProfileSpec, ShapeRange, checked_range
 from labkit.errors import UsageError
 
 Profile = dict[str, ShapeRange]
@@ -15,7 +15,7 @@ _FLAG = re.compile(r"(?:^|[\s;,])-{0,2}(?:(min|opt|max)(?:Shapes)?|shapes)[= ]\s
 def read_shapes(spec: str | ProfileSpec, inputs: Collection[str]) -> Profile:
     """A range for each input that `spec` names. A name may have * for any text, as in trtexec."""
     ranges = _parse(spec) if isinstance(spec, str) else spec
-    (checked,) = checked_options("fp32", True, None, ranges, (), True).profiles
+    checked = {name: checked_range(name, given) for name, given in ranges.items()}
     profile: Profile = {}
     for pattern, three in checked.items():
         wild = re.sub(r"([?\[])", r"[\1]", pattern)

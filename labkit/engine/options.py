@@ -43,12 +43,12 @@ def checked_options(
     ):
         raise UsageError(f"workspace_mib is a whole number of MiB up to 2**20, not {workspace_mib}")
     listed = [profiles] if isinstance(profiles, Mapping) else profiles
-    ranges = tuple({name: _range(name, given) for name, given in p.items()} for p in listed)
+    ranges = tuple({name: checked_range(name, given) for name, given in p.items()} for p in listed)
     kept = tuple(sorted(keep_fp32))
     return BuildOptions(precision, bool(tf32), workspace_mib, ranges, kept, bool(guard))
 
 
-def _range(name: str, given: Sequence) -> ShapeRange:
+def checked_range(name: str, given: Sequence) -> ShapeRange:
     try:
         three = given if len(given) and isinstance(given[0], Sequence) else [given] * 3
         low, best, high = (tuple(map(operator.index, shape)) for shape in three)

@@ -15,9 +15,9 @@ from labkit.board import Board
 from labkit.errors import UsageError
 from labkit.files import ROOT, partial_files, sha256, strict_json, workbook_part, write_text
 from labkit.workbook.catalogue import Notebook
-from labkit.workbook.record import Record, Row
+from labkit.workbook.record import JOURNAL_FILE, Record, Row
 
-FILE, FORMAT = ".labkit-run", 1
+FORMAT = 1
 _WAY_OUT = "Resume it as it was begun, or give --out a new folder."
 
 
@@ -44,7 +44,7 @@ class Journal:
     @classmethod
     def read(cls, folder: Path) -> "Journal":
         """That of an earlier run, or a blank one for an empty folder. It writes nothing."""
-        path = folder / FILE
+        path = folder / JOURNAL_FILE
         if not path.exists():
             leftovers = partial_files(folder)
             if any(entry not in leftovers for entry in folder.iterdir()):
@@ -131,7 +131,7 @@ class Journal:
     def _save(self) -> None:
         chapters = {name: asdict(entry) for name, entry in self.chapters.items()}
         stored = {"format": FORMAT, "setting": self.setting, "chapters": chapters}
-        write_text(self.folder / FILE, strict_json(stored))
+        write_text(self.folder / JOURNAL_FILE, strict_json(stored))
 
 
 def describe_setting(board: Board, board_name: str, gpu_uuid: str | None) -> dict[str, str]:

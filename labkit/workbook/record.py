@@ -14,6 +14,7 @@ from labkit.files import find_workbook, read_data, strict_json, write_text
 FORMAT = 1
 CHAPTER_NAME = re.compile(r"\d\d_\w+")
 UNFINISHED = "the chapter stopped before its end"
+JOURNAL_FILE = ".labkit-run"
 UNJUDGED = {"measured": None, "verdict": "not_run", "reason": UNFINISHED}
 Row = dict[str, Any]
 

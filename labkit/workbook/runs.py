@@ -13,8 +13,9 @@ import pandas as pd
 
 from labkit.errors import UsageError
 from labkit.files import StrPath, read_data
+from labkit.workbook.interruption import INTERRUPTED
 from labkit.workbook.measurements import labels_of
-from labkit.workbook.record import CHAPTER_NAME, FORMAT, UNFINISHED, Record
+from labkit.workbook.record import CHAPTER_NAME, FORMAT, JOURNAL_FILE, UNFINISHED, Record
 from labkit.workbook.stack import differences, facts, flatten
 
 LARGEST_FILE_MB = 64
@@ -51,7 +52,7 @@ class Run:
     def status(self, chapter: str) -> str:
         """The record's status, or else "unfinished", "unreadable" or "absent"."""
         if record := self.records.get(chapter):
-            return "unfinished" if record.error in (UNFINISHED, "interrupted") else record.status
+            return "unfinished" if record.error in (UNFINISHED, INTERRUPTED) else record.status
         if chapter in self.never_reached:
             return "unfinished"
         return "unreadable" if chapter in self.unreadable else "absent"
@@ -140,7 +141,7 @@ def read_inside(folder: Path, name: str) -> bytes:
 def _planned(folder: Path) -> set[str]:
     """The chapters in the journal that labkit run keeps. A run need not come with one."""
     try:
-        planned = json.loads(read_inside(folder, ".labkit-run"))["chapters"]
+        planned = json.loads(read_inside(folder, JOURNAL_FILE))["chapters"]
         return set(filter(CHAPTER_NAME.fullmatch, planned))
     except (ValueError, LookupError, TypeError, RecursionError):
         return set()

@@ -12,6 +12,8 @@ from checking import assert_repaired, chain, found, noise
 
 import labkit
 from labkit.check import refusals, repairs
+from labkit.check.bench import Bench
+from labkit.check.subject import open_subject
 from labkit.engine.inquiry import ask
 from labkit.files import ROOT
 
@@ -304,13 +306,14 @@ def test_a_build_that_only_lacks_a_gpu_is_no_finding(on_1_4, check, graph_file, 
     if this_board.gpu:
         pytest.skip("there is a GPU")
     model = graph_file(
-        "g (float[2,4] x) => (float[2,4] y) "
+        "g (float[n,4] x) => (float[n,4] y) "
         "{ q = QuantizeLinear(x, scale, zero)\n y = DequantizeLinear(q, scale, zero) }",
         scale=np.float32(0.05),
         zero=np.int8(0),
     )
     result = check(model)
     assert found(result) == [] and "needs a GPU to build" in result.verdict
+    assert "'x': (1, 4)" in result.usage
 
 
 @pytest.mark.parametrize("k", [100, 4000])
@@ -331,6 +334,18 @@ def test_a_large_graph_is_built_in_pieces_and_whole_if_one_is_refused(
         assert result and "build in pieces of 4" in result.verdict and result.usage
     else:
         assert result.status == "passed"
+
+
+def test_a_large_graph_that_the_parser_refuses_is_not_said_to_build_in_pieces(
+    graph_file, monkeypatch
+):
+    monkeypatch.setattr(refusals, "MOST_AT_ONCE", 2)
+    model = graph_file(
+        "g (float[2,3,3] x) => (float[2] y) { a = Neg(x)\n b = Det(a)\n y = Abs(b) }"
+    )
+    subject = open_subject(model, None, None, bench := Bench())
+    inquiry = refusals.Inquiry(subject.model, subject, bench).run(whole=False)
+    assert list(inquiry.findings) == [("parser-refused", "make_b")] and inquiry.unbuilt is None
 
 
 def test_a_range_of_shapes_does_not_end_the_list_early(on_1_4, check, graph_file):

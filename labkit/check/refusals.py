@@ -101,14 +101,16 @@ class Inquiry:
         return self.subject.reference.seen if self.subject.reference else {}
 
     def _in_pieces(self) -> Answer | None:
-        """None if the graph is small, or if anything is refused: then only the whole can tell."""
+        """None if the graph is small, or if a piece is refused: then only the whole can tell."""
         if len(self.model.graph) <= MOST_AT_ONCE:
             return None
         nodes = variable_nodes(self._pinned)
         if len(nodes) <= MOST_AT_ONCE:
             return None
         parsed = self.ask(self.model, self.subject.profile, None)
-        for start in () if parsed.refusals else range(0, len(nodes), PIECE):
+        if parsed.refusals:
+            return parsed
+        for start in range(0, len(nodes), PIECE):
             piece = apart(nodes[start : start + PIECE], self.model, self._seen)
             answer = None if piece is None else self._try(piece, build=True)
             if answer is None or answer.refusals or answer.unbuilt:

@@ -67,7 +67,7 @@ def ask(
             build_engine(onnx, plan, profiles=profiles, guard=False, cache=False, progress=False)
         except BuildError as error:
             if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
-                return Answer([], misreadings, unbuilt="TensorRT needs a GPU to build this graph")
+                return Answer([], misreadings, ranges, "TensorRT needs a GPU to build this graph")
             return Answer([Refusal("builder", error.node, str(error))], misreadings)
     return Answer([], misreadings, ranges)
 

@@ -15,9 +15,9 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 from labkit.cli import main
 
 # Frozen: every later release must open these files as they are.
-SAMPLE = Path(__file__).with_name("format_1")
+SAMPLE = Path(__file__).with_name("released") / "run"
 # Another sound run of chapter 02, on the same board and stack.
-EARLIER = Path(__file__).with_name("earlier_h200")
+EARLIER = SAMPLE.with_name("earlier_run")
 PLOT = "plots/08_precision_cold_and_warm.png"
 MARKUP = '<script>alert("x")</script><img src="missing.png">'
 

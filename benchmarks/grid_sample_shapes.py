@@ -16,8 +16,8 @@ from torch.nn import functional
 
 import labkit
 from labkit.files import strict_json, write_text
-from labkit.gpu import current_gpu
-from labkit.grids import random_grid, smooth_grid
+from labkit.machine.gpu import current_gpu
+from labkit.workbook.models import random_grid, smooth_grid
 
 Shape = tuple[int, ...]
 # Each volume with the size of its output; () for the volume's own.

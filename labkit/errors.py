@@ -1,5 +1,7 @@
 """labkit's errors and warnings. Each message names the cause and, where there is one, the fix."""
 
+from collections.abc import Sequence
+
 
 class LabkitError(Exception):
     """Base of every error that labkit raises on purpose."""
@@ -33,6 +35,12 @@ class BuildError(LabkitError):
         self.node = node
 
 
+class ParseError(BuildError):
+    """The parser's first refusal. `refusals` has all that it reported."""
+
+    refusals: Sequence[BuildError] = ()
+
+
 class CompileError(LabkitError):
     """nvcc could not compile the kernel or the plugin."""
 
@@ -43,6 +51,10 @@ class EngineRefusedError(LabkitError):
 
 class RunError(LabkitError):
     """TensorRT or CUDA reported a failure while running."""
+
+
+class CrashError(RunError):
+    """A child process died, or gave no answer in time."""
 
 
 class MismatchError(LabkitError):

@@ -1,10 +1,11 @@
 """Where labkit's files live, and how they are written without ever being half there."""
 
+import fcntl
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def workbook_part(name: str) -> Path:
 
 def cache_dir() -> Path:
     if chosen := os.environ.get("LABKIT_CACHE"):
-        return Path(chosen).expanduser()
+        return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "labkit"
 
 
@@ -78,6 +79,31 @@ def partial_files(folder: Path) -> list[Path]:
     return list(folder.glob(_PARTIAL.format("[0-9a-f]" * 32)))
 
 
+@contextmanager
+def own_folder(folder: Path, waiting: Callable[[], object] | None = None) -> Iterator[None]:
+    """Lock a folder until the block or the process ends.
+
+    One that another process holds is refused, or with `waiting` waited for, after calling that.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Give a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if waiting is None:
+                raise UsageError(
+                    f"{folder} is in use by another run. Wait for it, or give another folder."
+                ) from None
+            waiting()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
@@ -88,9 +114,14 @@ def strict_json(value: Any) -> str:
 
 
 def sha256(*paths: Path) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()
+                hashed.update(block)
+    return hashed.hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A hash of plain data, for a name or a key that changes whenever the data does."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -1,5 +1,6 @@
-"""How far one array is from another, and how far each precision is allowed to be."""
+"""How far one array or one timing is from another, and how far each is allowed to be."""
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,18 @@ def tolerance_for(precision: str | Tolerance) -> Tolerance:
     return TOLERANCES[precision]
 
 
+def noise_of(*spreads: float, at_least: float = 0.0) -> float:
+    """The noise in a ratio or a difference of timings, from their independent spreads."""
+    return max(at_least, math.hypot(*spreads))
+
+
+def beyond_noise(ratio: float, noise: float, above: str, below: str) -> str:
+    """The word for a ratio that is above or below 1 by more than the noise; else "same"."""
+    if max(ratio, 1 / ratio) <= 1 + noise:
+        return "same"
+    return above if ratio > 1 else below
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """An array from a torch tensor on any device, or from anything that NumPy takes."""
     if hasattr(value, "detach"):
@@ -111,7 +124,8 @@ def deviation(actual: Any, reference: Any, limit: float) -> Deviation:
 
     if xp is np and want.dtype.kind in "biu":
         differing = int(np.count_nonzero(got != want))
-        verdict = f"{differing:,} of {want.size:,} whole numbers differ" if differing else None
+        kind = "booleans" if want.dtype.kind == "b" else "indices"
+        verdict = f"{differing:,} of {want.size:,} {kind} differ" if differing else None
     elif nrmse is None:
         verdict = f"the reference is zero, or all but, and the output is off by {max_error:.3g}"
     elif nrmse > limit:

@@ -16,7 +16,21 @@ pytest_plugins = ["checking"]
 
 board = cache(labkit.describe_board)
 USUAL_CACHE = str(cache_dir())
+if "PYTEST_XDIST_WORKER" in os.environ:  # The other cores have tests of their own.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["LABKIT_HEADERS_URL"] = "file:///no-test-downloads-anything"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        compiles, chapters = "kernel" in item.fixturenames, item.get_closest_marker("notebooks")
+        if compiles or chapters:
+            item.add_marker("slow")
+        # One process has the GPU to itself, and one compiles the kernel.
+        if item.get_closest_marker("gpu") or compiles:
+            item.add_marker(pytest.mark.xdist_group("gpu"))
+    items.sort(key=lambda item: not item.get_closest_marker("notebooks"))  # The longest first.
 
 
 def pytest_runtest_setup(item):

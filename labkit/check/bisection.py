@@ -1,4 +1,4 @@
-"""Finding the first node that goes wrong, by running ever closer beginnings of the graph.
+"""Finding the first node that goes wrong, by bisecting over prefixes of the graph.
 
 Marking every value as an output would take one run, but it stops TensorRT from fusing, and so
 tests other kernels than those at fault.
@@ -10,7 +10,8 @@ from typing import Generic, TypeVar
 
 import onnx_ir as ir
 
-from labkit.graph.excerpts import prefix, variable_nodes
+from labkit.graph.analysis import variable_nodes
+from labkit.graph.subgraphs import prefix
 
 Verdict = TypeVar("Verdict")
 MOST_TRIALS = 40

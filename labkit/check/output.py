@@ -1,6 +1,5 @@
 """The folder that a check writes. It replaces an earlier check's files, and no one else's."""
 
-import json
 import os
 import shutil
 import zipfile
@@ -11,15 +10,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from labkit.check.bench import Feeds
-from labkit.check.result import CheckResult
-from labkit.check.shape_spec import Profile
+from labkit.check.workdir import Feeds
 from labkit.errors import UsageError
-from labkit.files import strict_json
+from labkit.files import own_folder, strict_json
 from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes
-from labkit.workbook.locks import own_folder
-from labkit.workbook.pages import render
-from labkit.workbook.stack import facts
+from labkit.records.check import CheckResult
+from labkit.records.environment import facts
+from labkit.report.pages import render
+from labkit.shapes import Profile
 
 INPUTS, REPAIRED, EXPORTED = "checked_inputs.npz", "repaired.onnx", "exported.onnx"
 _DRAFT = ".check.partial"
@@ -32,8 +30,8 @@ def require_free(folder: Path, users_files: Collection[Path]) -> None:
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"{nearest} is not a folder that can be written to. Give another --out.")
     try:
-        ours = {"check.json", *json.loads((folder / "check.json").read_bytes())["files"]}
-    except (OSError, ValueError, TypeError, KeyError):
+        ours = {"check.json", *CheckResult.load(folder).files}
+    except UsageError:
         ours = set()
     for path in (folder / name for name in ("check.json", *_NAMES)):
         in_use = path.exists() and any(map(path.samefile, users_files))

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from labkit.check.bench import Bench
+from labkit.check.workdir import Workdir
+from labkit.graph.activation_ranges import Activation, finite_peak
 from labkit.graph.analysis import constant, is_standard
 from labkit.graph.plugin_node import uses_plugin, without_plugin
-from labkit.graph.survey import Seen, finite_peak
-from labkit.graph.widen import in_fp32
+from labkit.graph.precision.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
 from labkit.numerics import Tolerance, to_numpy, tolerance_for
 
@@ -21,7 +21,7 @@ _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 @dataclass(frozen=True)
 class _Decision:
-    """Whole numbers that a node decides from floats. A close call can go either way."""
+    """Indices or booleans that a node decides from floats. A close call can go either way."""
 
     op_type: str
     axis: int
@@ -47,11 +47,11 @@ class Reference:
     """What ONNX Runtime gives on the CPU, with every 16-bit node computed in fp32."""
 
     outputs: dict[str, np.ndarray]
-    seen: dict[str, Seen]
+    seen: dict[str, Activation]
     decisions: dict[str, _Decision]
 
     @classmethod
-    def of(cls, model: ir.Model, feeds: Mapping[str, np.ndarray], bench: Bench) -> "Reference":
+    def of(cls, model: ir.Model, feeds: Mapping[str, np.ndarray], workdir: Workdir) -> "Reference":
         exact = runnable(model)
         graph, names = exact.graph, [value.name or "" for value in exact.graph.outputs]
         deciders = {
@@ -61,7 +61,7 @@ class Reference:
         for value in dict.fromkeys(value for values in evidence.values() for value in values):
             if not value.is_graph_output():
                 graph.outputs.append(value)
-        found = bench.survey(exact, feeds)
+        found = workdir.run(exact, feeds)
         decisions = {
             name: _Decision(
                 node.op_type,
@@ -76,29 +76,20 @@ class Reference:
     def with_nan(self) -> list[str]:
         return [n for n, a in self.outputs.items() if a.dtype.kind == "f" and np.isnan(a).any()]
 
-    @property
-    def expected(self) -> dict[str, np.ndarray]:
-        """The outputs, with zero for each infinity; `settle` does the same to one that agrees."""
-        return {name: _zero_where(_infinite(a), a) for name, a in self.outputs.items()}
-
-    def settle(
-        self, outputs: Mapping[str, Any], precision: str | Tolerance
-    ) -> dict[str, np.ndarray]:
-        """The outputs, with close calls decided as the reference did."""
-        settled = {}
+    def judge(self, outputs: Mapping[str, Any], precision: str | Tolerance) -> Comparison:
+        """Close calls count as decided alike, and an infinity has to be met by the same one."""
+        actual, expected = {}, dict(self.outputs)
         for name, want in self.outputs.items():
             got = to_numpy(outputs[name])
-            if got.shape == want.shape and want.size:
-                if (infinite := _infinite(want)).any():
-                    got = np.where(infinite, np.where(got == want, 0, np.nan), got)
-                elif decision := self.decisions.get(name):
-                    close = decision.close_calls(got, want, tolerance_for(precision).nrmse)
-                    got = np.where(close, want, got)
-            settled[name] = got
-        return settled
-
-    def judge(self, outputs: Mapping[str, Any], precision: str | Tolerance) -> Comparison:
-        return compare(self.settle(outputs, precision), self.expected, precision)
+            comparable = got.shape == want.shape and want.size
+            if comparable and want.dtype.kind == "f" and (infinite := np.isinf(want)).any():
+                got = np.where(infinite, np.where(got == want, 0, np.nan), got)
+                expected[name] = np.where(infinite, 0, want)
+            elif comparable and (decision := self.decisions.get(name)):
+                close = decision.close_calls(got, want, tolerance_for(precision).nrmse)
+                got = np.where(close, want, got)
+            actual[name] = got
+        return compare(actual, expected, precision)
 
 
 def runnable(model: ir.Model, *, rounding: bool = False) -> ir.Model:
@@ -129,11 +120,3 @@ def _evidence(node: ir.Node) -> list[ir.Value]:
 
 def _is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
-
-
-def _infinite(array: np.ndarray) -> np.ndarray:
-    return np.isinf(array) if array.dtype.kind == "f" else np.zeros(array.shape, bool)
-
-
-def _zero_where(mask: np.ndarray, array: np.ndarray) -> np.ndarray:
-    return np.where(mask, 0, array).astype(array.dtype) if mask.any() else array

@@ -1,44 +1,42 @@
 """Every node that TensorRT refuses. It stops at the first, so that is cut out to ask again."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
-from labkit.check.bench import Bench
 from labkit.check.bisection import first_wrong
-from labkit.check.findings import Finding, finding
-from labkit.check.shape_spec import Profile
-from labkit.check.subject import Subject
-from labkit.check.traps import trap_at
-from labkit.check.worker import CrashError
-from labkit.engine.inquiry import Answer, Refusal, ask
-from labkit.engine.misreadings import Misreading
-from labkit.errors import LabkitError, RunError
-from labkit.graph.excerpts import apart, variable_nodes, without
+from labkit.check.findings import findings_of
+from labkit.check.model_under_test import ModelUnderTest
+from labkit.engine.inquiry import Answer, ask
+from labkit.errors import CrashError, LabkitError, RunError
+from labkit.graph.activation_ranges import Activation
+from labkit.graph.analysis import variable_nodes
 from labkit.graph.shapes import pinned
-from labkit.graph.survey import Seen
+from labkit.graph.subgraphs import apart, without
+from labkit.records.check import Finding
+from labkit.rules.registry import explain
+from labkit.rules.rule import Failure, Misreading
+from labkit.shapes import Profile
 
 MOST_ROUNDS = 30
 # The builder's time grows nearly with the square of the nodes. Past the first number, it is asked
 # about pieces of the second wherever no engine is needed.
 MOST_AT_ONCE, PIECE = 2000, 400
 _ALONE = "labkit_lone_node"
-_CODES = {"parser": "parser-refused", "builder": "build-failed", "crash": "tensorrt-crashed"}
 # Where in NVIDIA's own source an error arose says nothing to a user.
 _NVIDIAS_SOURCE = re.compile(r"\s+In \w+ at \S+:\d+|\[\w+\.cpp::\w+::\d+\] ")
 
 
 @dataclass
 class Inquiry:
-    """Asks about `model`, which is the subject's graph or a variant with the same inputs."""
+    """Asks about `model`, which is the model's graph or a variant with the same inputs."""
 
     model: ir.Model
-    subject: Subject
-    bench: Bench
+    tested: ModelUnderTest
     findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
     plan: Path | None = None
     """The engine, if the whole graph built."""
@@ -47,13 +45,13 @@ class Inquiry:
     profile: Profile = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
     _refused: set[str] = field(default_factory=set)
-    _alone: dict[str, list[Refusal]] = field(default_factory=dict)
+    _alone: dict[str, list[Failure]] = field(default_factory=dict)
 
     def run(self, *, whole: bool) -> "Inquiry":
         """Unless it has to be built `whole`, a large graph is first built in pieces."""
         if whole or (answer := self._in_pieces()) is None:
-            plan = self.bench.new_path(".plan")
-            answer = self.ask(self.model, self.subject.profile, plan)
+            plan = self.tested.workdir.new_path(".plan")
+            answer = self.ask(self.model, self.tested.profile, plan)
             self.plan = plan if plan.exists() else None
         self.profile, self.unbuilt = answer.profile, answer.unbuilt
         graph = self.model
@@ -76,17 +74,17 @@ class Inquiry:
         return self
 
     def ask(self, graph: ir.Model, profile: Profile, plan: Path | None) -> Answer:
-        feeds = self.subject.feeds.items()
+        feeds = self.tested.feeds.items()
         values = {
             n: tuple(a.ravel().tolist()) for n, a in feeds if a.dtype.kind == "i" and a.size < 9
         }
-        with self.bench.written(graph) as path:
+        with self.tested.workdir.written(graph) as path:
             try:
-                return self.bench.worker.call(ask, path, profile, values, plan)
+                return self.tested.workdir.worker.call(ask, path, profile, values, plan)
             except CrashError as error:
-                return Answer([Refusal("crash", None, f"TensorRT {error}")])
+                return Answer([Failure("crash", None, f"TensorRT crashed: {error}")])
             except RunError as error:  # The bindings raise what they do not log.
-                return Answer([Refusal("builder", None, f"TensorRT failed: {error}")])
+                return Answer([Failure("builder", None, f"TensorRT failed: {error}")])
 
     @cached_property
     def _nodes(self) -> dict[str | None, ir.Node]:
@@ -94,11 +92,11 @@ class Inquiry:
 
     @cached_property
     def _pinned(self) -> ir.Model:
-        return pinned(self.model, {name: a.shape for name, a in self.subject.feeds.items()})
+        return pinned(self.model, {name: a.shape for name, a in self.tested.feeds.items()})
 
     @cached_property
-    def _seen(self) -> dict[str, Seen]:
-        return self.subject.reference.seen if self.subject.reference else {}
+    def _seen(self) -> dict[str, Activation]:
+        return self.tested.reference.seen if self.tested.reference else {}
 
     def _in_pieces(self) -> Answer | None:
         """None if the graph is small, or if a piece is refused: then only the whole can tell."""
@@ -107,7 +105,7 @@ class Inquiry:
         nodes = variable_nodes(self._pinned)
         if len(nodes) <= MOST_AT_ONCE:
             return None
-        parsed = self.ask(self.model, self.subject.profile, None)
+        parsed = self.ask(self.model, self.tested.profile, None)
         if parsed.refusals:
             return parsed
         for start in range(0, len(nodes), PIECE):
@@ -123,13 +121,13 @@ class Inquiry:
 
     def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:
         """None if the part makes no fair question, as when it is given sizes without values."""
-        plan = self.bench.folder / "trial.plan" if build else None
+        plan = self.tested.workdir.folder / "trial.plan" if build else None
         try:
-            return self.ask(part, profile or self.subject.profile, plan)
+            return self.ask(part, profile or self.tested.profile, plan)
         except LabkitError:
             return None
 
-    def _note_refusals(self, refusals: list[Refusal], graph: ir.Model) -> bool:
+    def _note_refusals(self, refusals: list[Failure], graph: ir.Model) -> bool:
         """Returns whether that named any new node."""
         before = len(self._refused)
         named = [refusal for refusal in refusals if refusal.node in self._nodes]
@@ -141,27 +139,20 @@ class Inquiry:
             self._note(refusal)
         return len(self._refused) > before
 
-    def _note(self, refusal: Refusal) -> None:
+    def _note(self, refusal: Failure) -> None:
         node, said = self._nodes.get(refusal.node), _NVIDIAS_SOURCE.sub("", refusal.message)
-        if node is not None and (trap := trap_at(node)):
-            found = replace(trap, message=f"{trap.message} {said}")
-            found = found if refusal.stage != "crash" else finding(_CODES["crash"], node, said)
-        else:
-            found = finding(_CODES[refusal.stage], node, said)
-        self.findings[found.code, found.node] = found
-        self._refused |= {found.node} if found.node else set()
+        known = findings_of("refusal", node, node) if node and refusal.stage != "crash" else []
+        known = [replace(found, message=f"{found.message} {said}") for found in known]
+        for found in known or findings_of("failure", replace(refusal, message=said), node):
+            self.findings[found.code, found.node] = found
+            self._refused |= {found.node} if found.node else set()
 
     def _note_misreading(self, wrong: Misreading) -> None:
-        node = self._nodes.get(wrong.node)
-        code = "grid-sample-misread" if node and node.op_type == "GridSample" else "misread"
-        message = (
-            f"The file gives {wrong.setting} as {wrong.written}, and TensorRT's parser takes it "
-            f"for {wrong.parsed} without a word."
-        )
-        self.findings.setdefault((code, wrong.node or wrong.setting), finding(code, node, message))
+        for found in findings_of("misreading", wrong, self._nodes.get(wrong.node)):
+            self.findings.setdefault((found.code, wrong.node or wrong.setting), found)
 
-    def _locate(self, refusal: Refusal, graph: ir.Model) -> Refusal:
-        """TensorRT named no node, so look for the shortest beginning of the graph that fails."""
+    def _locate(self, refusal: Failure, graph: ir.Model) -> Failure:
+        """TensorRT named no node, so look for the shortest prefix of the graph that fails."""
 
         def builds(part: ir.Model) -> bool | None:
             answer = self._try(part, build=refusal.stage != "parser")
@@ -171,16 +162,16 @@ class Inquiry:
 
         boundary = first_wrong(graph, False, builds)
         name = boundary.node.name if boundary.node else None
-        return Refusal(refusal.stage, name, f"{refusal.message}{boundary.doubt}")
+        return Failure(refusal.stage, name, f"{refusal.message}{boundary.doubt}")
 
-    def _alike(self, kinds: set[tuple[str, str, str]]) -> Iterator[Refusal]:
+    def _alike(self, kinds: Collection[tuple[str, str, str]]) -> Iterator[Failure]:
         """Try alone each node that may fail alike, to spare a round for every one of them.
 
         Out of its context a node can fail for other reasons, so only a known one counts.
         """
         by_parser = {op_type for op_type, stage, _ in kinds if stage == "parser"}
         for node in self._pinned.graph.all_nodes():
-            trap = None if node.name in self._refused else trap_at(node)
+            trap = None if node.name in self._refused else explain("refusal", node)
             if node.name in self._refused or not (trap or node.op_type in by_parser):
                 continue
             if (part := apart([node], self.model, self._seen)) is None:
@@ -192,17 +183,17 @@ class Inquiry:
             for refusal in self._alone[key]:
                 if trap or (node.op_type, refusal.stage, _gist(refusal)) in kinds:
                     message = refusal.message.replace(_ALONE, node.name or "")
-                    yield Refusal(refusal.stage, node.name, message)
+                    yield Failure(refusal.stage, node.name, message)
 
     def _try_other_sizes(self) -> None:
         """An If on a size folds away at one shape. Unless the user chose that, try a range too."""
-        traps = {node.name: trap_at(node) for node in self._nodes.values() if node.op_type == "If"}
-        suspects = {name for name, trap in traps.items() if trap} - self._refused
-        if not suspects or self.subject.asked.keys() >= self.subject.profile.keys():
+        branches = (node for node in self._nodes.values() if node.op_type == "If")
+        suspects = {node.name for node in branches if explain("refusal", node)} - self._refused
+        if not suspects or self.tested.asked.keys() >= self.tested.profile.keys():
             return
-        ranges = dict(self.subject.profile)
+        ranges = dict(self.tested.profile)
         for value in self.model.graph.inputs:
-            if value.name in ranges.keys() - self.subject.asked.keys() and value.shape is not None:
+            if value.name in ranges.keys() - self.tested.asked.keys() and value.shape is not None:
                 axes = list(zip(ranges[value.name][1], value.shape, strict=True))
                 low = tuple(size if isinstance(axis, int) else 1 for size, axis in axes)
                 high = tuple(size if isinstance(axis, int) else size + 1 for size, axis in axes)
@@ -213,7 +204,7 @@ class Inquiry:
                 self._note(refusal)
 
 
-def _gist(refusal: Refusal) -> str:
+def _gist(refusal: Failure) -> str:
     """The message without the node's name and sizes."""
     return re.sub(r"\d+", "", refusal.message.replace(refusal.node or "", ""))
 

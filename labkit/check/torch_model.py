@@ -15,12 +15,12 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree as pytree
 
-from labkit.check.bench import Feeds
-from labkit.check.feeds import resized
-from labkit.check.shape_spec import Profile
+from labkit.check.inputs import resized
+from labkit.check.workdir import Feeds
 from labkit.errors import ExportError, UsageError, summary
-from labkit.export import export_onnx
+from labkit.export.from_torch import export_onnx
 from labkit.numerics import to_numpy
+from labkit.shapes import Profile
 
 _HOW = "It should return the model and its example inputs: return model, {'x': x}"
 

@@ -2,19 +2,18 @@
 
 import signal
 import sys
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 from rich.console import Console
 from rich.padding import Padding
 
 from labkit.cli.options import PATH
-from labkit.workbook.terminal import plain_console, printable
-
-if TYPE_CHECKING:
-    from labkit.check.result import CheckResult
+from labkit.cli.terminal import plain_console, printable
+from labkit.isolate import Worker
+from labkit.records.check import PRECISIONS, CheckResult
 
 # Of findings with one code. The report has them all.
 _MOST_SHOWN = 5
@@ -23,7 +22,7 @@ _MOST_SHOWN = 5
 @click.command()
 @click.argument("model")
 @click.option("--inputs", type=PATH, metavar="FILE.npz", help="Arrays by name. Default: generated.")
-@click.option("--precision", type=click.Choice(["fp32", "fp16", "bf16"]), default="fp32")
+@click.option("--precision", type=click.Choice(PRECISIONS), default="fp32")
 @click.option("--shapes", metavar="SPEC", help="x:1x3x224x224, or a range: x:MIN/OPT/MAX.")
 @click.option("--out", type=PATH, metavar="DIR", help="Default: results/checks/<time>.")
 def check(
@@ -34,11 +33,17 @@ def check(
     MODEL is an ONNX file, or module:function returning a torch model and its example inputs.
     The exit status is 1 if anything is found, even if it was repaired.
     """
-    from labkit.check.steps import ModelCheck  # The other commands work without ONNX Runtime.
-
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up first.
     click.echo("reading the model and computing its reference", err=True)
-    with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as steps:
+    with Worker() as worker, ExitStack() as held:
+        # Loading the ONNX libraries is most of a small check, so both processes do it at once.
+        worker.start("labkit.graph.activation_ranges", "labkit.engine.inquiry")
+        from labkit.check.stages import ModelCheck
+
+        steps = ModelCheck(
+            model, inputs, precision=precision, shapes=shapes, out=out, worker=worker
+        )
+        held.enter_context(steps)
         for doing, step in {
             "asking TensorRT": steps.ask_tensorrt,
             f"checking {precision}": steps.check_precision,
@@ -52,7 +57,7 @@ def check(
     sys.exit(0 if result else 1)
 
 
-def _show(result: "CheckResult", console: Console) -> None:
+def _show(result: CheckResult, console: Console) -> None:
     def say(text: str, indent: int = 0, style: str | None = None) -> None:
         if console.is_terminal:
             console.print(Padding.indent(printable(text), indent), style=style)

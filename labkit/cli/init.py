@@ -10,7 +10,7 @@ import click
 from labkit.cli.options import PATH
 from labkit.errors import UsageError
 from labkit.files import SHIPPED, replacing
-from labkit.installation import program
+from labkit.machine.installation import program
 
 # data/ comes last: until published.json is there, the folder is not taken for a workbook.
 _PARTS = ("notebooks", "plugin", "docs", "data")

@@ -8,12 +8,12 @@ from textwrap import shorten
 import click
 
 from labkit.cli.options import PATH
+from labkit.cli.terminal import printable
 from labkit.errors import UsageError
-from labkit.workbook.changes import TOLERANCE
-from labkit.workbook.comparison import RunComparison
-from labkit.workbook.report import write_comparison, write_run_report
-from labkit.workbook.runs import read_runs
-from labkit.workbook.terminal import printable
+from labkit.records.runs import read_runs
+from labkit.report.changes import TOLERANCE
+from labkit.report.comparison import RunComparison
+from labkit.report.write import write_comparison, write_run_report
 
 _MOST_REGRESSIONS = 10
 

@@ -10,21 +10,22 @@ from pathlib import Path
 
 import click
 
-from labkit.board import describe_board
-from labkit.bootstrap.stacks import is_jetson
+from labkit.batch.bytecode import keep_bytecode
+from labkit.batch.catalogue import assign_parameters, select_chapters
+from labkit.batch.interruption import catching_signals
+from labkit.batch.resume import RunFolder, describe_setting, entry_for
+from labkit.batch.run import NO_ROOM, Batch
 from labkit.cli.options import PATH
+from labkit.cli.terminal import cell_progress, print_verdicts, printable
 from labkit.errors import UnavailableError
-from labkit.files import SHIPPED, WORKBOOK_VARIABLE, cache_dir, find_workbook, workbook
-from labkit.gpu import use_gpu, visible_uuid
-from labkit.installation import program
-from labkit.workbook.batch import NO_ROOM, Batch
-from labkit.workbook.bytecode import keep_bytecode
-from labkit.workbook.catalogue import assign_parameters, select_chapters
-from labkit.workbook.interruption import catching_signals
-from labkit.workbook.journal import Entry, Journal, describe_setting
-from labkit.workbook.locks import own_folder, own_gpu
-from labkit.workbook.record import check_board_name, new_run_folder
-from labkit.workbook.terminal import cell_progress, print_verdicts, printable
+from labkit.files import SHIPPED, WORKBOOK_VARIABLE, cache_dir, find_workbook, own_folder, workbook
+from labkit.machine.board import describe_board
+from labkit.machine.bootstrap.stacks import is_jetson
+from labkit.machine.gpu import use_gpu, visible_uuid
+from labkit.machine.installation import program
+from labkit.records.chapter import check_board_name, new_run_folder
+
+_WAITING = "Waiting for another run to finish with this GPU. --gpu chooses another."
 
 
 @click.command()
@@ -56,7 +57,7 @@ def run(
         os.environ[WORKBOOK_VARIABLE] = str(home)
     selected = select_chapters(notebooks or workbook() / "notebooks", chapters)
     parameters = assign_parameters(selected, given, quick=quick)
-    entries = {chapter.name: Entry.of(chapter, parameters[chapter.name]) for chapter in selected}
+    entries = {chapter.name: entry_for(chapter, parameters[chapter.name]) for chapter in selected}
     if out is None and board_name is not None:
         check_board_name(board_name)
     if gpu is not None:
@@ -65,9 +66,11 @@ def run(
 
     with ExitStack() as held:
         journal = held.enter_context(_run_in(out)) if out else None
-        # Before the board is described, which also works the GPU.
+        # Runs on one GPU take turns, since each would slow what the other times. Describing
+        # the board also works the GPU, so that comes after.
         if (uuid := visible_uuid()) or is_jetson():
-            held.enter_context(own_gpu(uuid or "jetson", _say))
+            turns = cache_dir() / "gpus" / (uuid or "jetson")
+            held.enter_context(own_folder(turns, waiting=lambda: _say(_WAITING)))
         board = describe_board()
         board_name = board_name or board.name
         journal = journal or held.enter_context(_run_in(new_run_folder(board_name)))
@@ -87,7 +90,7 @@ def run(
             records = batch.run(selected, parameters)
         if records:
             # Only now, so that a call that is refused does not wait for the report's libraries.
-            from labkit.workbook.report import write_report
+            from labkit.report.write import write_report
 
             page = write_report(journal.folder)
             print_verdicts(records)
@@ -99,9 +102,9 @@ def run(
 
 
 @contextmanager
-def _run_in(folder: Path) -> Iterator[Journal]:
+def _run_in(folder: Path) -> Iterator[RunFolder]:
     with own_folder(folder):
-        yield Journal.read(folder)
+        yield RunFolder.read(folder)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import click
 
 from labkit.errors import UnavailableError, UsageError
 from labkit.files import IN_CHECKOUT, ROOT, SHIPPED, workbook
+from labkit.isolate import absolute_paths
 
 _PASS_THROUGH = {"ignore_unknown_options": True}
 
@@ -30,9 +31,10 @@ def open_lab(arguments: tuple[str, ...]) -> None:
 
 
 @click.command(context_settings=_PASS_THROUGH)
+@click.option("--all", "everything", is_flag=True, help="Also the slow ones, and the chapters.")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def test(arguments: tuple[str, ...]) -> None:
-    """Run the tests; those that need a GPU skip without one. Further arguments go to pytest."""
+def test(everything: bool, arguments: tuple[str, ...]) -> None:
+    """Run the quick tests; those that need a GPU skip without one. The rest goes to pytest."""
     checkout = ROOT if IN_CHECKOUT else workbook()
     if not (checkout / "tests").is_dir():
         raise UsageError(
@@ -40,7 +42,10 @@ def test(arguments: tuple[str, ...]) -> None:
             "install, run: labkit run 01"
         )
     _require("pytest", "pytest-timeout", "hypothesis")
-    _become(checkout, "pytest", *arguments)
+    options = [] if everything else ["-m", "not slow"]
+    if importlib.util.find_spec("xdist"):
+        options += ["-n", "auto", "--maxprocesses", "4", "--dist", "loadgroup"]
+    _become(checkout, "pytest", *options, *arguments)
 
 
 def _require(*packages: str) -> None:
@@ -50,5 +55,6 @@ def _require(*packages: str) -> None:
 
 
 def _become(folder: Path, module: str, *arguments: str) -> NoReturn:
+    variables = absolute_paths(os.environ)
     os.chdir(folder)
-    os.execv(sys.executable, [sys.executable, "-m", module, *arguments])
+    os.execve(sys.executable, [sys.executable, "-m", module, *arguments], variables)

@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from labkit.cli.options import PATH
+from labkit.cli.terminal import print_trtexec_runs
 from labkit.files import strict_json
-from labkit.measure.trtexec_log import read_trtexec_log
-from labkit.workbook.terminal import print_trtexec_runs
+from labkit.trtexec.log import read_trtexec_log
 
 
 @click.command()

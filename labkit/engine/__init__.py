@@ -1,1 +1,4 @@
-"""Building and running engines: the only code that imports TensorRT."""
+"""Parsing and building: the only code that knows how TensorRT releases differ.
+
+Start at build.py.
+"""

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from labkit.engine.log import Log
 from labkit.errors import UnavailableError, UsageError, summary
-from labkit.gpu import gpu_from_driver
+from labkit.machine.gpu import gpu_from_driver
 
 FLAVOURS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 OLDEST = {"TensorRT": "10.3", "TensorRT-RTX": "1.4"}

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import os
-import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -15,25 +15,27 @@ import onnx_ir as ir
 
 from labkit.engine.backend import backend
 from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
-from labkit.engine.misreadings import correct_grid_samples
+from labkit.engine.misreadings import correct_layers, needs_guards
 from labkit.engine.network import Network
-from labkit.engine.options import BuildOptions, ProfileSpec, checked_options
+from labkit.engine.options import BuildOptions, checked_options
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.progress import build_progress
 from labkit.engine.sample import make_sample
-from labkit.engine.store import Engine, EngineRecord, gpu_label, read_engine, write_engine
+from labkit.engine.store import Engine, gpu_label, read_engine, write_engine
 from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError
-from labkit.files import StrPath, cache_dir
-from labkit.graph.analysis import coarsest_arithmetic
-from labkit.graph.contract import stored_contracts
-from labkit.graph.grid_sample import grid_sample_nodes
-from labkit.graph.half import HALVES, convert_to_half
-from labkit.graph.model_file import all_nodes, fingerprint, load_model, save_model
+from labkit.files import StrPath, cache_dir, digest
+from labkit.graph.analysis import coarsest_arithmetic, flatten
+from labkit.graph.model_file import all_nodes, as_file, fingerprint, load_model, weight_files
 from labkit.graph.plugin_node import uses_plugin
+from labkit.graph.precision.casts import HALVES
+from labkit.graph.precision.convert import convert_to_half
+from labkit.records.engine import EngineRecord
+from labkit.records.input_contract import stored_contracts
+from labkit.shapes import ProfileSpec
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
-RECIPE = 3
+RECIPE = 4
 
 
 def build_engine(
@@ -72,21 +74,29 @@ def build_engine(
         )
 
     timings = usable_cache(timing_cache, "timing")
-    graph_hash = fingerprint(source, model)
+    graph_hash, weights = fingerprint(source, model), weight_files(model)
     carried = None if sample is None else make_sample(source, model, sample)
-    identity = [RECIPE, graph_hash, asdict(options), carried, backend().label, gpu_label()]
-    key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    slot = cache_dir() / "engines" / f"{key[:32]}.plan"
+    key = digest([RECIPE, graph_hash, _as_stored(options), backend().label, gpu_label()])[:32]
+    slot = cache_dir() / "engines" / f"{key}.plan"
     found = _from_cache(slot) if cache else None
     plan, record = found or _build(source, model, graph_hash, options, timings, progress)
-    record = replace(record, sample=carried)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:
         slot = Path(path)
-        record = replace(record, source=os.path.relpath(source.resolve(), slot.resolve().parent))
-        write_engine(slot, plan, record)
+        onnx_file, *others = (
+            os.path.relpath(file.resolve(), slot.resolve().parent) for file in (source, *weights)
+        )
+        record = replace(record, source=onnx_file, weights=others)
+    elif carried:  # A record is read from beside its plan, so each sample needs a copy of its own.
+        slot = slot.with_stem(f"{key}-{digest(carried)[:16]}")
+    if path is not None or carried:
+        write_engine(slot, plan, record := replace(record, sample=carried))
     return Engine(slot, record, cached=found is not None)
+
+
+def _as_stored(options: BuildOptions) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(options), sort_keys=True))
 
 
 def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:
@@ -105,52 +115,72 @@ def _build(
     timings: CacheFile | None,
     progress: bool,
 ) -> tuple[bytes, EngineRecord]:
-    trt, log = backend().trt, backend().log
-    started, mark = time.perf_counter(), log.mark()
+    started, mark = time.perf_counter(), backend().log.mark()
+    require_plugins(_plugins(model), str(source))
+    kept = apply_precision(model, options)
+    if guarded := options.guard and needs_guards(model):
+        flatten(model)  # So that each layer can be traced to its node by name.
+    changed = guarded or options.precision in HALVES
+    with as_file(model) if changed else nullcontext(source) as parsed:
+        network = Network(parsed, strongly_typed=options.precision != "fp16-flag")
+        repairs = [str(fault) for fault in correct_layers(network, model)] if guarded else []
+        exact = options.guard and coarsest_precision(model, options) == "fp32"
+        doubts = require_real_fp32(model) if exact else []
+        plan, record = build_network(network, model, graph_hash, options, timings, progress)
+    return plan, replace(
+        record,
+        build_seconds=round(time.perf_counter() - started, 3),
+        kept_fp32=kept,
+        repairs=repairs,
+        warnings=doubts + backend().log.warnings(mark),
+    )
+
+
+def build_network(
+    network: Network,
+    model: ir.Model,
+    graph_hash: str,
+    options: BuildOptions,
+    timings: CacheFile | None = None,
+    progress: bool = False,
+) -> tuple[bytes, EngineRecord]:
+    """Build `network`, which is `model` as it was parsed, with no further change to it."""
+    trt, log, started = backend().trt, backend().log, time.perf_counter()
     contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
-    plugins = [PLUGIN] if uses_plugin(model) else []
-    require_plugins(plugins, str(source))
-    with tempfile.TemporaryDirectory(prefix="labkit-build-") as scratch:
-        kept = apply_precision(model, options)
-        samplers = grid_sample_nodes(model) if options.guard else []
-        if samplers or options.precision in HALVES:
-            source = save_model(model, Path(scratch) / "model.onnx")
-        network = Network(source, strongly_typed=options.precision != "fp16-flag")
-        repairs = [str(fault) for fault in correct_grid_samples(network, samplers)]
-        precision = coarsest_precision(model, options)
-        doubts = require_real_fp32(model) if precision == "fp32" and options.guard else []
-
-        config = network.builder.create_builder_config()
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
-        (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-        if options.precision == "fp16-flag":
-            config.set_flag(trt.BuilderFlag.FP16)
-        if options.workspace_mib is not None:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
-        network.add_profiles(config, options.profiles)
-
-        with timing_cache_on(config, timings), build_progress(trt, config, show=progress):
-            building = log.mark()
-            built = network.builder.build_serialized_network(network.definition, config)
-        if built is None:
-            raise network.build_error(building, (n.name for n in all_nodes(model) if n.name))
+    config = network.builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.precision == "fp16-flag":
+        config.set_flag(trt.BuilderFlag.FP16)
+    if options.workspace_mib is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    network.add_profiles(config, options.profiles)
+    with timing_cache_on(config, timings), build_progress(trt, config, show=progress):
+        mark = log.mark()
+        built = network.builder.build_serialized_network(network.definition, config)
+    if built is None:
+        raise network.build_error(mark, (node.name for node in all_nodes(model) if node.name))
     plan = bytes(built)
     return plan, EngineRecord(
         tensorrt=backend().label,
         gpu=gpu_label(),
-        options=json.loads(json.dumps(asdict(options))),  # As it will read back from disk.
-        precision=precision,
+        options=_as_stored(options),
+        precision=coarsest_precision(model, options),
         graph_sha256=graph_hash,
         plan_sha256=hashlib.sha256(plan).hexdigest(),
         plan_bytes=len(plan),
         build_seconds=round(time.perf_counter() - started, 3),
         built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        kept_fp32=kept,
-        repairs=repairs,
-        warnings=doubts + log.warnings(mark),
+        kept_fp32=[],
+        repairs=[],
+        warnings=log.warnings(mark),
         contracts=contracts,
-        plugins=plugins,
+        plugins=_plugins(model),
     )
+
+
+def _plugins(model: ir.Model) -> list[str]:
+    return [PLUGIN] if uses_plugin(model) else []
 
 
 def apply_precision(model: ir.Model, options: BuildOptions) -> list[str]:

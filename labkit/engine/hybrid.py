@@ -1,24 +1,23 @@
 """Building engines for all of a graph that TensorRT takes, and leaving the rest to torch."""
 
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from labkit.engine.build import apply_precision, build_engine, coarsest_precision
-from labkit.engine.options import BuildOptions, ProfileSpec, ShapeRange, checked_options
+from labkit.engine.options import BuildOptions, checked_options
 from labkit.engine.store import Engine
 from labkit.engine.torch_ops import KernelOp, TorchOp, torch_op
 from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
 from labkit.files import StrPath
-from labkit.graph.analysis import fed_inputs, flatten, is_standard, remove_dead_nodes
-from labkit.graph.half import HALVES
-from labkit.graph.model_file import load_model, save_model
+from labkit.graph.analysis import declared_shapes, flatten, is_standard, remove_dead_nodes
+from labkit.graph.model_file import as_file, load_model
 from labkit.graph.partition import partition, top_level_owners
+from labkit.graph.precision.casts import HALVES
 from labkit.graph.shapes import Shapes, narrow_shapes, shapes_given
+from labkit.shapes import ProfileSpec, ShapeRange, require_profiles
 
 _Corners = list[Shapes]  # Every value's shape at a profile's min, opt and max.
 
@@ -117,15 +116,11 @@ def build_hybrid(
 
 
 def _corners(model: ir.Model, options: BuildOptions) -> list[_Corners]:
-    inputs = {value.name: value for value in fed_inputs(model.graph)}
-    dynamic = {name for name, v in inputs.items() if v.shape is None or not v.shape.is_static()}
-    for ranges in options.profiles or [{}]:
-        if not dynamic <= ranges.keys() <= inputs.keys():
-            raise UsageError(
-                f"each profile needs a range for the dynamic inputs {sorted(map(str, dynamic))}; "
-                f"one has {sorted(ranges)}"
-            )
-    if not dynamic:
+    # A part is cut at known sizes, so an input of unknown rank needs a range too.
+    declared = declared_shapes(model.graph)
+    unranked = [name for name, shape in declared.items() if shape is None]
+    require_profiles(options.profiles, declared, unranked)
+    if not unranked and not any(-1 in (shape or ()) for shape in declared.values()):
         return [[shapes_given(model, {})] * 3]
     return [
         [shapes_given(model, {name: three[i] for name, three in ranges.items()}) for i in range(3)]
@@ -136,9 +131,9 @@ def _corners(model: ir.Model, options: BuildOptions) -> list[_Corners]:
 def _engine(part: ir.Model, options: BuildOptions, corners: list[_Corners]) -> Engine:
     dynamic = [v.name or "" for v in part.graph.inputs if v.shape and not v.shape.is_static()]
     profiles = [{name: _range(name, three) for name in dynamic} for three in corners]
-    with tempfile.TemporaryDirectory(prefix="labkit-part-") as scratch:
+    with as_file(part) as path:
         return build_engine(
-            save_model(part, Path(scratch) / "part.onnx"),
+            path,
             tf32=options.tf32,
             workspace_mib=options.workspace_mib,
             profiles=profiles if dynamic else (),

@@ -1,9 +1,6 @@
 """Holding what the parser understood against what the file says. No GPU is needed."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -11,104 +8,71 @@ import onnx_ir as ir
 from labkit.engine.network import Network, node_of
 from labkit.errors import BuildError
 from labkit.files import StrPath
-from labkit.graph.analysis import is_standard
-from labkit.graph.grid_sample import Sampling, grid_sample_nodes
-from labkit.graph.model_file import load_model, save_model
+from labkit.graph.analysis import flatten, is_standard
+from labkit.graph.model_file import all_nodes, as_file, load_model
+from labkit.rules.registry import RULES
+from labkit.rules.rule import LayerCheck, Misreading
 
-_SAMPLE_MODES = {"zeros": "FILL", "border": "CLAMP", "reflection": "REFLECT"}
-_TYPE_NAMES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN"}
-_RESIZE_COORDINATES = {"pytorch_half_pixel": "half_pixel", "tf_half_pixel_for_nn": "half_pixel"}
-
-
-@dataclass(frozen=True)
-class Misreading:
-    node: str
-    setting: str
-    written: str
-    parsed: str
-
-    def __str__(self) -> str:
-        return f"node {self.node!r}: {self.setting} {self.written} was parsed as {self.parsed}"
+CHECKS = [rule.layer for rule in RULES.values() if rule.layer]
+GUARDS = [check for check in CHECKS if check.guard]
+_TYPE_NAMES = {"half": "float16", "bf16": "bfloat16", "fp8": "float8e4m3fn"}
 
 
 def find_misreadings(onnx: StrPath) -> list[Misreading]:
-    """The GridSample settings in this file that the installed parser gets wrong."""
-    model = load_model(onnx)
-    nodes = grid_sample_nodes(model)
-    with tempfile.TemporaryDirectory(prefix="labkit-parse-") as scratch:
-        network = Network(save_model(model, Path(scratch) / "model.onnx"))
-        return correct_grid_samples(network, nodes)
+    """The settings in this file that the installed parser gets wrong, and build_engine corrects."""
+    flatten(model := load_model(onnx))
+    with as_file(model) as path:
+        network = Network(path)  # It owns the layers.
+        return [found for found, _ in misread_layers(network, model, GUARDS)]
 
 
-def correct_grid_samples(network: Network, nodes: Sequence[ir.Node]) -> list[Misreading]:
-    """Set each GridSample layer to what its node says, and return what had to be changed."""
-    trt, found = network.backend.trt, []
-    for name, layer, how in _layers(network, nodes):
-        wanted = {
-            "interpolation_mode": getattr(trt.InterpolationMode, how.mode.upper()),
-            "sample_mode": getattr(trt.SampleMode, _SAMPLE_MODES[how.padding]),
-            "align_corners": how.align_corners,
-        }
-        for setting, written in wanted.items():
-            if (parsed := getattr(layer, setting)) != written:
-                found.append(Misreading(name, setting, _word(written), _word(parsed)))
-                setattr(layer, setting, written)
-                if getattr(layer, setting) != written:
-                    raise BuildError(f"{found[-1]}, and TensorRT will not have it corrected", name)
-    return found
+def needs_guards(model: ir.Model) -> bool:
+    return any(is_standard(node, check.op_type) for node in all_nodes(model) for check in GUARDS)
 
 
-def other_misreadings(network: Network, model: ir.Model) -> list[Misreading]:
-    """Resize layers that interpolate otherwise, and inputs and outputs of another type.
-
-    `model` has to be flattened. A fault of an input or an output has no node.
-    """
-    trt, definition, found = network.backend.trt, network.definition, []
-    resizes = {n.name: n for n in model.graph.all_nodes() if is_standard(n, "Resize")}
-    for layer in network.layers() if resizes and model.opset_imports.get("", 0) > 10 else ():
-        if layer.type == trt.LayerType.RESIZE and (node := resizes.get(node_of(layer))):
-            layer.__class__ = trt.IResizeLayer
-            how = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
-            mode, corners = (
-                node.attributes.get_string("mode", "nearest"),
-                _RESIZE_COORDINATES.get(how, how),
-            )
-            for setting, written, parsed in (
-                ("mode", mode, _word(layer.resize_mode)),
-                ("coordinate_transformation_mode", corners, _word(layer.coordinate_transformation)),
-            ):
-                if written != parsed:
-                    found.append(Misreading(node.name or "", setting, written, parsed))
-    tensors = [definition.get_input(index) for index in range(definition.num_inputs)]
-    tensors += [definition.get_output(index) for index in range(definition.num_outputs)]
-    declared = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
-    for tensor in tensors:
-        value, dtype = (
-            declared.get(tensor.name),
-            _TYPE_NAMES.get(tensor.dtype.name, tensor.dtype.name),
+def correct_layers(network: Network, model: ir.Model) -> list[Misreading]:
+    """Set each guarded layer to what its node says, and return what had to be changed."""
+    corrected = []
+    for found, layer in misread_layers(network, model, GUARDS):
+        kind, word = type(getattr(layer, found.setting)), found.written
+        setattr(
+            layer, found.setting, word == "true" if kind is bool else getattr(kind, word.upper())
         )
-        if value is not None and value.dtype is not None and value.dtype.name != dtype:
-            found.append(
-                Misreading("", f"the type of {tensor.name!r}", _word(value.dtype), dtype.lower())
-            )
-    return found
+        if _word(getattr(layer, found.setting)) != word:
+            raise BuildError(f"{found}, and TensorRT will not have it corrected", found.node)
+        corrected.append(found)
+    return corrected
 
 
-def _layers(network: Network, nodes: Sequence[ir.Node]) -> Iterator[tuple[str, Any, Sampling]]:
-    if not nodes:
-        return
-    trt = network.backend.trt
-    meant = {node.name: Sampling.of(node) for node in nodes}
-    for layer in network.layers():
-        if layer.type == trt.LayerType.GRID_SAMPLE:
-            name = node_of(layer) or layer.name
-            if name not in meant:
+def misread_layers(
+    network: Network, model: ir.Model, checks: list[LayerCheck]
+) -> Iterator[tuple[Misreading, Any]]:
+    """Each setting that differs, with its layer. `network` is that of the flattened `model`."""
+    for check in checks:
+        nodes = {n.name: n for n in model.graph.all_nodes() if is_standard(n, check.op_type)}
+        for layer in network.layers() if nodes else ():
+            if layer.type.name.replace("_", "") != check.op_type.upper():
+                continue
+            if (name := node_of(layer) or layer.name) in nodes:
+                # The bindings' way to downcast a layer.
+                layer.__class__ = getattr(network.backend.trt, f"I{check.op_type}Layer")
+                for setting, written in check.settings(nodes[name]).items():
+                    if (parsed := _word(getattr(layer, setting))) != _word(written):
+                        yield Misreading(name, setting, _word(written), parsed), layer
+            elif check.guard:
                 raise BuildError(
                     f"cannot tell which node the layer {layer.name!r} came from, so its mode is "
                     "unchecked. guard=False builds it all the same."
                 )
-            layer.__class__ = trt.IGridSampleLayer  # The bindings' way to downcast a layer.
-            yield name, layer, meant[name]
+
+
+def misread_types(network: Network, model: ir.Model) -> Iterator[Misreading]:
+    """The inputs and outputs that were given another type. Such a fault has no node."""
+    declared = {value.name: value.dtype for value in (*model.graph.inputs, *model.graph.outputs)}
+    for tensor in (*network.inputs(), *network.outputs()):
+        parsed = _TYPE_NAMES.get(_word(tensor.dtype), _word(tensor.dtype))
+        if (dtype := declared.get(tensor.name)) is not None and _word(dtype) != parsed:
+            yield Misreading("", f"the type of {tensor.name!r}", _word(dtype), parsed)
 
 
 def _word(setting: Any) -> str:

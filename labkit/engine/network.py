@@ -2,21 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from labkit.engine.backend import backend
-from labkit.engine.options import ShapeRange
-from labkit.errors import BuildError, UsageError
+from labkit.errors import BuildError, ParseError
 from labkit.files import StrPath
-
-
-class ParseError(BuildError):
-    """The parser's first refusal. `refusals` has all that it reported."""
-
-    def __init__(self, refusals: list[BuildError]) -> None:
-        super().__init__(str(refusals[0]), refusals[0].node)
-        self.refusals = refusals
+from labkit.shapes import Profile, require_profiles
 
 
 class Network:
@@ -29,30 +21,33 @@ class Network:
         self._parser = self.backend.trt.OnnxParser(self.definition, self.backend.logger)
         mark = self.backend.log.mark()
         if not self._parser.parse_from_file(os.fspath(path)):
-            raise ParseError(list(self._parse_errors(mark)))
+            refusals = list(self._parse_errors(mark))
+            error = ParseError(str(refusals[0]), refusals[0].node)
+            error.refusals = refusals
+            raise error
 
     def layers(self) -> list[Any]:
         return [self.definition.get_layer(i) for i in range(self.definition.num_layers)]
 
-    def add_profiles(self, config: Any, profiles: Iterable[Mapping[str, ShapeRange]]) -> None:
-        inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
-        by_name = {tensor.name: tensor for tensor in inputs}
-        varying = {t.name: tuple(t.shape) for t in inputs if -1 in t.shape or t.is_shape_tensor}
-        dynamic = {name for name in varying if not by_name[name].is_shape_tensor}
-        profiles = list(profiles)
-        for index, ranges in enumerate(profiles or ([{}] if varying else [])):
-            if unknown := sorted(ranges.keys() - by_name.keys()):
-                raise UsageError(f"profile {index} names {unknown}; the inputs are {list(by_name)}")
-            if missing := {name: shape for name, shape in varying.items() if name not in ranges}:
-                raise UsageError(
-                    f"profile {index} has no range for the dynamic input {missing}. "
-                    f"Pass profiles=[{{{next(iter(missing))!r}: (min, opt, max)}}]."
-                )
+    def inputs(self) -> list[Any]:
+        return [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
+
+    def outputs(self) -> list[Any]:
+        return [self.definition.get_output(i) for i in range(self.definition.num_outputs)]
+
+    def add_profiles(self, config: Any, profiles: Sequence[Profile]) -> None:
+        inputs = {tensor.name: tensor for tensor in self.inputs()}
+        sizes = [name for name, tensor in inputs.items() if tensor.is_shape_tensor]
+        require_profiles(profiles, {name: tuple(t.shape) for name, t in inputs.items()}, sizes)
+        for index, ranges in enumerate(profiles):
             profile = self.builder.create_optimization_profile()
             for name, shapes in ranges.items():
-                _set_range(profile, by_name[name], shapes)
-                if len(profiles) == 1 and shapes[0] == shapes[2] and name in dynamic:
-                    by_name[name].shape = shapes[0]  # One shape in all is a static input.
+                if name in sizes:
+                    profile.set_shape_input(name, *map(list, shapes))
+                    continue
+                profile.set_shape(name, *shapes)
+                if len(profiles) == 1 and shapes[0] == shapes[2] and -1 in inputs[name].shape:
+                    inputs[name].shape = shapes[0]  # One shape in all is a static input.
             mark = self.backend.log.mark()
             if config.add_optimization_profile(profile) < 0:
                 cause = self.backend.log.first_error(mark)
@@ -89,21 +84,3 @@ def node_of(layer: Any) -> str | None:
     """The name of the ONNX node that the parser made this layer from."""
     match = re.match(r"\[ONNX Layer: (.*?)(?: \| .*)?\]$", layer.metadata or "", re.DOTALL)
     return match[1] if match else None
-
-
-def _set_range(profile: Any, tensor: Any, shapes: ShapeRange) -> None:
-    if tensor.is_shape_tensor:  # Its values are sizes, so the range bounds the values.
-        profile.set_shape_input(tensor.name, *map(list, shapes))
-        return
-    declared = tuple(tensor.shape)
-    for shape in shapes:
-        if not fits(shape, declared):
-            raise UsageError(f"the profile gives {tensor.name!r} {shape}, but it is {declared}")
-    profile.set_shape(tensor.name, *shapes)
-
-
-def fits(shape: tuple[int, ...], declared: tuple[int, ...]) -> bool:
-    """Whether `shape` is an instance of `declared`, in which -1 stands for any size."""
-    return len(shape) == len(declared) and all(
-        want in (-1, got) for got, want in zip(shape, declared, strict=True)
-    )

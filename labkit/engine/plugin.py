@@ -7,12 +7,11 @@ from typing import Any
 from labkit.engine.backend import backend
 from labkit.errors import LabkitError, UnavailableError, UsageError
 from labkit.files import StrPath
-from labkit.graph.plugin_node import NAME, NAMESPACE, VERSION
 from labkit.kernel.compile import PLUGIN_FILE, Library, already_built, build_library
 from labkit.kernel.headers import find_headers
-from labkit.kernel.interface import open_library
+from labkit.kernel.interface import PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, open_library
 
-PLUGIN = f"{NAMESPACE}::{NAME} version {VERSION}"
+PLUGIN = f"{PLUGIN_NAMESPACE}::{PLUGIN_NAME} version {PLUGIN_VERSION}"
 
 
 def build_plugin(
@@ -65,4 +64,4 @@ def require_plugins(names: list[str], user: str) -> None:
 
 
 def _creator(registry: Any) -> Any:
-    return registry.get_creator(NAME, VERSION, NAMESPACE)
+    return registry.get_creator(PLUGIN_NAME, PLUGIN_VERSION, PLUGIN_NAMESPACE)

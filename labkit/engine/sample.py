@@ -1,87 +1,32 @@
-"""A reference input and output that is small enough to travel with any engine.
+"""Computing the sample that an engine carries, to check itself with wherever it is loaded."""
 
-An engine needs input of full size, so a large input is stored as a few thousand of its values
-and made whole by repeating them. ONNX Runtime computes the output for that, and an evenly
-spread selection of it is kept.
-"""
-
-import base64
-import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from labkit.engine.binding import require_names
 from labkit.errors import UsageError, summary
-from labkit.graph.analysis import fed_inputs
-from labkit.graph.model_file import save_model
+from labkit.export.onnx_runtime import run_onnx
+from labkit.graph.analysis import declared_shapes
+from labkit.graph.model_file import as_file
 from labkit.graph.plugin_node import uses_plugin, without_plugin
-from labkit.numerics import Deviation, deviation, to_numpy, tolerance_for
-from labkit.onnx_runtime import run_onnx
-
-# A prime, so that the repeats do not line up with rows, planes or channels.
-MOST_VALUES = 4093
-
-Sample = dict[str, Any]
+from labkit.numerics import to_numpy
+from labkit.records.sample import Sample, pack, sample_inputs
+from labkit.shapes import require_names
 
 
 def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sample:
-    require_names(inputs, [v.name or "" for v in fed_inputs(model.graph)])
-    sample: Sample = {"inputs": {n: _pack(to_numpy(v), extremes=True) for n, v in inputs.items()}}
+    require_names(inputs, declared_shapes(model.graph))
+    sample: Sample = {"inputs": {n: pack(to_numpy(v), extremes=True) for n, v in inputs.items()}}
     try:
-        with tempfile.TemporaryDirectory(prefix="labkit-sample-") as scratch:
-            if uses_plugin(model):
-                onnx = save_model(without_plugin(model), Path(scratch) / "model.onnx")
-            outputs = run_onnx(onnx, sample_inputs(sample))
+        with as_file(without_plugin(model)) if uses_plugin(model) else nullcontext(onnx) as path:
+            outputs = run_onnx(path, sample_inputs(sample))
     except Exception as error:
         raise UsageError(f"ONNX Runtime cannot run the sample: {summary(error)}") from error
     for name, output in outputs.items():
         if not np.isfinite(output).all():
             raise UsageError(f"on this sample {name!r} has NaN or inf, so it could prove nothing")
-    return sample | {"outputs": {n: _pack(v, extremes=False) for n, v in outputs.items()}}
-
-
-def sample_inputs(sample: Sample) -> dict[str, np.ndarray]:
-    return {
-        name: np.resize(_values(part), part["shape"]) for name, part in sample["inputs"].items()
-    }
-
-
-def judge_outputs(
-    sample: Sample, outputs: Mapping[str, Any], precision: str
-) -> dict[str, Deviation]:
-    found = {}
-    for name, stored in sample["outputs"].items():
-        output = to_numpy(outputs[name]) if name in outputs else None
-        if output is None or list(output.shape) != stored["shape"]:
-            found[name] = Deviation(f"there is no such output of shape {tuple(stored['shape'])}")
-        elif not np.isfinite(output).all():
-            found[name] = deviation(output, np.zeros_like(output), limit=0)
-        else:
-            found[name] = deviation(
-                _select(output), _values(stored), tolerance_for(precision).nrmse
-            )
-    return found
-
-
-def _select(array: np.ndarray) -> np.ndarray:
-    flat = array.ravel()
-    if flat.size <= MOST_VALUES:
-        return flat
-    # Steps of the golden ratio cover the array evenly, and fall in step with no axis.
-    return flat[(np.arange(MOST_VALUES) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
-
-
-def _pack(array: np.ndarray, *, extremes: bool) -> dict[str, Any]:
-    values = _select(array)
-    if extremes and values.size < array.size:  # The values most likely to overflow.
-        values[:2] = array.min(), array.max()
-    encoded = base64.b64encode(values.tobytes()).decode()
-    return {"shape": list(array.shape), "dtype": values.dtype.str, "values": encoded}
-
-
-def _values(stored: Mapping[str, Any]) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(stored["values"]), stored["dtype"])
+    return sample | {"outputs": {n: pack(v, extremes=False) for n, v in outputs.items()}}

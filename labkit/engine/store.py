@@ -1,45 +1,15 @@
 """An engine on disk: TensorRT's plain plan, and beside it a record of what built it."""
 
 import hashlib
-import json
-from dataclasses import asdict, dataclass, field, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from labkit.engine.backend import backend
 from labkit.errors import EngineRefusedError, UsageError
-from labkit.files import StrPath, replacing, strict_json
-from labkit.gpu import current_gpu
-from labkit.graph.model_file import fingerprint
-
-FORMAT = 1
-
-
-@dataclass(frozen=True)
-class EngineRecord:
-    tensorrt: str
-    gpu: str | None
-    """None when TensorRT-RTX built it without a GPU; it then compiles for the one it meets."""
-    options: dict[str, Any]
-    precision: str
-    """The coarsest arithmetic that the graph and the options allow."""
-    graph_sha256: str
-    plan_sha256: str
-    plan_bytes: int
-    build_seconds: float
-    built_at: str
-    kept_fp32: list[str]
-    repairs: list[str]
-    warnings: list[str]
-    sample: dict[str, Any] | None = None
-    """A small input and its right output, for the engine to check itself with."""
-    source: str | None = None
-    """The ONNX file, relative to the plan. Cached engines have none: their name is its hash."""
-    format: int = FORMAT
-    contracts: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What each image input means, by its name, as `InputContract.as_dict` gives it."""
-    plugins: list[str] = field(default_factory=list)
-    """What has to be registered before the plan is deserialised."""
+from labkit.files import StrPath, replacing, sha256, strict_json
+from labkit.machine.gpu import current_gpu
+from labkit.records.engine import EngineRecord, read_record, record_path
 
 
 @dataclass(frozen=True)
@@ -57,10 +27,6 @@ class Engine:
 
     def __fspath__(self) -> str:
         return str(self.path)
-
-
-def record_path(plan: Path) -> Path:
-    return plan.with_name(f"{plan.name}.json")
 
 
 def gpu_label() -> str | None:
@@ -84,7 +50,7 @@ def read_engine(path: StrPath, *, allow_foreign: bool = False) -> tuple[bytes, E
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
     plan = path.read_bytes()
-    record = _read_record(path)
+    record = read_record(path)
     if record is None:
         reason = None if allow_foreign else f"it has no record ({record_path(path).name})"
     else:
@@ -117,27 +83,16 @@ def _damage(plan: bytes, record: EngineRecord) -> str | None:
 
 
 def _staleness(path: Path, record: EngineRecord) -> str | None:
-    source = path.resolve().parent / record.source if record.source else None
+    folder = path.resolve().parent
+    source = folder / record.source if record.source else None
     if source is None or not source.is_file():  # Engines are often shipped without their graph.
         return None
-    try:
-        changed = fingerprint(source) != record.graph_sha256
-    except UsageError:
-        changed = True
-    return f"it is stale, because {record.source} has changed since the build" if changed else None
+    with suppress(UsageError, FileNotFoundError):
+        if sha256(source, *(folder / name for name in record.weights or ())) == record.graph_sha256:
+            return None
+        if record.weights is None:  # Only the graph itself can name its weight files.
+            from labkit.graph.model_file import fingerprint
 
-
-def _read_record(path: Path) -> EngineRecord | None:
-    file = record_path(path)
-    if not file.exists():
-        return None
-    try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] > FORMAT:
-            raise EngineRefusedError(f"refusing {path}: a newer labkit wrote it. Update labkit.")
-        known = {part.name for part in fields(EngineRecord)}
-        return EngineRecord(**{key: value for key, value in stored.items() if key in known})
-    except (ValueError, TypeError, KeyError) as error:
-        raise EngineRefusedError(
-            f"refusing {path}: its record {file.name} is damaged. Build it again."
-        ) from error
+            if fingerprint(source) == record.graph_sha256:
+                return None
+    return f"it is stale, because {record.source} has changed since the build"

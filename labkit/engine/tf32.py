@@ -3,35 +3,36 @@
 from functools import cache
 
 import onnx_ir as ir
-import torch
 
 from labkit.engine.backend import backend
 from labkit.errors import PrecisionError, RunError
 from labkit.graph.model_file import all_nodes
 from labkit.numerics import TOLERANCES, deviation
-
-_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+from labkit.rules.tf32_ignored import rule
 
 
 def require_real_fp32(model: ir.Model) -> list[str]:
     """Raise if this graph would get TF32 regardless. Returns a warning if that cannot be tried."""
-    product = next((node for node in all_nodes(model) if node.op_type in _PRODUCTS), None)
+    product = next((node for node in all_nodes(model) if rule.match(node)), None)
     if product is None:
         return []
+    import torch  # Here, because a build needs it for nothing else.
+
     if not torch.cuda.is_available():
         return ["Without a GPU it could not be tried whether tf32=False is honoured."]
     error = _error_with_flag_cleared(torch.cuda.current_device())
     if error > TOLERANCES["fp32"].nrmse:
         raise PrecisionError(
             f"{backend().label} ignores tf32=False on this GPU: a matrix product is still off by "
-            f"{error:.1e}, and node {product.name!r} would be too. Accept TF32 with tf32=True, or "
-            "leave the product to torch with build_hybrid."
+            f"{error:.1e}, and node {product.name!r} would be too. {rule.fix}"
         )
     return []
 
 
 @cache
 def _error_with_flag_cleared(device: int) -> float:
+    import torch
+
     trt, mark, size = backend().trt, backend().log.mark(), 512
     builder = backend().new_builder()
     network = backend().new_network(builder)

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from labkit.graph.model_file import all_nodes
+from labkit.shapes import Shape
 
 
 def flatten(model: ir.Model) -> None:
@@ -58,8 +59,39 @@ def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not value.is_initializer()]
 
 
+def declared_shapes(graph: ir.Graph) -> dict[str, Shape | None]:
+    return {value.name or "": declared_shape(value) for value in fed_inputs(graph)}
+
+
+def declared_shape(value: ir.Value) -> Shape | None:
+    """With -1 for a dynamic axis, or None if the rank is unknown."""
+    if value.shape is None:
+        return None
+    return tuple(max(axis, -1) if isinstance(axis, int) else -1 for axis in value.shape)
+
+
+def node_names(model: ir.Model) -> set[str]:
+    return {node.name or "" for node in model.graph.all_nodes()}
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its subgraphs take from around it."""
+    inner = (v for body in subgraphs(node) for n in body.all_nodes() for v in n.inputs)
+    return [v for v in (*node.inputs, *inner) if v is not None and v.graph is node.graph]
+
+
+def variable_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes of the main graph whose results depend on the inputs' values, not just sizes."""
+    variable, found = set(fed_inputs(model.graph)), []
+    for node in model.graph:
+        if not is_standard(node, "Shape", "Size") and not variable.isdisjoint(reads(node)):
+            variable.update(node.outputs)
+            found.append(node)
+    return found
 
 
 def constant(value: ir.Value) -> ir.TensorProtocol | None:

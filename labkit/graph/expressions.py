@@ -1,11 +1,13 @@
 """Writing ONNX nodes as Python arithmetic, so that a rewrite reads like its formula."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+
+from labkit.errors import RewriteError
 
 
 class Writer:
@@ -74,3 +76,15 @@ class Term:
 
     def __and__(self, other: "Term") -> "Term":
         return self.apply("And", other)
+
+
+def replace_node(node: ir.Node, formula: Callable[..., Term]) -> None:
+    """Put in the place of a node with one output what `formula` makes of its inputs."""
+    writer = Writer(node.name or "")
+    if not all(value is None or value.dtype for value in node.inputs):
+        raise RewriteError(f"node {node.name!r} has an input of unknown type")
+    result = formula(*(Term(writer, v, v.dtype) if v and v.dtype else None for v in node.inputs))
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(
+        node.graph, node, [node], writer.nodes, node.outputs, [result.value]
+    )

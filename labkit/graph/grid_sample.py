@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.files import StrPath
 from labkit.graph.analysis import flatten, is_standard
-from labkit.graph.model_file import all_nodes, load_model, save_model
+from labkit.graph.model_file import all_nodes
 
 # Opset 20 dropped the "bi". Parsers that know only the old names take the new ones for nearest.
 _MODES = {
@@ -54,37 +53,6 @@ def volumetric_nodes(model: ir.Model, most_voxels: float = math.inf) -> list[ir.
     if refusals := [f"node {name!r} {why}" for name, why in obstacles.items() if why]:
         raise RewriteError(f"cannot rewrite GridSample: {'; '.join(refusals)}")
     return nodes
-
-
-def repair_grid_sample_modes(source: StrPath, destination: StrPath) -> list[str]:
-    """Write a copy that every TensorRT parser reads rightly, and return the nodes changed.
-
-    `build_engine` needs no such copy; this is for trtexec and other builders.
-    """
-    model = load_model(source)
-    repaired = respell_modes(
-        model,
-        if_cubic="node {name!r} is cubic, which opset 20 can only spell in the way that older "
-        "parsers misread. Export at opset 19, or build it with build_engine.",
-    )
-    save_model(model, destination, source=source)
-    return repaired
-
-
-def respell_modes(model: ir.Model, *, if_cubic: str) -> list[str]:
-    """That repair, in place. Linear is every opset's default, so the attribute is left out.
-
-    A cubic node has no repair. It is refused in the words of `if_cubic`, given its `name`.
-    """
-    repaired = []
-    for node in grid_sample_nodes(model):
-        mode = node.attributes.get_string("mode")
-        if mode == "cubic":
-            raise RewriteError(if_cubic.format(name=node.name))
-        if mode == "linear":
-            del node.attributes["mode"]
-            repaired.append(node.name or "")
-    return repaired
 
 
 def _rank(node: ir.Node) -> int | None:

@@ -1,8 +1,10 @@
 """Reading and writing ONNX files, with weights that may live in other files."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -13,6 +15,7 @@ from labkit.graph.not_onnx import other_kind
 
 # Protobuf holds 2 GiB at most; larger weights have to go to a file of their own.
 INLINE_LIMIT = 1 << 30
+Result = TypeVar("Result")
 
 
 def load_model(path: StrPath) -> ir.Model:
@@ -77,6 +80,22 @@ def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None)
             (Path(scratch) / data).replace(path.with_name(data))
         (Path(scratch) / path.name).replace(path)
     return path
+
+
+def rewrite_file(
+    source: StrPath, destination: StrPath, rewrite: Callable[[ir.Model], Result]
+) -> Result:
+    """Write a copy of `source` that `rewrite` has changed in place, and return what that gave."""
+    result = rewrite(model := load_model(source))
+    save_model(model, destination, source=source)
+    return result
+
+
+@contextmanager
+def as_file(model: ir.Model) -> Iterator[Path]:
+    """The model in a scratch folder of its own, for the length of the block."""
+    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
+        yield save_model(model, Path(scratch) / "model.onnx")
 
 
 def fingerprint(path: StrPath, model: ir.Model | None = None) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import constant, is_standard, subgraphs
+from labkit.graph.analysis import constant, is_standard, reads, subgraphs
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -60,12 +60,6 @@ def top_level_owners(model: ir.Model) -> dict[str | None, ir.Node]:
         for node in model.graph
         for inner in (node, *(n for body in subgraphs(node) for n in body.all_nodes()))
     }
-
-
-def reads(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its subgraphs take from around it."""
-    inner = (v for body in subgraphs(node) for n in body.all_nodes() for v in n.inputs)
-    return [v for v in (*node.inputs, *inner) if v is not None and v.graph is node.graph]
 
 
 def _frontier(

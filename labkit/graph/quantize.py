@@ -21,6 +21,7 @@ from labkit.graph.analysis import (
     flatten,
     is_standard,
     narrow_floats,
+    node_names,
     remove_dead_nodes,
 )
 from labkit.graph.model_file import load_model, save_model
@@ -131,7 +132,7 @@ def _require_quantizable(model: ir.Model, precision: str) -> None:
 def _chosen_nodes(model: ir.Model, exclude: Collection[str]) -> list[str]:
     if isinstance(exclude, str):
         raise UsageError(f"exclude takes a list of node names: [{exclude!r}]")
-    if unknown := set(exclude) - {node.name for node in model.graph.all_nodes()}:
+    if unknown := set(exclude) - node_names(model):
         raise UsageError(f"exclude names nodes that the graph does not have: {sorted(unknown)}")
     chosen = [
         node.name or ""

@@ -1,18 +1,16 @@
 """The sizes of a graph's inner values, once its inputs' sizes are given."""
 
 import logging
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from labkit.errors import summary
+from labkit.export.onnx_runtime import run_onnx
 from labkit.graph.analysis import fed_inputs, flatten, is_standard
-from labkit.graph.model_file import save_model
-from labkit.graph.widen import in_fp32
-from labkit.onnx_runtime import run_onnx
+from labkit.graph.model_file import as_file
+from labkit.graph.precision.widen import in_fp32
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -72,8 +70,7 @@ def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
         for value in fed_inputs(model.graph)
         if value.shape is not None and value.dtype and _is_static(value)
     }
-    with tempfile.TemporaryDirectory(prefix="labkit-shapes-") as scratch:
-        path = save_model(model, Path(scratch) / "model.onnx")
+    with as_file(model) as path:
         try:
             found = run_onnx(path, zeros)
         except Exception as error:

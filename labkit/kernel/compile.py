@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from labkit.bootstrap.stacks import is_jetson
 from labkit.errors import CompileError, UnavailableError, UsageError
 from labkit.files import cache_dir, replacing, sha256, workbook_part
-from labkit.gpu import current_gpu, driver
 from labkit.kernel.headers import Headers
-from labkit.nvcc import Target, choose_target, describe_nvcc, find_nvcc, install_command
+from labkit.machine.bootstrap.stacks import is_jetson
+from labkit.machine.gpu import current_gpu, driver
+from labkit.machine.nvcc import Target, choose_target, describe_nvcc, find_nvcc, install_command
 
 SOURCES = workbook_part("plugin")
 KERNEL_FILE, PLUGIN_FILE = "libgrid_sample_5d.so", "libgrid_sample_5d_plugin.so"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from labkit.errors import UsageError
 from labkit.files import StrPath
-from labkit.nvcc import Target
+from labkit.machine.nvcc import Target
 
 _CONTAINER = struct.Struct("<8sQ")  # A signature, and the size of the entries that follow.
 _SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, _CONTAINER.size)

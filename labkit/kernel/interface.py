@@ -9,6 +9,7 @@ from typing import Any
 from labkit.errors import RunError, UsageError
 from labkit.files import StrPath
 
+PLUGIN_NAME, PLUGIN_VERSION, PLUGIN_NAMESPACE = "GridSample5D", "1", "labkit"
 # Each in the order of the header's constants.
 MODES = ("linear", "nearest")
 PADDINGS = ("zeros", "border", "reflection")

@@ -10,12 +10,12 @@ import pandas as pd
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from labkit.engine.cuda_graph import CudaGraph, require_gpu
 from labkit.errors import UnavailableError, UsageError, summary
 from labkit.measure.contenders import Contender
 from labkit.measure.parity import compare
 from labkit.measure.stopwatch import time_contenders
 from labkit.measure.timings import Clock
+from labkit.runtime.cuda_graph import CudaGraph, require_gpu
 
 MEASURES = {"bandwidth": "GB/s", "matrix_rate": "TFLOP/s", "launch_cost": "µs"}
 """The names and units in `Ceilings.rows()`, for `Chapter.can_run`."""

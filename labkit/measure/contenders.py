@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from labkit.engine.call import Call
-from labkit.engine.cuda_graph import CudaGraph
-from labkit.engine.hybrid_runner import HybridCall
-from labkit.measure.parity import Comparison, compare
+from labkit.measure.parity import Comparison, compare, worst
 from labkit.numerics import Tolerance
+from labkit.runtime.call import Call
+from labkit.runtime.cuda_graph import CudaGraph
+from labkit.runtime.hybrid import HybridCall
 
 # A fault that shows on one run in five slips through this many once in 7,500 tries.
 RUNS = 40
+Judge = Callable[[Any], Comparison]
 
 
 @dataclass(frozen=True)
@@ -35,23 +37,15 @@ def checked_contenders(
     """`name` and "`name` + graph", each compared with `reference` on runs of its own.
 
     `subject` is a prepared call, or a function that returns a tensor or a dict of them. Buffers
-    are filled with NaN first, so that a run which does nothing cannot pass on an earlier result.
+    are poisoned first, so that a run which does nothing cannot pass on an earlier result.
     """
-    if not isinstance(subject, Call | HybridCall):
-        graph = CudaGraph(subject)
-        plain = Contender(subject, worst_of_runs(subject, reference, precision))
-        callers = _tensors(subject())  # Memory that two runs both return may hold the inputs.
+    judge = partial(compare, reference=reference, precision=precision)
+    if isinstance(subject, Call | HybridCall):
+        plain, graph, callers = checked_call(subject, judge), subject.capture(), []
     else:
-        graph, callers = subject.capture(), []
-
-        def run_afresh() -> Any:
-            _spoil(subject.outputs, sparing=[])
-            subject.enqueue()
-            return subject.outputs
-
-        plain = Contender(subject.enqueue, worst_of_runs(run_afresh, reference, precision))
-    replayed = check_replays(graph, reference, precision, sparing=callers)
-    return {name: plain, f"{name} + graph": Contender(graph.replay, replayed)}
+        plain, graph = Contender(subject, worst_of_runs(subject, judge)), CudaGraph(subject)
+        callers = _tensors(subject())  # Memory that two runs both return may hold the inputs.
+    return {name: plain, f"{name} + graph": checked_graph(graph, judge, callers)}
 
 
 def repeated_in_graph(
@@ -64,59 +58,71 @@ def repeated_in_graph(
             function()
         return function()
 
-    graph, callers = CudaGraph(work), _tensors(function())
-    runs = max(3, RUNS // calls)
-    return Contender(graph.replay, check_replays(graph, reference, precision, callers, runs), calls)
+    judge = partial(compare, reference=reference, precision=precision)
+    found = checked_graph(CudaGraph(work), judge, _tensors(function()), max(3, RUNS // calls))
+    return replace(found, calls=calls)
 
 
-def check_replays(
-    graph: CudaGraph,
-    reference: Any,
-    precision: str | Tolerance,
-    sparing: Sequence[torch.Tensor] = (),
-    runs: int = RUNS,
-) -> Comparison:
-    """The worst of several replays, each into outputs that were filled with NaN."""
+def checked_call(call: Call | HybridCall, judge: Judge) -> Contender:
+    def run() -> Any:
+        call.enqueue()
+        return call.outputs
 
-    def replay_afresh() -> Any:
-        _spoil(graph.outputs, sparing)
+    return Contender(call.enqueue, worst_of_runs(run, judge, _tensors(call.outputs)))
+
+
+def checked_graph(
+    graph: CudaGraph, judge: Judge, sparing: Sequence[torch.Tensor] = (), runs: int = RUNS
+) -> Contender:
+    """`sparing` is memory among the graph's outputs that a replay reads and does not write."""
+
+    def run() -> Any:
         graph.replay()
         return graph.outputs
 
-    return worst_of_runs(replay_afresh, reference, precision, runs)
+    spared = {tensor.data_ptr() for tensor in sparing}
+    buffers = [tensor for tensor in _tensors(graph.outputs) if tensor.data_ptr() not in spared]
+    return Contender(graph.replay, worst_of_runs(run, judge, buffers, runs))
 
 
 def worst_of_runs(
-    run: Callable[[], Any], reference: Any, precision: str | Tolerance, runs: int = RUNS
+    run: Callable[[], Any], judge: Judge, buffers: Sequence[torch.Tensor] = (), runs: int = RUNS
 ) -> Comparison:
-    """Kernels that race are right on most runs, so one run proves too little."""
+    """Kernels that race are right on most runs, so one run proves too little.
+
+    The `buffers` that `run` should write are poisoned before each.
+    """
     verdicts: list[Comparison] = []
     last: list[torch.Tensor] = []
-    for _ in range(runs):
+    for index in range(runs):
+        with torch.inference_mode():
+            for tensor in buffers:
+                tensor.fill_(_poison(tensor.dtype)[index % 2])
         tensors = _tensors(outputs := run())
         if verdicts and all(map(torch.equal, tensors, last)):
             verdicts.append(verdicts[-1])
         else:
-            verdicts.append(compare(outputs, reference, precision))
+            verdicts.append(judge(outputs))
             last = [tensor.clone() for tensor in tensors]
-    worst = max(verdicts, key=lambda verdict: (not verdict, verdict.nrmse or 0))
+    found = worst(verdicts)
     if (wrong := sum(not verdict for verdict in verdicts)) in (0, runs):
-        return worst
+        return found
     told = {
-        name: replace(found, problem=f"in {wrong} of {runs} runs on one input, {found.problem}")
-        for name, found in worst.outputs.items()
-        if found.problem
+        name: replace(output, problem=f"in {wrong} of {runs} runs on one input, {output.problem}")
+        for name, output in found.outputs.items()
+        if output.problem
     }
-    return replace(worst, outputs=worst.outputs | told, intermittent=True)
+    return replace(found, outputs=found.outputs | told, intermittent=True)
+
+
+def _poison(dtype: torch.dtype) -> tuple[float, float]:
+    """Any one integer could be the right answer, so two take turns."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.nan, torch.nan
+    return (
+        (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
 
 
 def _tensors(outputs: Any) -> list[torch.Tensor]:
     return list(outputs.values()) if isinstance(outputs, Mapping) else [outputs]
-
-
-def _spoil(outputs: Any, sparing: Sequence[torch.Tensor]) -> None:
-    spared = {tensor.data_ptr() for tensor in sparing}
-    with torch.inference_mode():
-        for tensor in _tensors(outputs):
-            if tensor.is_floating_point() and tensor.data_ptr() not in spared:
-                tensor.fill_(torch.nan)

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import torch
 
-from labkit.errors import RunError
 from labkit.files import StrPath
+from labkit.isolate import Worker
 from labkit.kernel.on_torch import grid_sample_5d
-from labkit.probe import probe
 
 
 def first_call_seconds(library: StrPath, driver_cache: StrPath) -> float:
@@ -17,17 +16,14 @@ def first_call_seconds(library: StrPath, driver_cache: StrPath) -> float:
     The driver keeps what it compiles in the folder `driver_cache`; an empty one is a cold start.
     """
     variables = {"CUDA_CACHE_PATH": str(Path(driver_cache).absolute()), "CUDA_CACHE_DISABLE": "0"}
-    arguments = {"library": Path(library).absolute()}
-    answer = probe(f"{__name__}:_first_call", arguments=arguments, environment=variables)
-    if "error" in answer:
-        raise RunError(f"the first call failed: {answer['error']}")
-    return answer["seconds"]
+    with Worker(variables) as worker:
+        return worker.call(_first_call, Path(library).absolute())
 
 
-def _first_call(library: str) -> dict[str, float]:
+def _first_call(library: Path) -> float:
     volume, grid = torch.ones(1, 4, 8, 8, 8).cuda(), torch.zeros(1, 8, 8, 8, 3).cuda()
     torch.cuda.synchronize()  # Starting CUDA is not the library's cost.
     started = time.perf_counter()
     grid_sample_5d(volume, grid, library=library)
     torch.cuda.synchronize()
-    return {"seconds": time.perf_counter() - started}
+    return time.perf_counter() - started

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from labkit.engine.cuda_graph import require_gpu
 from labkit.errors import UnavailableError
+from labkit.runtime.cuda_graph import require_gpu
 
 
 @dataclass(frozen=True)

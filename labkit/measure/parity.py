@@ -1,6 +1,6 @@
 """Do the numbers match? Asked before any timing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,10 @@ def compare(actual: Any, reference: Any, precision: str | Tolerance = "fp32") ->
     if not want or got.keys() != want.keys():
         raise UsageError(f"the outputs are {list(got)}, but the reference has {list(want)}")
     return Comparison({n: deviation(got[n], want[n], tolerance.nrmse) for n in want}, tolerance)
+
+
+def worst(comparisons: Iterable[Comparison]) -> Comparison:
+    return max(comparisons, key=lambda found: (not found, found.intermittent, found.nrmse or 0))
 
 
 def _row(found: Deviation) -> dict[str, str]:

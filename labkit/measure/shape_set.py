@@ -1,40 +1,33 @@
-"""A runner for a known set of shapes, each with its fastest engine and a CUDA graph of its own."""
+"""Giving each of a known set of shapes its fastest engine, by timing all that could serve it."""
 
 import math
 import os
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from labkit.engine.binding import choose_profile, conform, require_names
-from labkit.engine.call import Call, Tensors
-from labkit.engine.cuda_graph import CudaGraph, require_gpu
-from labkit.engine.network import fits
-from labkit.engine.runner import Runner, cuda_device
 from labkit.errors import MismatchError, RunError, UsageError
 from labkit.files import StrPath
-from labkit.measure.contenders import Contender, check_replays
+from labkit.measure.contenders import Contender, checked_graph
 from labkit.measure.parity import compare
 from labkit.measure.shape_choice import MOST_ENGINES, Option, choose, memory_of
 from labkit.measure.stopwatch import time_contenders
 from labkit.numerics import Tolerance, tolerance_for
-
-Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class _Slot:
-    call: Call
-    graph: CudaGraph
+from labkit.runtime.binding import choose_profile, conform
+from labkit.runtime.call import Tensors
+from labkit.runtime.cuda_graph import require_gpu
+from labkit.runtime.runner import Runner, cuda_device
+from labkit.runtime.shape_set import ShapeSet, Slot, shapes_of
+from labkit.shapes import fits, require_names
 
 
-class ShapeSetRunner:
+class ShapeSetRunner(ShapeSet):
     """Tries every engine and profile on each example's shape, and keeps the best that fit.
 
     The engines must be of one model. `memory_mib` bounds what is kept: the engines' plans, one
@@ -56,43 +49,21 @@ class ShapeSetRunner:
             raise UsageError("give a list of example inputs, one dict for each shape")
         if memory_mib is not None and not memory_mib > 0:
             raise UsageError(f"memory_mib is a positive number, not {memory_mib}")
-        self.shapes = [_shapes_of(example) for example in examples]
+        self.shapes = [shapes_of(example) for example in examples]
         if twice := [shapes for i, shapes in enumerate(self.shapes) if shapes in self.shapes[:i]]:
             raise UsageError(f"two examples have the shapes {twice[0]}")
         require_gpu("running an engine")
         self.device, self._engines = cuda_device(device), list(engines)
-        self._lock = threading.Lock()
         with torch.cuda.device(self.device), tempfile.TemporaryDirectory() as scratch:
             # The winners are loaded twice, and TensorRT-RTX should compile them once.
             self._cache = runtime_cache or Path(scratch, "kernels")
             self.options = self._try_all(examples)
             self.chosen = choose(self.options, (memory_mib or math.inf) * 2**20)
-            self._slots = self._load(examples)
-            self._stream = torch.cuda.current_stream()
+            super().__init__(*self._load(examples))
 
     @property
     def memory_mib(self) -> float:
         return memory_of(self.chosen) / 2**20
-
-    def run(self, inputs: Mapping[str, Any], *, convert: bool = False) -> dict[str, torch.Tensor]:
-        """Queue a copy of the inputs and a replay of their shape's graph, into new outputs."""
-        require_names(inputs, self.inputs)
-        if (shapes := _shapes_of(inputs)) not in self.shapes:
-            raise UsageError(f"{shapes} is not in this runner's set: {self.shapes}")
-        runner, slot = self._slots[self.shapes.index(shapes)]
-        given = {n: conform(spec, inputs[n], convert=convert) for n, spec in runner.inputs.items()}
-        with self._lock, torch.cuda.device(self.device):
-            if torch.cuda.is_current_stream_capturing():
-                raise UsageError("run() replays a graph of its own, so it cannot be captured")
-            if (stream := torch.cuda.current_stream()) != self._stream:
-                stream.wait_stream(self._stream)  # All the shapes share their scratch memory.
-                self._stream = stream
-                for tensor in self._memory:
-                    tensor.record_stream(stream)
-            for name, tensor in given.items():
-                slot.call.inputs[name].copy_(tensor)
-            slot.graph.replay()
-            return {name: tensor.clone() for name, tensor in slot.call.outputs.items()}
 
     def table(self) -> pd.DataFrame:
         """Every option that was timed, and whether it was chosen."""
@@ -144,19 +115,14 @@ class ShapeSetRunner:
             raise UsageError(f"no engine has a profile for {unserved[0]}")
         return sorted(options, key=lambda option: option.shape)
 
-    def _load(self, examples: Sequence[Mapping[str, Any]]) -> list[tuple[Runner, _Slot]]:
+    def _load(self, examples: Sequence[Mapping[str, Any]]) -> tuple[list[Slot], torch.Tensor]:
         runners = {engine: self._open(engine) for engine in {o.engine for o in self.chosen}}
         size = max(1, *(option.scratch_bytes for option in self.chosen))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
-        self.inputs, self._memory, slots = list(self.shapes[0]), [scratch], []
-        for option in self.chosen:
-            runner = runners[option.engine]
-            slot = self._capture(
-                runner, option.engine, option.profile, examples[option.shape], scratch
-            )
-            self._memory += [*slot.call.inputs.values(), *slot.call.outputs.values()]
-            slots.append((runner, slot))
-        return slots
+        return [
+            self._capture(runners[o.engine], o.engine, o.profile, examples[o.shape], scratch)
+            for o in self.chosen
+        ], scratch
 
     def _capture(
         self,
@@ -165,30 +131,27 @@ class ShapeSetRunner:
         profile: int,
         example: Mapping[str, Any],
         scratch: torch.Tensor | None,
-    ) -> _Slot:
+    ) -> Slot:
         assert runner.record is not None
         with torch.inference_mode(False):  # run() writes to them, in whichever mode it is called.
             own = {
                 n: conform(s, example[n], convert=True).clone() for n, s in runner.inputs.items()
             }
             call = runner.prepare(own, profile=profile, scratch=scratch)
-        where = f"{_shapes_of(example)} in profile {profile} of {os.fspath(self._engines[engine])}"
+        where = f"{shapes_of(example)} in profile {profile} of {os.fspath(self._engines[engine])}"
         try:
             graph = call.capture()
         except RunError as error:
             raise RunError(f"for {where}, {error}") from error
         enqueued = call.results()  # From the runs that come before a capture.
-        if problem := check_replays(graph, enqueued, runner.record.precision).problem:
+        judge = partial(compare, reference=enqueued, precision=runner.record.precision)
+        if (found := checked_graph(graph, judge).comparison) is not None and (
+            problem := found.problem
+        ):
             raise RunError(f"for {where}, the graph does not give what a plain run does: {problem}")
         if runner.runtime_cache:
             runner.runtime_cache.save()
-        return _Slot(call, graph)
-
-
-def _shapes_of(inputs: Any) -> Shapes:
-    if not isinstance(inputs, Mapping) or not all(hasattr(x, "shape") for x in inputs.values()):
-        raise UsageError("give tensors as a dict by name")
-    return {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        return Slot(runner, call, graph)
 
 
 def _servable(runner: Runner, examples: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int]]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from labkit.engine.cuda_graph import require_gpu
 from labkit.errors import TimingWarning, UsageError
-from labkit.gpu import disturbances
+from labkit.machine.gpu import disturbances
 from labkit.measure.contenders import Contender
 from labkit.measure.timings import Clock, Stats, Timing, Timings
+from labkit.runtime.cuda_graph import require_gpu
 
 CALLS_A_TURN = 10
 

@@ -1,6 +1,5 @@
 """What timing samples say: medians, tails, and whether a difference is more than noise."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +9,7 @@ import pandas as pd
 
 from labkit.errors import UsageError
 from labkit.measure.parity import Comparison
+from labkit.numerics import beyond_noise, noise_of
 
 Clock = Literal["gpu", "host", "end_to_end"]
 CLOCKS: tuple[Clock, ...] = ("gpu", "host", "end_to_end")
@@ -52,7 +52,8 @@ class Speedup:
     """The baseline's median over the contender's; None, with the reason, if it is withheld."""
 
     value: float | None
-    verdict: Literal["faster", "slower", "same"] | None = None
+    verdict: str | None = None
+    """One of "faster", "slower" and "same"."""
     noise: float | None = None
     reason: str | None = None
 
@@ -87,13 +88,11 @@ class Timings:
         ours, theirs = self[name].clocks[clock], self[over].clocks[clock]
         if not (ours.median and theirs.median):
             return Speedup(None, reason="a time is below the clock's resolution")
-        noise = max(
-            NOISE_FLOOR, math.hypot(ours.spread / ours.median, theirs.spread / theirs.median)
+        noise = noise_of(
+            ours.spread / ours.median, theirs.spread / theirs.median, at_least=NOISE_FLOOR
         )
         ratio = theirs.median / ours.median
-        if max(ratio, 1 / ratio) <= 1 + noise:
-            return Speedup(ratio, "same", noise)
-        return Speedup(ratio, "faster" if ratio > 1 else "slower", noise)
+        return Speedup(ratio, beyond_noise(ratio, noise, "faster", "slower"), noise)
 
     def table(self, over: str | None = None) -> pd.DataFrame:
         """A row for each contender, in µs; with `over`, its GPU speed-up on that one too."""

@@ -1,1 +1,1 @@
-"""A chapter's record, the batch run, plots and the report."""
+"""What a notebook calls: Chapter, the plots, and the small models."""

@@ -12,18 +12,18 @@ import pandas as pd
 from IPython.display import Image
 from matplotlib.figure import Figure
 
-from labkit.board import NEEDS
-from labkit.diagnosis import Problem
 from labkit.errors import UsageError
 from labkit.files import replacing, strict_json
+from labkit.machine.board import NEEDS
+from labkit.machine.diagnosis import Problem
 from labkit.measure.parity import Comparison
 from labkit.measure.timings import CLOCKS, Clock, Speedup, Timings
-from labkit.workbook.pages import figure as shown
+from labkit.records.stored import Row
+from labkit.report.pages import figure as shown
 from labkit.workbook.plots import save_png
-from labkit.workbook.record import Row
 from labkit.workbook.session import open_session
 
-_NOT_LABELS = ("value", "unit", "reason")
+_NOT_IDENTITY = ("value", "unit", "reason")
 
 
 class Chapter:
@@ -113,16 +113,10 @@ class Chapter:
     ) -> Speedup:
         found = timings.speedup(name, over=over, clock=clock)
         verdict = found.reason or f"{found.verdict}, against noise of {found.noise:.1%}"
-        self.measure(
-            "speedup",
-            found.value,
-            "x",
-            reason=verdict,
-            contender=name,
-            over=over,
-            clock=clock,
-            **labels,
-        )
+        labels = {"contender": name, "over": over, "clock": clock, **labels}
+        if found.noise is not None:
+            self._add("speedup_noise", found.noise, **labels)
+        self.measure("speedup", found.value, "x", reason=verdict, **labels)
         return found
 
     def record_problems(self, problems: Iterable[Problem]) -> None:
@@ -140,6 +134,8 @@ class Chapter:
                 raise UsageError(f"claim {name!r} has no result, so it needs a reason")
             self._set_verdict(claim, None, "not_run", reason)
         else:
+            if "accept" in claim and not isinstance(measured, int | float):
+                raise UsageError(f"claim {name!r} has a range, so it takes a number: {measured!r}")
             holds, rule = _judge(claim, measured)
             self._set_verdict(claim, measured, "reproduced" if holds else "differs", reason or rule)
         self._session.save()
@@ -193,7 +189,7 @@ class Chapter:
             strict_json(row)
         except (TypeError, ValueError) as error:
             raise UsageError(f"the labels of {name!r} cannot be stored: {error}") from None
-        self._session.put(self.record.measurements, row, _NOT_LABELS)
+        self._session.put(self.record.measurements, row, _NOT_IDENTITY)
 
     def _add_comparison(self, comparison: Comparison, **labels: Any) -> None:
         for output, found in comparison.outputs.items():
@@ -217,10 +213,17 @@ class Chapter:
 def _judge(claim: Row, measured: Any) -> tuple[bool, str]:
     if "accept" not in claim:
         return measured == claim["published"], "compared for equality"
-    low, high = claim["accept"]
-    if high is None:
-        return measured >= low, f"counts as reproduced from {low:g} up"
-    return low <= measured <= high, f"counts as reproduced from {low:g} to {high:g}"
+    match claim["accept"]:
+        case [int() | float() as low, None]:
+            return measured >= low, f"counts as reproduced from {low:g} up"
+        case [None, int() | float() as high]:
+            return measured <= high, f"counts as reproduced up to {high:g}"
+        case [int() | float() as low, int() | float() as high] if low <= high:
+            return low <= measured <= high, f"counts as reproduced from {low:g} to {high:g}"
+    raise UsageError(
+        f"claim {claim['id']!r} in data/published.json accepts {claim['accept']!r}. Write "
+        "[low, high], with null for one end that is open."
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.text import Text
@@ -17,7 +16,7 @@ from PIL import Image
 
 from labkit.measure.timings import Clock, Timings
 from labkit.numerics import to_numpy
-from labkit.workbook.privacy import scrubber
+from labkit.report.privacy import scrubber
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#555555"
@@ -26,17 +25,16 @@ GREEN, SKY = "#009E73", "#56B4E9"
 
 def plot_timings(timings: Timings, title: str, notes: Mapping[str, str] | None = None) -> Figure:
     """Median GPU and end-to-end time of each contender, with `notes` under their names."""
-    names = list(timings.contenders)
-    figure = Figure(figsize=(8.5, 1.4 + 0.55 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    _bars(axes, timings, "gpu", -0.2, BLUE, "on the GPU")
-    _bars(axes, timings, "end_to_end", 0.2, ORANGE, "end to end, from Python")
-    for row, name in enumerate(names):
-        if not timings[name].clocks:
-            axes.text(0, row, " wrong output, so not timed", va="center", color=GREY)
-    labels = [f"{name}\n{(notes or {}).get(name, '')}".strip() for name in names]
-    quantity = "median time of one call (µs); shorter is better"
-    return finish_bars(figure, labels, title, quantity, legend_columns=2)
+    clocks: dict[str, Clock] = {"on the GPU": "gpu", "end to end, from Python": "end_to_end"}
+    table = pd.DataFrame({label: timings.microseconds(clock) for label, clock in clocks.items()})
+    table = table.reindex(list(timings.contenders))
+    untimed = np.flatnonzero(table.isna().all(axis=1)).tolist()
+    table = table.rename(lambda name: f"{name}\n{(notes or {}).get(name, '')}".strip())
+    figure = plot_bars(table, title, "median time of one call (µs); shorter is better")
+    figure.set_figheight(1.4 + 0.55 * len(table))
+    for row in untimed:
+        figure.axes[0].text(0, row, " wrong output, so not timed", va="center", color=GREY)
+    return figure
 
 
 def plot_bars(table: pd.DataFrame, title: str, quantity: str, fmt: str = "{:,.0f}") -> Figure:
@@ -47,12 +45,10 @@ def plot_bars(table: pd.DataFrame, title: str, quantity: str, fmt: str = "{:,.0f
     colours = itertools.cycle([BLUE, ORANGE, GREEN, SKY, RED, GREY])
     for index, (name, values) in enumerate(table.items()):
         places = np.arange(rows) + (index - (columns - 1) / 2) * 0.8 / columns
-        bars = axes.barh(
-            places, values.astype(float), 0.76 / columns, color=next(colours), label=name
-        )
-        axes.bar_label(
-            bars, fmt=lambda x: "" if np.isnan(x) else fmt.format(x), padding=3, fontsize=8
-        )
+        known = values.notna().to_numpy()
+        widths = values[known].astype(float)
+        bars = axes.barh(places[known], widths, 0.76 / columns, color=next(colours), label=name)
+        axes.bar_label(bars, fmt=fmt.format, padding=3, fontsize=8)
     labels = [
         ", ".join(map(str, row)) if isinstance(row, tuple) else str(row) for row in table.index
     ]
@@ -135,15 +131,3 @@ def _with_palette(image: Image.Image) -> Image.Image:
             palette[entries[(pixels == colour).all(axis=-1)][0]] = np.array(colour)
     small.putpalette(palette.tobytes())
     return small
-
-
-def _bars(
-    axes: Axes, timings: Timings, clock: Clock, shift: float, colour: str, label: str
-) -> None:
-    medians = {
-        row + shift: timing.clocks[clock].median * 1e3
-        for row, timing in enumerate(timings.contenders.values())
-        if timing.clocks
-    }
-    bars = axes.barh(list(medians), list(medians.values()), 0.38, color=colour, label=label)
-    axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=9)

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from labkit.engine.inspector import Layers
+from labkit.runtime.inspector import Layers
 from labkit.workbook.plots import BLUE, GREEN, GREY, ORANGE, RED, SKY, finish, finish_bars
 
 _PRECISION_COLOURS = {

@@ -15,9 +15,10 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from labkit.board import Board, describe_board
 from labkit.errors import UsageError
-from labkit.workbook.record import CHAPTER_NAME, UNJUDGED, Record, Row, new_run_folder
+from labkit.machine.board import Board, describe_board
+from labkit.records.chapter import CHAPTER_NAME, UNJUDGED, Record, new_run_folder
+from labkit.records.stored import Row
 
 # How `labkit run` tells a kernel the run's folder and what it already knows of the board.
 RUN_VARIABLE = "LABKIT_RUN"

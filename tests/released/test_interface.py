@@ -6,15 +6,21 @@ those return.
 """
 
 import importlib
+import inspect
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from interface import breaks, describe, flags
 
+import labkit
+from labkit.aliases import ALIASES
+from labkit.batch.catalogue import select_chapters
 from labkit.cli import cli
 from labkit.files import ROOT
-from labkit.workbook.catalogue import select_chapters
+from labkit.isolate import child_environment
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 
@@ -56,3 +62,22 @@ def test_the_released_chapters_have_their_parameters():
 )
 def test_only_a_new_optional_parameter_is_no_break(new, broken):
     assert bool(breaks(["a", "b=1", "*c=2"], new)) == broken
+
+
+def test_every_path_can_be_reached_from_a_bare_import():
+    paths = [path.replace(":", ".") for path in RELEASED["names"]]
+    script = f"import labkit\n{', '.join(paths)}\nfrom labkit.models import *\nTinyBlock"
+    subprocess.run([sys.executable, "-c", script], env=child_environment(), check=True)
+
+
+@pytest.mark.parametrize("path", ALIASES)
+def test_an_alias_gives_the_very_objects_of_its_home(path):
+    alias, home = (importlib.import_module(f"labkit.{p}") for p in (path, ALIASES[path].split()[0]))
+    names = [name for name in vars(home) if not name.startswith("_")]
+    assert all(getattr(alias, name) is getattr(home, name) for name in names)
+    assert set(names) <= set(dir(alias)) and not hasattr(alias, "no_such_name")
+
+
+def test_every_public_name_loads():
+    for name in dir(labkit):
+        assert callable(found := getattr(labkit, name)) and not inspect.ismodule(found)

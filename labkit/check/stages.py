@@ -1,0 +1,157 @@
+"""A check, stage by stage. This file has the stages in the order in which they run."""
+
+import time
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from labkit.check.as_written import AsWritten
+from labkit.check.findings import Outcome
+from labkit.check.gpu import GpuRun
+from labkit.check.model_under_test import open_model
+from labkit.check.output import require_free, write_results
+from labkit.check.precision import PrecisionCheck
+from labkit.check.repair import Candidate
+from labkit.check.tracing import trace_as_written
+from labkit.check.verdict import comparison_rows, conclude
+from labkit.check.workdir import Workdir
+from labkit.errors import UnavailableError, UsageError
+from labkit.files import StrPath
+from labkit.isolate import Worker
+from labkit.machine.board import Board, describe_board_in
+from labkit.records.chapter import new_run_folder
+from labkit.records.check import PRECISIONS, CheckResult
+from labkit.shapes import ProfileSpec
+
+
+def check_model(
+    model: Any,
+    inputs: Any = None,
+    *,
+    precision: str = "fp32",
+    shapes: str | ProfileSpec | None = None,
+    out: StrPath | None = None,
+) -> CheckResult:
+    """What `labkit check` does. The result is true if nothing was found.
+
+    `model` is an ONNX file, "module:function", or a torch module with `inputs` as its example.
+    `inputs` is an .npz file or a dict of arrays or tensors; without it they are generated.
+    """
+    with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as check:
+        return check.finish()
+
+
+class ModelCheck:
+    """`check_model` in steps. Each runs once, after those before it, and returns a table."""
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: Any = None,
+        *,
+        precision: str = "fp32",
+        shapes: str | ProfileSpec | None = None,
+        out: StrPath | None = None,
+        board: Board | None = None,
+        worker: Worker | None = None,
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise UsageError(f"cannot check {precision!r}. Choose from: {', '.join(PRECISIONS)}")
+        self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
+        self._precision, self._out = precision, Path(out).expanduser() if out else None
+        self._given_board, self._workdir = board, Workdir(worker)
+        # 1. Read the model and its inputs, and compute the reference.
+        try:
+            if self._out:
+                require_free(self._out, [])
+            self._tested = open_model(model, inputs, shapes, self._workdir)
+            if self._out:
+                require_free(self._out, self._tested.files)
+        except BaseException:
+            self._workdir.close()
+            raise
+
+    def __enter__(self) -> "ModelCheck":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workdir.close()
+
+    def inputs(self) -> pd.DataFrame:
+        """What the model is fed."""
+        return pd.DataFrame(self._tested.describe_inputs())
+
+    @cached_property
+    def _board(self) -> Board:
+        return self._given_board or describe_board_in(self._workdir.worker)
+
+    # 2. Ask TensorRT about the graph as written.
+    @cached_property
+    def _as_written(self) -> AsWritten:
+        return AsWritten(self._tested).run(self._board.lacks("tensorrt"))
+
+    def ask_tensorrt(self) -> pd.DataFrame:
+        """The known traps, and every node that the parser or the builder refuses or misreads."""
+        return _findings_table(self._as_written)
+
+    # 3. Find what has to stay in fp32.
+    @cached_property
+    def _in_16_bits(self) -> PrecisionCheck:
+        return PrecisionCheck(self._tested, self._precision).run()
+
+    def check_precision(self) -> pd.DataFrame:
+        """What overflows or is lost in 16 bits."""
+        return _findings_table(self._in_16_bits)
+
+    # 4. Repair the graph, build it, and verify it on the CPU.
+    @cached_property
+    def _candidate(self) -> Candidate:
+        candidate = Candidate(self._tested, self._as_written, self._in_16_bits)
+        return candidate.run(for_gpu=not self._board.lacks("gpu"))
+
+    def repair(self) -> pd.DataFrame:
+        """The repaired graph against the original, on the CPU."""
+        return pd.DataFrame(comparison_rows(self._candidate.comparisons))
+
+    # 5. Compare the engine on the GPU, and time it or trace its fault.
+    @cached_property
+    def _on_gpu(self) -> GpuRun | None:
+        if self._candidate.obstacle or self._board.lacks("gpu") or self._board.gpu is None:
+            return None
+        return GpuRun(self._candidate, self._board.gpu.name).run()
+
+    def run_on_gpu(self) -> pd.DataFrame:
+        """The engine against the reference. `finish()` has the timings."""
+        return pd.DataFrame(comparison_rows(self._on_gpu.comparisons if self._on_gpu else {}))
+
+    # 6. Give the verdict, and write it.
+    @cached_property
+    def _result(self) -> CheckResult:
+        folder = self._out or new_run_folder("checks")
+        result, graphs = conclude(self._candidate, self._on_gpu, self._board, folder)
+        result.started_at = self._started.isoformat(timespec="seconds")
+        result.seconds = round(time.monotonic() - self._clock, 1)
+        require_free(result.folder, self._tested.files)
+        write_results(result, self._tested.feeds, graphs)
+        self._workdir.worker.stop()
+        return result
+
+    def finish(self) -> CheckResult:
+        """Run what is left, and write check.json, report.html and any verified repair."""
+        return self._result
+
+    def trace(self) -> pd.DataFrame:
+        """Bisect the engine of the graph as written, with no repair: a row for each trial.
+
+        If the engine is wrong, `first_wrong` marks the node at which it begins to be.
+        """
+        if reason := self._board.lacks("gpu") or self._tested.no_reference:
+            raise UnavailableError(f"cannot trace a fault: {reason}")
+        return pd.DataFrame(trace_as_written(self._tested, self._precision, self._in_16_bits.keep))
+
+
+def _findings_table(outcome: Outcome) -> pd.DataFrame:
+    return pd.DataFrame(map(vars, outcome.findings), columns=["code", "node", "message", "source"])

@@ -1,0 +1,81 @@
+"""Where variants of one model are written and run. Its weights are stored once, for all of them."""
+
+import itertools
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.graph.activation_ranges import Activations, trace_activations
+from labkit.isolate import Worker
+
+# Shapes and axes have to stay in the graph, where shape inference can read them.
+INLINE_BYTES = 1024
+Feeds = dict[str, np.ndarray]
+
+
+class Workdir:
+    """A scratch folder and a worker. Both go at `close()`, or with this object."""
+
+    def __init__(self, worker: Worker | None = None) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="labkit-check-"))
+        self.worker = worker or Worker()
+        self.close = weakref.finalize(self, _clear, self.worker, self.folder)
+        self._numbers = itertools.count()
+
+    def new_path(self, suffix: str) -> Path:
+        return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def adopt(self, model: ir.Model) -> None:
+        """Move the model's weights here, so that nothing reads the user's files again."""
+        for node in model.graph.all_nodes():
+            for name, attribute in node.attributes.items():
+                if isinstance(tensor := attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, ir.tensor(tensor.numpy().copy()))
+        ir.external_data.unload_from_model(
+            model, self.folder, self.new_path(".data").name, size_threshold_bytes=INLINE_BYTES
+        )
+
+    @contextmanager
+    def written(self, model: ir.Model) -> Iterator[Path]:
+        """The model as a file, for the length of the block."""
+        path, data = self.new_path(".onnx"), self.new_path(".data")
+        new = {
+            value: tensor
+            for graph in model.graphs()
+            for value in graph.initializers.values()
+            if (tensor := value.const_value) is not None
+            and not isinstance(tensor, ir.ExternalTensor)
+            and tensor.nbytes > INLINE_BYTES
+            and tensor.dtype != ir.DataType.STRING
+        }
+        try:
+            stored = ir.external_data.convert_tensors_to_external(
+                list(new.values()), self.folder, data.name
+            )
+            for value, external in zip(new, stored, strict=True):
+                value.const_value = external
+            ir.save(model, path, format="protobuf")
+            yield path
+        finally:
+            for value, tensor in new.items():
+                value.const_value = tensor
+            path.unlink(missing_ok=True)
+            data.unlink(missing_ok=True)
+
+    def run(self, model: ir.Model, feeds: Mapping[str, np.ndarray]) -> Activations:
+        """Run it on the CPU, with those of `feeds` that it takes, in the types that it takes."""
+        types = {v.name: v.dtype.numpy() for v in model.graph.inputs if v.dtype}
+        given = {name: np.asarray(a, types[name]) for name, a in feeds.items() if name in types}
+        with self.written(model) as path:
+            return self.worker.call(trace_activations, path, given)
+
+
+def _clear(worker: Worker, folder: Path) -> None:
+    worker.stop()
+    shutil.rmtree(folder, ignore_errors=True)

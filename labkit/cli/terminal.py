@@ -1,0 +1,120 @@
+"""What the labkit command shows while it works, and when it is done."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from textwrap import shorten
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from labkit.records.chapter import Record
+from labkit.trtexec.figures import TrtexecRun
+
+_COLOURS = {"passed": "green", "partial": "yellow", "failed": "red"}
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """A console on which brackets and colons in a message stay as they are."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def cell_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar for each chapter on a terminal, and a line for each in a log."""
+    console = plain_console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    tasks: dict[str, TaskID] = {}
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
+
+        def on_cell(chapter: str, index: int, count: int) -> None:
+            if chapter not in tasks:
+                for earlier in tasks.values():
+                    bars.stop_task(earlier)
+                tasks[chapter] = bars.add_task(chapter, total=count)
+                if not console.is_terminal:
+                    console.print(f"running {chapter} ({count} cells)")
+            bars.update(tasks[chapter], completed=index + 1)
+
+        yield on_cell
+
+
+def print_verdicts(records: Sequence[Record]) -> None:
+    console = plain_console()
+    for record in records:
+        for problem in record.problems:
+            console.print(printable(f"{problem['severity']}: {problem['message']}"), soft_wrap=True)
+            console.print(f"  fix: {problem['fix']}", soft_wrap=True)
+        for warning in record.warnings:
+            console.print(f"warning: {record.chapter}: {warning}", soft_wrap=True)
+        if record.error and not record.problems:
+            for line in f"error: {record.chapter}: {record.error}".splitlines():
+                console.print(printable(line), soft_wrap=True)
+    columns = ("Status", "Published claims", "Time", "Not run for")
+    table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
+    for record in records:
+        table.add_row(
+            Text(record.chapter),
+            Text(record.status, _COLOURS[record.status]),
+            Text(record.verdicts()),
+            Text(f"{record.seconds:.0f} s"),
+            Text("" if record.error else shorten(record.note(), 60, placeholder=" …")),
+        )
+    console.print()
+    console.print(table)
+
+
+def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:
+    """A table for each file, release and device, and under it what went wrong."""
+    console = plain_console()
+    console.width = max(console.width, 100)  # Narrower, and rich would drop a figure's digits.
+    groups = groupby(runs, lambda run: (run.file, run.tool, run.tensorrt_version, run.device))
+    for index, ((file, tool, version, device), members) in enumerate(groups):
+        flavour = "TensorRT-RTX" if tool == "tensorrt_rtx" else "TensorRT"
+        heading = f"{file}: {flavour} {version or '(version unknown)'}, {device or 'GPU unknown'}"
+        figures = ("Queries/s", "GPU median ms", "GPU p99 ms", "Enqueue ms")
+        columns = [Column(name, justify="right") for name in figures]
+        table, notes = Table("Run", "Status", "CUDA graph", *columns, box=None, pad_edge=False), []
+        for run in members:
+            values = (
+                run.throughput_qps,
+                run.gpu_compute_median_ms,
+                run.gpu_compute_p99_ms,
+                run.enqueue_median_ms,
+            )
+            table.add_row(
+                str(run.run),
+                Text(run.status or "unknown", _COLOURS[(run.status or "partial").lower()]),
+                "failed" if run.capture_failed else run.cuda_graph or "-",
+                *("-" if value is None else f"{value:g}" for value in values),
+            )
+            notes += [f"run {run.run}: {note}" for note in _trtexec_notes(run)]
+        if index:
+            console.print()
+        console.print(printable(heading), soft_wrap=True)
+        console.print(table)
+        for note in notes:
+            console.print(printable(note), soft_wrap=True)
+
+
+def _trtexec_notes(run: TrtexecRun) -> Iterator[str]:
+    if run.cut_off:
+        yield f"the log lacks its {'start' if run.status else 'end'}"
+    if run.capture_failed:
+        yield "the CUDA graph capture failed, so any figures are without a graph"
+    if run.status == "PASSED" and run.throughput_qps is None and not run.cut_off:
+        yield "no performance summary, as with --skipInference or --dumpProfile"
+    if run.gpu_compute_p99_ms is None:
+        for percent, value in run.gpu_compute_percentiles_ms.items():
+            yield f"GPU p{percent} is {value:g} ms"
+    if run.first_error:
+        yield f"error: {run.first_error}"
+
+
+def printable(text: str) -> str:
+    """Control codes spelled out, so that text from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

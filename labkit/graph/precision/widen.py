@@ -1,0 +1,100 @@
+"""Giving fp32 arithmetic to nodes that are written in fp16 or bf16.
+
+ONNX Runtime on the CPU has few 16-bit kernels, and where it stands in for one it skips the
+rounding, which hides overflow. So both the exact answer and the rounded one are spelled out.
+"""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from labkit.graph.analysis import fed_inputs, is_standard, remove_dead_nodes, subgraphs
+from labkit.graph.precision.casts import FP32, HALVES, cast_before, cast_node, cast_output
+
+# Their output's type is fixed by an attribute, or by a graph of their own.
+_SOURCES = ("Constant", "ConstantOfShape", "EyeLike", "Bernoulli", "Random", "Sequence", "Optional")
+
+
+def narrow_nodes(model: ir.Model) -> set[str]:
+    """The names of the nodes that read or make a 16-bit float."""
+    return {
+        node.name or ""
+        for node in model.graph.all_nodes()
+        if any(_is_narrow(value) for value in (*node.inputs, *node.outputs))
+    }
+
+
+def in_fp32(model: ir.Model, *, rounding: bool = False) -> ir.Model:
+    """A copy of a flattened graph that computes in fp32, and takes and gives fp32.
+
+    With `rounding`, each node's result is rounded to the type that it had, as a GPU's may be.
+    """
+    copy = model.clone()
+    if names := narrow_nodes(copy):
+        widen(copy, names, rounding=rounding)
+        graph = copy.graph
+        for value in filter(_is_narrow, fed_inputs(graph)):
+            dtype, uses = value.dtype, list(value.uses())
+            value.type = ir.TensorType(FP32)
+            narrowed = cast_before(graph[0], value, dtype or FP32)
+            for node, slot in uses:
+                node.replace_input_with(slot, narrowed)
+        for value in dict.fromkeys(filter(_is_narrow, graph.outputs)):
+            producer = value.producer()
+            source = producer.inputs[0] if producer and producer.meta.get("narrows") else None
+            cast_output(graph, value, cast_node(source if source and not rounding else value, FP32))
+        passes.NameFixPass()(copy)
+    return copy
+
+
+def widen(model: ir.Model, names: Collection[str], *, rounding: bool = False) -> None:
+    """Make these nodes compute in fp32, in place. Every other node keeps the types that it has."""
+    exact: dict[ir.Value, ir.Value] = {}  # For a rounded value, what it was rounded from.
+    for node in list(model.graph.all_nodes()):
+        if node.name not in names or not _can_widen(node):
+            continue
+        for slot, value in enumerate(node.inputs):
+            if value is not None and _is_narrow(value):
+                if rounding or (wide := exact.get(value)) is None:
+                    wide = cast_before(node, value, FP32)
+                node.replace_input_with(slot, wide)
+        for value in filter(_is_narrow, node.outputs):
+            cast = _round_result(value, value.dtype or FP32)
+            value.type, exact[cast.outputs[0]] = ir.TensorType(FP32), value
+            if node.op_type == "Cast":
+                node.attributes["to"] = ir.AttrInt64("to", FP32)
+    remove_dead_nodes(model)
+    passes.NameFixPass()(model)
+
+
+def _round_result(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    """Cast a node's result, and hand the cast to all that read it."""
+    node, uses = value.producer(), list(value.uses())
+    assert node is not None and node.graph is not None
+    node.graph.insert_after(node, cast := cast_node(value, dtype))
+    cast.meta["narrows"] = True
+    for user, slot in uses:
+        user.replace_input_with(slot, cast.outputs[0])
+    if value.is_graph_output():
+        cast_output(node.graph, value, cast)
+    return cast
+
+
+def _is_narrow(value: ir.Value | None) -> bool:
+    return (
+        value is not None
+        and isinstance(value.type, ir.TensorType)
+        and value.dtype in HALVES.values()
+    )
+
+
+def _can_widen(node: ir.Node) -> bool:
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+    return (
+        is_standard(node)
+        and not subgraphs(node)
+        and not node.op_type.startswith(_SOURCES)
+        and not node.attributes.get_int("output_dtype")
+        and all(isinstance(value.type, ir.TensorType) for value in values)
+    )

@@ -1,0 +1,149 @@
+"""Running a function in another process, where a native library is free to crash or hang."""
+
+import importlib
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, TypeVar
+
+from labkit.errors import CrashError, LabkitError, RunError, summary
+from labkit.files import IN_CHECKOUT, ROOT, WORKBOOK_VARIABLE, workbook
+
+Result = TypeVar("Result")
+_PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+_PATHS = (
+    *("LABKIT_CACHE", "LABKIT_PLUGIN", "LABKIT_TENSORRT_HEADERS", WORKBOOK_VARIABLE),
+    *("CUDACXX", "CUDA_CACHE_PATH", "TMPDIR", "XDG_CACHE_HOME"),
+)
+
+
+class Worker:
+    """One child process. It starts at the first call, and again after a crash or `stop()`.
+
+    `variables` add to this process's environment. `timeout` is the seconds that a call may take.
+    """
+
+    def __init__(self, variables: Mapping[str, str] | None = None, timeout: float = 3600) -> None:
+        self.timeout, self._variables = timeout, variables or {}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._held = ExitStack()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def call(
+        self, function: Callable[..., Result] | str, *arguments: Any, timeout: float | None = None
+    ) -> Result:
+        """Give the function as "module:name" to keep its imports out of this process.
+
+        labkit's own errors come back as they are, and any other as a `RunError`.
+        """
+        process, timeout = self._process or self.start(), timeout or self.timeout
+        try:
+            self._line.send(sys.path)
+            # Not send(), with which torch would hand tensors over in shared memory.
+            self._line.send_bytes(pickle.dumps((function, arguments)))
+            if not self._line.poll(timeout):
+                raise CrashError(f"it gave no answer in {timeout:g} s")
+            result, error = self._line.recv()
+        except (EOFError, ConnectionError):
+            code, said = process.wait(), last_line(self._log)
+            self.stop()
+            ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            saying = f", saying: {said}" if said else ""
+            raise CrashError(f"it took the process down ({ending}){saying}") from None
+        except BaseException:
+            self.stop()
+            raise
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        """End the process, and remove its temporary files."""
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self._process = None
+        self._held.close()
+
+    def start(self, *modules: str) -> subprocess.Popen[bytes]:
+        """Start now, and import these modules there while this process does other work."""
+        scratch = self._held.enter_context(tempfile.TemporaryDirectory(prefix="labkit-worker-"))
+        self._log, (ours, theirs) = Path(scratch, "log"), Pipe()
+        self._line = self._held.enter_context(ours)
+        with self._log.open("wb") as log, theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid()), *modules],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                cwd=scratch,  # A user's onnx.py in the current folder would hide the package.
+                env={**child_environment(), "TMPDIR": scratch, **self._variables},
+            )
+        return self._process
+
+
+def child_environment() -> dict[str, str]:
+    """This process's environment, with this labkit and workbook at hand in any folder."""
+    variables = {**os.environ, WORKBOOK_VARIABLE: str(workbook())}
+    if IN_CHECKOUT:  # site-packages stays off PYTHONPATH, where it would hide the standard library.
+        variables["PYTHONPATH"] = f"{variables.get('PYTHONPATH', '')}{os.pathsep}{ROOT}"
+    return absolute_paths(variables)
+
+
+def absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:
+    variables = dict(environment)
+    for name in filter(variables.get, (*_PATHS, *_PATH_LISTS)):
+        paths = variables[name].split(os.pathsep) if name in _PATH_LISTS else [variables[name]]
+        whole = (str(Path(path).expanduser().absolute()) for path in paths if path)
+        variables[name] = os.pathsep.join(dict.fromkeys(whole))
+    return variables
+
+
+def last_line(log: Path) -> str:
+    """The last that a process wrote before it died."""
+    line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+    return "".join(filter(str.isprintable, line.strip()))[:300]
+
+
+def _serve(line: Connection) -> None:
+    while True:
+        sys.path += [entry for entry in line.recv() if entry not in sys.path]
+        question = line.recv_bytes()
+        try:
+            function, arguments = pickle.loads(question)
+            function = pkgutil.resolve_name(function) if isinstance(function, str) else function
+            answer = pickle.dumps((function(*arguments), None))
+        except Exception as error:
+            ours = isinstance(error, LabkitError | OSError)
+            answer = pickle.dumps((None, error if ours else RunError(summary(error))))
+        line.send_bytes(answer)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and then stops this.
+    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
+    with suppress(Exception):  # The call that needs the module will report it.
+        list(map(importlib.import_module, sys.argv[3:]))
+    _serve(Connection(int(sys.argv[1])))

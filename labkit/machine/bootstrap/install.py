@@ -1,0 +1,161 @@
+"""Making .venv hold a stack, whatever state an earlier attempt left it in."""
+
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+from labkit.errors import UnavailableError
+from labkit.files import sha256, strict_json, write_text
+from labkit.machine.bootstrap.stacks import STACKS, Stack
+
+STATE_FILE = "lab-state.json"
+
+
+@dataclass(frozen=True)
+class State:
+    """What .venv holds. `installed` stays None until the last install step has succeeded."""
+
+    stack: str
+    reason: str
+    chosen_by_user: bool
+    root: str
+    pyproject: str
+    installed: str | None = None
+
+
+def say(message: str) -> None:
+    print(f"lab: {message}", file=sys.stderr, flush=True)
+
+
+class Environment:
+    """The virtual environment of the checkout at `root`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = root / ".venv"
+        self.python = self.folder / "bin" / "python"
+        self._state_file = self.folder / STATE_FILE
+
+    def state(self) -> State | None:
+        try:
+            state = State(**json.loads(self._state_file.read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError):
+            return None
+        return state if {state.stack, state.installed or state.stack} <= STACKS.keys() else None
+
+    def ensure(self, stack: Stack, reason: str, *, by_user: bool, fresh: bool = False) -> State:
+        """Install `stack` unless it is already there, and return what is there afterwards."""
+        pyproject = sha256(self.root / "pyproject.toml")
+        wanted = State(stack.name, reason, by_user, str(self.root), pyproject)
+        old = self.state()
+        why_rebuild = "--fresh was given" if fresh else self._why_unusable(old, wanted)
+        if old and not why_rebuild and old.pyproject == pyproject:
+            current = replace(wanted, installed=old.installed)
+            return old if current == old else self._save(current)
+
+        say(f"installing stack {stack.name} ({stack.summary}): {reason}")
+        if why_rebuild:
+            self._clear(why_rebuild)
+            self._save(wanted)
+            self._create(stack)
+        else:
+            say("pyproject.toml has changed, so .venv is being updated")
+            self._save(wanted)
+            stack = STACKS[old.installed] if old and old.installed else stack
+        installed = self._install(stack, may_fall_back=not by_user)
+        return self._save(replace(wanted, installed=installed.name))
+
+    def _why_unusable(self, old: State | None, wanted: State) -> str | None:
+        if old is None:
+            return "lab has no record of it"
+        if old.installed is None:
+            # pip may have stopped halfway through a package that it now counts as installed.
+            return "the last install did not finish"
+        if old.stack != wanted.stack or (wanted.chosen_by_user and old.installed != wanted.stack):
+            return f"it holds stack {old.installed}"
+        if old.root != wanted.root:
+            return "the checkout has moved"
+        return None if self.python.exists() else "its Python is gone"
+
+    def _clear(self, why: str) -> None:
+        if self._state_file.exists() and not self.folder.is_symlink():
+            say(f"making .venv again: {why}")
+            # The record goes last, so that a removal cut short is still recognised as ours.
+            write_text(self._state_file, "{}")
+            for entry in self.folder.iterdir():
+                if entry.is_dir() and not entry.is_symlink():
+                    shutil.rmtree(entry)
+                elif entry != self._state_file:
+                    entry.unlink()
+        elif self.folder.exists() or self.folder.is_symlink():
+            names = (self.root / f".venv.old{n}" for n in itertools.count(1))
+            aside = next(name for name in names if not name.exists())
+            self.folder.rename(aside)
+            say(f"moved .venv to {aside.name}: {why}")
+
+    def _create(self, stack: Stack) -> None:
+        shared = ["--system-site-packages"] if stack.name == "jetson" else []
+        # When lab is started from inside .venv, sys.executable has just been deleted.
+        python = getattr(sys, "_base_executable", sys.executable)
+        if not self._run([python, "-m", "venv", *shared, str(self.folder)]):
+            raise UnavailableError(
+                "could not create .venv. On Debian and Ubuntu: sudo apt install python3-venv"
+            )
+
+    def _install(self, stack: Stack, *, may_fall_back: bool) -> Stack:
+        base = ["lab", stack.base] if stack.base else ["lab"]
+        options = []
+        if stack.name == "jetson":
+            present = system_packages()
+            constraints = self.folder / "jetpack-constraints.txt"
+            write_text(constraints, jetpack_constraints(present))
+            options = ["--constraint", str(constraints)]
+            if not any(name.startswith("onnxruntime") for name in present):
+                base.append("onnxruntime")
+        if not self._pip(base, options):
+            raise UnavailableError("pip failed; its reason is above. Run the same command again.")
+        while stack.tensorrt and not self._pip([*base, stack.tensorrt], options):
+            if not (may_fall_back and stack.fallback):
+                raise UnavailableError(
+                    f"could not install the TensorRT of stack {stack.name}; pip's reason is above. "
+                    "Try again, or see the other stacks: ./lab setup --help"
+                )
+            failed, stack = stack, STACKS[stack.fallback]
+            say(f"{failed.summary} could not be downloaded; taking {stack.summary} instead")
+        return stack
+
+    def _pip(self, extras: list[str], options: list[str]) -> bool:
+        say(f"pip install .[{','.join(extras)}]")
+        target = f".[{','.join(extras)}]"
+        return self._run([str(self.python), "-m", "pip", "install", *options, "-e", target])
+
+    def _run(self, command: list[str]) -> bool:
+        # Set-up talks on stderr, which leaves stdout to labkit.
+        code = subprocess.run(command, cwd=self.root, stdout=2, check=False).returncode
+        if code < 0:  # Killed, which says nothing about what can be downloaded.
+            raise UnavailableError("the install was stopped. Run the same command again.")
+        return code == 0
+
+    def _save(self, state: State) -> State:
+        write_text(self._state_file, strict_json(asdict(state)))
+        return state
+
+
+def system_packages() -> dict[str, str]:
+    """Name and version of each package that this interpreter sees, first on the path winning."""
+    found = reversed(list(metadata.distributions()))
+    return {(d.metadata["Name"] or "").lower().replace("_", "-"): d.version for d in found}
+
+
+def jetpack_constraints(present: dict[str, str]) -> str:
+    """pip constraints under which nothing can replace or break JetPack's own packages."""
+    own = ("torch", "torchvision", "tensorrt", "onnxruntime-gpu")
+    lines = [f"{name}=={present[name]}" for name in own if name in present]
+    if present.get("numpy", "").startswith("1."):
+        lines.append("numpy<2")  # A torch built against NumPy 1 cannot exchange arrays with 2.
+    return "".join(f"{line}\n" for line in lines)

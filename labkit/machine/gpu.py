@@ -1,0 +1,160 @@
+"""What the driver says about the GPU, through NVML. On a Jetson any answer may be missing."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+from labkit.errors import UsageError
+from labkit.machine.bootstrap.stacks import is_jetson
+
+_THROTTLE_BITS = {
+    0x04: "the power cap",
+    0x08: "a hardware slowdown",
+    0x20: "the temperature limit",
+    0x40: "a hardware thermal slowdown",
+    0x80: "the power brake",
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: str | None = None
+    memory_gib: float | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (compute capability {self.compute_capability})"
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str | None = None
+    cuda: str | None = None
+    """The newest CUDA that this driver runs."""
+    error: str | None = None
+
+
+def driver() -> Driver:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return Driver(error=str(error))
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Driver(
+        _ask(pynvml.nvmlSystemGetDriverVersion),
+        f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+    )
+
+
+def gpu_from_driver() -> Gpu | None:
+    """The first GPU that CUDA_VISIBLE_DEVICES lets through. Needs no torch."""
+    handle = _first_visible()
+    if handle is None:
+        return None
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return Gpu(
+        _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        "{}.{}".format(*capability) if capability else None,
+        round(memory.total / 2**30, 1) if memory else None,
+    )
+
+
+def visible_uuid() -> str | None:
+    """Which card that is, among several of one model."""
+    handle = _first_visible()
+    return None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
+
+
+def use_gpu(which: str) -> None:
+    """Show CUDA only this GPU, here and in child processes: nvidia-smi's index, or a UUID."""
+    if is_jetson() and which == "0":  # It has one GPU, which NVML may not know.
+        return
+    count = 0 if driver().error else _ask(pynvml.nvmlDeviceGetCount) or 0
+    listed = []
+    for index in map(str, range(count)):
+        handle = _handle(index)
+        if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
+            listed.append(f"{index} ({_ask(pynvml.nvmlDeviceGetName, handle)}, {uuid})")
+            if which.lower() in (index, uuid.lower(), uuid.lower().removeprefix("gpu-")):
+                # By UUID, because CUDA numbers the fastest card first, and nvidia-smi does not.
+                os.environ["CUDA_VISIBLE_DEVICES"] = uuid
+                return
+    cause = f"The GPUs are {', '.join(listed)}" if listed else "The driver shows none"
+    raise UsageError(f"there is no GPU {which!r}. {cause}.")
+
+
+def cuda_starts() -> bool:
+    """Whether CUDA finds a device. If not, there is no need to wait for torch to say so."""
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def current_gpu() -> Gpu | None:
+    """torch's current device, which is where TensorRT works too; failing that, the driver's."""
+    if not cuda_starts():
+        return gpu_from_driver()
+    import torch  # Here, because the rest of this module has to work when torch does not.
+
+    if not torch.cuda.is_available():
+        return gpu_from_driver()
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Gpu(device.name, f"{device.major}.{device.minor}", round(device.total_memory / 2**30, 1))
+
+
+def disturbances(uuid: str) -> set[str]:
+    """What is distorting timings on this GPU right now."""
+    handle = _handle(f"GPU-{uuid}")
+    if handle is None:
+        return describe_disturbances(None, None)
+    lists = [
+        _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle),
+        _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle),
+    ]
+    pids = {process.pid for found in lists for process in found or ()}
+    return describe_disturbances(
+        None if lists[0] is None else len(pids),
+        _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle),
+    )
+
+
+def describe_disturbances(processes: int | None, throttle_bits: int | None) -> set[str]:
+    """Processes are counted, not identified: a container's own appears under another number."""
+    found = {
+        f"The GPU was throttled by {cause}."
+        for bit, cause in _THROTTLE_BITS.items()
+        if (throttle_bits or 0) & bit
+    }
+    if throttle_bits is None:
+        found.add("The driver does not say whether the GPU is throttled.")
+    if processes is None:
+        found.add("The driver does not say whether the GPU is shared.")
+    elif processes > 1:
+        found.add("The GPU is shared with another process; nvidia-smi lists them.")
+    return found
+
+
+def _first_visible() -> Any:
+    return _handle(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
+
+
+def _handle(which: str) -> Any:
+    if not which or which.startswith("-") or driver().error:
+        return None
+    if which.isdigit():
+        return _ask(pynvml.nvmlDeviceGetHandleByIndex, int(which))
+    return _ask(pynvml.nvmlDeviceGetHandleByUUID, which)
+
+
+def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return question(*arguments)
+    except pynvml.NVMLError:
+        return None

@@ -1,0 +1,117 @@
+"""The result format: what a chapter's JSON holds, and the folder that it goes in."""
+
+import itertools
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal
+
+from labkit.errors import UsageError, summary
+from labkit.files import find_workbook, read_data, strict_json, write_text
+from labkit.records.stored import Row, from_known_keys, require_format
+
+FORMAT = 1
+CHAPTER_NAME = re.compile(r"\d\d_\w+")
+UNFINISHED = "the chapter stopped before its end"
+INTERRUPTED = "interrupted"
+UNJUDGED = {"measured": None, "verdict": "not_run", "reason": UNFINISHED}
+
+
+@dataclass
+class Record:
+    """A record reads "failed" until the chapter's last cell, so a crash needs no one to say so."""
+
+    chapter: str
+    environment: Row
+    parameters: Row
+    status: Literal["passed", "partial", "failed"] = "failed"
+    error: str | None = UNFINISHED
+    started_at: str = ""
+    seconds: float | None = None
+    measurements: list[Row] = field(default_factory=list)
+    claims: list[Row] = field(default_factory=list)
+    problems: list[Row] = field(default_factory=list)
+    not_run: list[Row] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    plots: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":
+        """A record in which every published claim of the chapter is still to be run."""
+        published = read_data("published.json")
+        try:
+            claims = [
+                {**claim, "source": published["sources"][claim["source"]], **UNJUDGED}
+                for claim in published["claims"].get(chapter, [])
+            ]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"data/published.json has a claim of {chapter} that is incomplete, or whose "
+                f"source is not listed ({summary(error)})"
+            ) from error
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        return cls(chapter, environment, parameters, started_at=now, claims=claims)
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        try:
+            return from_known_keys(cls, require_format(json.loads(path.read_bytes()), FORMAT, path))
+        except UsageError:
+            raise
+        except (ValueError, TypeError, KeyError) as error:
+            raise UsageError(
+                f"{path} is damaged, or is not a chapter's record ({error})"
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
+
+    def settle(self) -> None:
+        """The status of a chapter that has reached its end."""
+        errors = [p["message"] for p in self.problems if p["severity"] == "error"]
+        errors += [
+            f"claim {c['id']} was never judged" for c in self.claims if c["reason"] == UNFINISHED
+        ]
+        incomplete = self.not_run or any(c["verdict"] == "not_run" for c in self.claims)
+        self.status = "failed" if errors else "partial" if incomplete else "passed"
+        self.error = " ".join(errors) or None
+
+    def verdicts(self) -> str:
+        """Such as "3 reproduced, 1 not run"."""
+        given = [claim["verdict"] for claim in self.claims]
+        counts = {verdict: given.count(verdict) for verdict in ("reproduced", "differs", "not_run")}
+        return ", ".join(f"{n} {verdict.replace('_', ' ')}" for verdict, n in counts.items() if n)
+
+    def note(self) -> str:
+        """Why the status is not "passed"."""
+        unjudged = [claim for claim in self.claims if claim["verdict"] == "not_run"]
+        reasons = (row["reason"].rstrip(".") for row in (*self.not_run, *unjudged))
+        return self.error or "; ".join(dict.fromkeys(reasons))
+
+
+def check_board_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w .+-]{0,79}", name):
+        raise UsageError(
+            f"board {name!r} names a folder: use up to 80 letters, digits, spaces and . + -"
+        )
+
+
+def new_run_folder(board: str) -> Path:
+    """results/<board>/<time>, under a name that no other run has, even one that starts now.
+
+    It is in the workbook that the current folder belongs to, or else in the current folder.
+    """
+    check_board_name(board)
+    parent = (find_workbook() or Path.cwd()) / "results" / board
+    parent.mkdir(parents=True, exist_ok=True)
+    stamp = datetime.now().strftime("%Y-%m-%d_%H%M%S")
+    for attempt in itertools.count(1):
+        folder = parent / (stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

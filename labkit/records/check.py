@@ -1,0 +1,103 @@
+"""check.json: the outcome of a check."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from labkit.errors import UsageError
+from labkit.records.stored import Row, from_known_keys, require_format
+
+FORMAT = 1
+PRECISIONS = ("fp32", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`node` is None where the fault is the whole model's. `source` is the line of torch code."""
+
+    code: str
+    node: str | None
+    message: str
+    fix: str
+    source: str | None = None
+    repaired: bool = False
+
+
+@dataclass
+class CheckResult:
+    """It is true if nothing was found. `folder` holds check.json, report.html and any repair."""
+
+    model: str
+    precision: str
+    folder: Path
+    status: Literal["passed", "partial", "repaired", "failed"] = "failed"
+    verdict: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    inputs: list[Row] = field(default_factory=list)
+    kept_fp32: list[str] = field(default_factory=list)
+    comparisons: list[Row] = field(default_factory=list)
+    timings: list[Row] = field(default_factory=list)
+    usage: str | None = None
+    """The lines of Python that build, load and run the engine."""
+    files: list[str] = field(default_factory=list)
+    environment: Row = field(default_factory=dict)
+    started_at: str = ""
+    seconds: float = 0.0
+
+    @classmethod
+    def load(cls, folder: Path) -> "CheckResult":
+        path = Path(folder, "check.json")
+        try:
+            stored = require_format(json.loads(path.read_bytes()), FORMAT, path)
+            findings = [from_known_keys(Finding, each) for each in stored["findings"]]
+            return from_known_keys(cls, stored | {"folder": path.parent, "findings": findings})
+        except UsageError:
+            raise
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise UsageError(f"{path} is missing, damaged or not a check's ({error})") from error
+
+    @property
+    def repaired(self) -> Path | None:
+        return self.folder / "repaired.onnx" if self.status == "repaired" else None
+
+    def __bool__(self) -> bool:
+        return not self.findings
+
+    def __str__(self) -> str:
+        return self.verdict
+
+    def as_dict(self) -> Row:
+        stored = asdict(self)
+        del stored["folder"]
+        return {"format": FORMAT, **stored}
+
+    def settle(self, obstacle: str | None, ran: bool) -> None:
+        """Set the status and the verdict. `ran` is whether an engine was held to the reference."""
+        environment, count = self.environment, len(self.findings)
+        tensorrt = "{flavour} {version}".format(**environment["tensorrt"])
+        proof = (
+            f"On {environment['gpu']['name']}, the engine matches the fp32 reference."
+            if ran
+            else "No engine was compared on a GPU, so its numbers are still unproven."
+        )
+        problems = f"{count} problem{'s' * (count != 1)} in {self.precision}"
+        if self.findings and obstacle:
+            self.status = "failed"
+            self.verdict = f"Not ready: {problems}. There is no repaired model, as {obstacle}."
+        elif self.findings:
+            self.status = "repaired"
+            self.verdict = (
+                f"Do not use the model as it is: {problems}. Use repaired.onnx, which matches the "
+                f"original on the CPU and builds on {tensorrt}. {proof}"
+            )
+        elif obstacle:
+            self.status = "partial"
+            self.verdict = f"No problem was found, but no engine was built: {obstacle}."
+        else:
+            self.status = "passed" if ran else "partial"
+            self.verdict = (
+                f"No problem was found in {self.precision}: it builds on {tensorrt}. {proof}"
+            )

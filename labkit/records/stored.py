@@ -1,0 +1,27 @@
+"""What the formats share: keys may be added within a format, and a later format is refused."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from labkit.errors import UsageError
+
+Row = dict[str, Any]
+Kind = TypeVar("Kind")
+
+
+class NewerFormatError(UsageError):
+    """A later release wrote the file, in a format that this one would misread."""
+
+
+def require_format(stored: Row, newest: int, file: object) -> Row:
+    if stored["format"] > newest:
+        raise NewerFormatError(
+            f"{file} is in format {stored['format']}, and this labkit reads format {newest}. "
+            "Update labkit to read it."
+        )
+    return stored
+
+
+def from_known_keys(kind: Callable[..., Kind], stored: Mapping[str, Any]) -> Kind:
+    return kind(**{key: stored[key] for key in inspect.signature(kind).parameters if key in stored})

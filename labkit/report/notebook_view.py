@@ -1,0 +1,132 @@
+"""A chapter as the report shows it: its executed notebook if there is one, and each plot once."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from labkit.errors import UsageError, summary
+from labkit.records.chapter import Record
+from labkit.records.runs import read_inside
+from labkit.records.stored import Row
+from labkit.report.safe_html import clean, from_markdown, from_python
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+_MOST_LINES = 200
+
+
+@dataclass(frozen=True)
+class Block:
+    """`kind` is "prose", "code", "text", "log", "traceback", "image" or "notice"."""
+
+    kind: str
+    content: str
+    description: str = ""
+    width: int | None = None
+
+
+def chapter_blocks(folder: Path, record: Record) -> list[Block]:
+    """Plots that the notebook does not show follow it. A damaged notebook leaves only them."""
+    plots = [_plot(folder, plot) for plot in {p["file"]: p for p in record.plots}.values()]
+    name, blocks = f"{record.chapter}.ipynb", []
+    try:
+        if (folder / name).is_symlink() or (folder / name).exists():
+            cells = json.loads(read_inside(folder, name))["cells"]
+            blocks = [block for cell in cells for block in _cell(cell)]
+    except UsageError as error:
+        blocks = [Block("notice", str(error))]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        blocks = [Block("notice", f"{name} is damaged, so it is left out ({summary(error)}).")]
+    stored = {plot.content: plot for plot in plots}
+    shown, once = set(), []
+    for block in (*blocks, *plots):
+        if block.kind != "image":
+            once.append(block)
+        elif block.content not in shown:
+            shown.add(block.content)
+            once.append(stored.get(block.content, block))
+    return once
+
+
+def _plot(folder: Path, plot: Row) -> Block:
+    try:
+        return _image(read_inside(folder, plot["file"]), plot["description"], plot["file"])
+    except UsageError as error:
+        return Block("notice", f"A plot is missing: {error}")
+
+
+def _image(data: bytes, description: str, name: str) -> Block:
+    try:
+        with Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]) as image:
+            image.verify()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return Block("notice", f"{name} is damaged, or is not a PNG or a JPEG.")
+    address = f"data:{image.get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
+    return Block("image", address, description or "A plot without a description.", image.width)
+
+
+def _cell(cell: Row) -> Iterator[Block]:
+    source = _joined(cell["source"])
+    if "papermill-error-cell-tag" in cell.get("metadata", {}).get("tags", []):
+        return  # The report says itself where a chapter failed.
+    if cell["cell_type"] == "markdown":
+        yield Block("prose", from_markdown(source))
+    elif cell["cell_type"] == "code" and source.strip():
+        ran = cell.get("execution_count") is not None or cell["outputs"]
+        yield Block("code", from_python(source), "Code" if ran else "Code that was not run")
+        for output in _merged(cell["outputs"]):
+            if (block := _output(output)).content.strip():
+                yield block
+
+
+def _merged(outputs: list[Row]) -> list[Row]:
+    """A kernel sends a stream in pieces, as it is flushed."""
+    merged: list[Row] = []
+    for output in outputs:
+        if (
+            merged
+            and output["output_type"] == "stream"
+            and merged[-1].get("name") == output["name"]
+        ):
+            output = output | {"text": _joined(merged.pop()["text"]) + _joined(output["text"])}
+        merged.append(output)
+    return merged
+
+
+def _output(output: Row) -> Block:
+    if output["output_type"] == "stream":
+        return Block("text" if output["name"] == "stdout" else "log", _plain(output["text"]))
+    if output["output_type"] == "error":
+        lines = output["traceback"] or [f"{output['ename']}: {output['evalue']}"]
+        return Block("traceback", _plain("\n".join(lines)))
+    data = output["data"]
+    for kind in ("image/png", "image/jpeg"):
+        if kind in data:
+            alt = output.get("metadata", {}).get(kind, {}).get("alt", "")
+            return _image(base64.b64decode(_joined(data[kind])), str(alt), "An image")
+    if "text/html" in data and (markup := clean(_joined(data["text/html"]))).strip():
+        return Block("prose", markup)
+    for kind in ("text/markdown", "text/latex"):
+        if kind in data:
+            return Block("prose", from_markdown(_joined(data[kind])))
+    return Block("text", _plain(data.get("text/plain", "")))
+
+
+def _plain(text: Any) -> str:
+    """As a terminal would leave it, and without the middle if it is very long."""
+    lines = _TERMINAL_CODES.sub("", _joined(text)).rstrip().split("\n")
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+    if len(lines) > _MOST_LINES:
+        half = _MOST_LINES // 2
+        lines[half:-half] = [f"… {len(lines) - _MOST_LINES} more lines are in the notebook …"]
+    return "\n".join(lines).strip("\n")
+
+
+def _joined(text: str | list[str]) -> str:
+    return "".join(text)

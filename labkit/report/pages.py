@@ -1,0 +1,44 @@
+"""Filling in the HTML templates. Whatever goes into one stays text, and names nobody."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from labkit.records.measurements import Measurement
+from labkit.report.privacy import anonymise_page
+
+
+def render(template: str, **context: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters.update(figure=figure, quantity=quantity)
+    page = anonymise_page(pages.get_template(template).render(**context))
+    return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+
+
+def figure(value: Any) -> str:
+    if value is None:
+        return "not measured"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float) and 1e3 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def quantity(measurement: Measurement | None) -> str:
+    """The value with its unit."""
+    if measurement is None or measurement.value is None:
+        return "not measured"
+    if measurement.unit == "ms" and abs(measurement.value) < 10:
+        return f"{figure(measurement.value * 1e3)} µs"  # As in the plots.
+    unit = "×" if measurement.unit == "x" else f" {measurement.unit}"
+    return f"{figure(measurement.value)}{unit}".rstrip()

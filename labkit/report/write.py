@@ -1,0 +1,64 @@
+"""One run, or several side by side, as one HTML file that opens offline."""
+
+from collections import Counter
+from pathlib import Path
+
+from labkit.errors import UsageError
+from labkit.files import write_text
+from labkit.records.environment import facts, finer_facts
+from labkit.records.measurements import measurements_of
+from labkit.records.runs import Run, read_runs
+from labkit.report import highlights
+from labkit.report.comparison import RunComparison
+from labkit.report.notebook_view import chapter_blocks
+from labkit.report.pages import render
+
+
+def write_report(folder: Path, destination: Path | None = None) -> Path:
+    """It needs only the run's JSON, and adds the plots and notebooks that the folder has."""
+    return write_run_report(read_runs(folder)[0], destination)
+
+
+def write_run_report(run: Run, destination: Path | None = None) -> Path:
+    destination = _checked(destination or run.folder / "report.html")
+    records = run.records
+    page = render(
+        "report.html.j2",
+        run=run,
+        statuses={chapter: run.status(chapter) for chapter in run.chapters},
+        verdicts=Counter(claim["verdict"] for r in records.values() for claim in r.claims),
+        facts=facts(run.environment),
+        finer_facts=finer_facts(run.environment),
+        headlines=highlights.headlines(run),
+        traps=highlights.traps(run),
+        title=highlights.title,
+        blocks={name: chapter_blocks(run.folder, record) for name, record in records.items()},
+        measurements={name: measurements_of(record) for name, record in records.items()},
+    )
+    write_text(destination, page)
+    return destination
+
+
+def write_comparison(comparison: RunComparison, destination: Path | None = None) -> Path:
+    """By default in the current folder, since it belongs to none of the runs."""
+    destination = _checked(destination or Path("comparison.html"))
+    headlines: dict[tuple[str, str], dict[int, highlights.Headline]] = {}
+    for index, run in enumerate(comparison.runs):
+        for headline in highlights.headlines(run):
+            headlines.setdefault((headline.subject, headline.sides), {})[index] = headline
+    page = render(
+        "comparison.html.j2",
+        comparison=comparison,
+        folders=[run.folder.resolve().name for run in comparison.runs],
+        facts=[facts(run.environment) for run in comparison.runs],
+        headlines=headlines,
+        title=highlights.title,
+    )
+    write_text(destination, page)
+    return destination
+
+
+def _checked(destination: Path) -> Path:
+    if destination.suffix not in (".html", ".htm") or destination.is_dir():
+        raise UsageError(f"the report is an HTML file, so name it *.html, not {destination.name}")
+    return destination

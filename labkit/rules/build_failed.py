@@ -1,0 +1,16 @@
+"""The graph parses, and then does not build.
+
+A node that fails only in 16 bits is repaired by keeping it in fp32.
+"""
+
+from labkit.rules.rule import IN_TORCH, Rule
+
+rule = Rule(
+    code="build-failed",
+    stage="failure",
+    match=lambda failure: failure.message if failure.stage == "builder" else None,
+    fix=f"Write the step in another way, or try other shapes or types. {IN_TORCH}",
+    example="""g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[1,2,10,10] y)
+        { y = ConvTranspose(x, w) }""",
+    precision="bf16",
+)

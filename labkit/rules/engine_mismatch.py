@@ -1,0 +1,25 @@
+"""On the GPU the engine is out of tolerance, on every run or on some.
+
+The node is where bisecting shows the error to begin.
+"""
+
+from labkit.rules.rule import Difference, Rule
+
+
+def match(found: Difference) -> str | None:
+    if found.of != "engine":
+        return None
+    origin = (
+        f" It first goes wrong at this {found.node.op_type}. {found.growth}" if found.node else ""
+    )
+    return f"The engine is wrong{found.where}: {found.problem}.{origin}"
+
+
+rule = Rule(
+    code="engine-mismatch",
+    stage="difference",
+    match=match,
+    fix="Try another precision, keep the node in fp32, or write the step in another way. Do not "
+    "ship this engine.",
+    example="""g (float[2,4,4] x) => (float[2,4,4] y) { y = Trilu(x) }""",
+)

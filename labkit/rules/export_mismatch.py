@@ -1,0 +1,31 @@
+"""The export does not give what the torch model gives."""
+
+from typing import Any
+
+from labkit.rules.rule import Difference, Rule
+
+
+def match(found: Difference) -> str | None:
+    if found.of != "export":
+        return None
+    return f"The export does not give what the torch model gives: {found.problem}."
+
+
+def example() -> Any:
+    import torch
+
+    class TwoFaced(torch.nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return x.sin() if torch.compiler.is_exporting() else x.cos()
+
+    return TwoFaced(), torch.randn(4)
+
+
+rule = Rule(
+    code="export-mismatch",
+    stage="difference",
+    match=match,
+    fix="Look for Python control flow, state or random numbers in forward, which an export "
+    "freezes.",
+    example=example,
+)

@@ -1,0 +1,84 @@
+"""Older parsers take opset 20's GridSample modes `linear` and `cubic` for nearest.
+
+The repair leaves out `linear`, which is the default. For `cubic` it goes back to opset 19, if no
+other operator in the graph has changed since.
+"""
+
+import onnx
+import onnx_ir as ir
+
+from labkit.errors import RewriteError
+from labkit.files import StrPath
+from labkit.graph.analysis import is_standard
+from labkit.graph.grid_sample import Sampling, grid_sample_nodes
+from labkit.graph.model_file import rewrite_file
+from labkit.rules.rule import LayerCheck, Misreading, Rule
+
+_SAMPLE_MODES = {"zeros": "fill", "border": "clamp", "reflection": "reflect"}
+_LAST_OLD_SPELLING = 19
+
+
+def settings(node: ir.Node) -> dict[str, object]:
+    how = Sampling.of(node)
+    return {
+        "interpolation_mode": how.mode,
+        "sample_mode": _SAMPLE_MODES[how.padding],
+        "align_corners": how.align_corners,
+    }
+
+
+def match(found: Misreading) -> str | None:
+    ours = found.setting in ("interpolation_mode", "sample_mode", "align_corners")
+    return found.message() if ours else None
+
+
+def repair(model: ir.Model) -> None:
+    nodes, opset = grid_sample_nodes(model), model.opset_imports[""]
+    if not any(Sampling.of(node).mode == "cubic" for node in nodes):
+        drop_linear_modes(model)
+        return
+    for node in model.graph.all_nodes():
+        known = is_standard(node) and node.op_type != "GridSample" and onnx.defs.has(node.op_type)
+        if known and onnx.defs.get_schema(node.op_type, opset).since_version > _LAST_OLD_SPELLING:
+            raise RewriteError(f"cubic needs opset 19, and {node.op_type} has changed since then")
+    for node in nodes:
+        mode = Sampling.of(node).mode
+        node.attributes["mode"] = ir.AttrString("mode", mode if mode == "nearest" else f"bi{mode}")
+    model.opset_imports[""] = _LAST_OLD_SPELLING
+
+
+def repair_grid_sample_modes(source: StrPath, destination: StrPath) -> list[str]:
+    """Write a copy that every TensorRT parser reads rightly, and return the nodes changed.
+
+    `build_engine` needs no such copy; this is for trtexec and other builders.
+    """
+    return rewrite_file(source, destination, drop_linear_modes)
+
+
+def drop_linear_modes(model: ir.Model) -> list[str]:
+    """The repair that keeps the opset, and so refuses a cubic node."""
+    repaired = []
+    for node in grid_sample_nodes(model):
+        mode = node.attributes.get_string("mode")
+        if mode == "cubic":
+            raise RewriteError(
+                f"node {node.name!r} is cubic, which opset 20 can only spell in the way that older "
+                "parsers misread. Export at opset 19, or build it with build_engine."
+            )
+        if mode == "linear":
+            del node.attributes["mode"]
+            repaired.append(node.name or "")
+    return repaired
+
+
+rule = Rule(
+    code="grid-sample-misread",
+    stage="misreading",
+    layer=LayerCheck("GridSample", settings, guard=True),
+    match=match,
+    repair=repair,
+    fix="Export at opset 19 or lower, or build with labkit.build_engine, which sets the layer "
+    "right.",
+    example="""g (float[1,2,8,8] x, float[1,6,6,2] grid) => (float[1,2,6,6] y)
+        { y = GridSample<mode="linear">(x, grid) }""",
+)

@@ -1,0 +1,14 @@
+"""The parser refuses a node for a reason that no other rule knows.
+
+A node that fails only in 16 bits is repaired by keeping it in fp32.
+"""
+
+from labkit.rules.rule import IN_TORCH, Rule
+
+rule = Rule(
+    code="parser-refused",
+    stage="failure",
+    match=lambda failure: failure.message if failure.stage == "parser" else None,
+    fix=f"Write the step in another way, or try a newer TensorRT. {IN_TORCH}",
+    example="g (float[2,3,3] x) => (float[2] y) { y = Det(x) }",
+)

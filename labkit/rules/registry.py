@@ -1,0 +1,42 @@
+"""The rules. The first that matches explains a fault, and repairs are made in this order."""
+
+import importlib
+
+from labkit.rules.rule import Rule, Stage
+
+_FILES = (
+    "unknown_operator",
+    "uint8_inside",
+    "grid_sample_5d",
+    "resize_antialias",
+    "batchnorm_training",
+    "topk_too_large",
+    "scatter_reduction",
+    "if_rank_mismatch",
+    "parser_refused",
+    "build_failed",
+    "tensorrt_crashed",
+    "engine_failed",
+    "grid_sample_misread",
+    "misread",
+    "data_dependent_shape",
+    "infinite_constant",
+    "fp16_constant_overflow",
+    "fp16_overflow",
+    "non_finite_output",
+    "export_mismatch",
+    "coordinates_rounded",
+    "precision_loss",
+    "engine_mismatch",
+    "tf32_ignored",
+)
+MODULES = [importlib.import_module(f"labkit.rules.{name}") for name in _FILES]
+RULES: dict[str, Rule] = {module.rule.code: module.rule for module in MODULES}
+
+
+def explain(stage: Stage, evidence: object) -> tuple[Rule, str] | None:
+    """The first rule of this stage that matches, with its message."""
+    for rule in RULES.values():
+        if rule.stage == stage and (message := rule.match(evidence)):
+            return rule, message
+    return None

@@ -1,0 +1,81 @@
+"""What a rule is, and the evidence that it is shown."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+Stage = Literal["refusal", "graph", "guard", "failure", "misreading", "overflow", "difference"]
+KEEP_FP32: Literal["keep fp32"] = "keep fp32"
+IN_TORCH = "labkit.build_hybrid can leave the node to torch."
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    """How the layer that the parser makes of an operator has to be set, by TensorRT's names."""
+
+    op_type: str
+    settings: Callable[[ir.Node], Mapping[str, object]]
+    guard: bool = False
+    """Whether build_engine corrects the layer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """One fault. The docstring of its module is its entry in docs/findings.md."""
+
+    code: str
+    stage: Stage = "refusal"
+    """What `match` is shown: a node that TensorRT refused, any node of the "graph", any node of a
+    build with a "guard", or else a Failure, a Misreading, an Overflow or a Difference."""
+    match: Callable[[Any], str | None]
+    """The finding's message, or None if this is some other fault."""
+    repair: Callable[[ir.Model], object] | Literal["keep fp32"] | None = None
+    """An exact rewrite of a flattened graph, in place. It declines with a RewriteError."""
+    fix: str
+    example: str | Callable[[], Any]
+    """A graph in ONNX's text syntax at opset 20, or a function that gives a model and inputs."""
+    precision: str = "fp32"
+    """The precision in which the example shows the fault."""
+    layer: LayerCheck | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """TensorRT's own words, and the node if it names one."""
+
+    stage: Literal["parser", "builder", "run", "crash"]
+    node: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Misreading:
+    node: str
+    setting: str
+    written: str
+    parsed: str
+
+    def __str__(self) -> str:
+        return f"node {self.node!r}: {self.setting} {self.written} was parsed as {self.parsed}"
+
+    def message(self) -> str:
+        return (
+            f"The file gives {self.setting} as {self.written}, and TensorRT's parser takes it "
+            f"for {self.parsed} without a word."
+        )
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Outputs that are not what they should be. `node` is where that begins."""
+
+    of: Literal["reference", "export", "rounded positions", "rounded graph", "engine"]
+    problem: str | None
+    node: ir.Node | None = None
+    precision: str = ""
+    where: str = ""
+    """On which inputs or shapes."""
+    growth: str = ""
+    """How the error stands before the node and after it."""

@@ -1,0 +1,114 @@
+"""One execution context, with every answer from TensorRT checked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from labkit.engine.backend import backend
+from labkit.engine.caches import RuntimeCache
+from labkit.errors import RunError, UsageError
+from labkit.runtime.binding import TensorSpec, misfit, require_apart
+
+
+class Context:
+    """A context has scratch memory, so work on it is kept in order even across streams.
+
+    Contexts that are given the same `scratch` share it, and must never run at the same time.
+    """
+
+    def __init__(
+        self,
+        engine: Any,
+        device: torch.device,
+        profile: int,
+        cache: RuntimeCache | None = None,
+        scratch: torch.Tensor | None = None,
+    ) -> None:
+        self._log = backend().log
+        self._mark = self._log.mark()
+        self.device, self.profile = device, profile
+        strategies = backend().trt.ExecutionContextAllocationStrategy
+        strategy = strategies.STATIC if scratch is None else strategies.USER_MANAGED
+        if cache:
+            cache.config.set_execution_context_allocation_strategy(strategy)
+        self.raw = engine.create_execution_context(cache.config if cache else strategy)
+        self.engine, self.cache = engine, cache  # Set after `raw`, so that they are freed after it.
+        self.require(self.raw is not None, "create_execution_context")
+        # Engines keep layer details for the inspector; left on, they slow every enqueue down.
+        if engine.profiling_verbosity.name == "DETAILED":
+            self.raw.nvtx_verbosity = backend().trt.ProfilingVerbosity.LAYER_NAMES_ONLY
+        self._stream = torch.cuda.current_stream(device)
+        self.stream_handle: int | None = self._stream.cuda_stream
+        # An empty tensor has no address, and TensorRT takes a null one for "not set".
+        self._nowhere = torch.empty(1, device=device)
+        if profile:
+            try:
+                done = self.raw.set_optimization_profile_async(profile, self.stream_handle)
+            except RuntimeError:
+                done = False
+            self.require(done, f"set_optimization_profile_async({profile})")
+        self._scratch = scratch
+        if scratch is not None:
+            self.raw.set_device_memory(scratch.data_ptr(), scratch.nbytes)
+
+    def require(self, succeeded: bool, call: str) -> None:
+        if not succeeded:
+            raise RunError(f"TensorRT's {call} failed: {self._log.last_error(self._mark)}")
+
+    def bind(
+        self,
+        inputs: Mapping[str, torch.Tensor],
+        specs: Mapping[str, TensorSpec],
+        given: Mapping[str, torch.Tensor],
+    ) -> dict[str, torch.Tensor]:
+        """Bind the inputs, and return the outputs: those `given`, and new ones for the rest."""
+        self._mark = self._log.mark()
+        for name, tensor in inputs.items():
+            self.require(
+                self.raw.set_input_shape(name, tuple(tensor.shape)), f"set_input_shape({name!r})"
+            )
+            self.point(name, tensor)
+        try:
+            unresolved = self.raw.infer_shapes()
+        except RuntimeError:
+            shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+            cause = self._log.first_error(self._mark)
+            raise UsageError(f"the shapes {shapes} do not go together: {cause}") from None
+        self.require(not unresolved, f"infer_shapes for {unresolved}")
+
+        outputs: dict[str, torch.Tensor] = {}
+        for name, spec in specs.items():
+            shape = tuple(self.raw.get_tensor_shape(name))
+            if any(size < 0 for size in shape):
+                raise RunError(
+                    f"the shape of {name!r} depends on the data, which labkit cannot run"
+                )
+            if name in given:
+                _require_usable(spec, shape, given[name])
+                require_apart(name, given[name], {**inputs, **outputs})
+                outputs[name] = given[name].detach()
+            else:
+                outputs[name] = torch.empty(shape, dtype=spec.dtype, device=spec.device)
+            self.point(name, outputs[name])
+        return outputs
+
+    def move_to_current_stream(self) -> torch.cuda.Stream:
+        stream = torch.cuda.current_stream(self.device)
+        # A capture may not wait on outside work, and torch synchronises before it begins.
+        if not torch.cuda.is_current_stream_capturing():
+            if stream != self._stream:
+                stream.wait_stream(self._stream)
+            self._stream, self.stream_handle = stream, stream.cuda_stream
+        return stream
+
+    def point(self, name: str, tensor: torch.Tensor) -> None:
+        address = tensor.data_ptr() or self._nowhere.data_ptr()
+        self.require(self.raw.set_tensor_address(name, address), f"set_tensor_address({name!r})")
+
+
+def _require_usable(spec: TensorSpec, shape: tuple[int, ...], tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != shape:
+        raise UsageError(f"output {spec.name!r} must be a torch tensor of shape {shape}")
+    if fault := misfit(spec, tensor):
+        raise UsageError(f"output {spec.name!r} {fault}")

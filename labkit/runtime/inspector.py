@@ -1,0 +1,179 @@
+"""What the builder made of a graph: the engine's layers, as TensorRT's inspector tells them."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from labkit.engine.backend import backend
+from labkit.errors import RunError, UsageError
+from labkit.runtime.call import Call
+from labkit.runtime.runner import Runner
+
+# A type is a word ("Half") or part of a sentence ("Channel major FP16 format where ...").
+_TYPE_WORDS = {
+    "half": "fp16",
+    "float": "fp32",
+    "bfloat16": "bf16",
+    "double": "fp64",
+    "fp4e2m1": "fp4",
+}
+_TYPE = re.compile(r"\b(half|float|bfloat16|double|bool|bf16|fp4e2m1|fp\d+|u?int\d+)\b")
+_UNTOLD = "fp32 or tf32"
+_NARROWEST_FIRST = ("int4", "fp4", "fp8", "int8", "bf16", "fp16", "tf32", _UNTOLD, "fp32", "fp64")
+_MAY_MULTIPLY = re.compile(r"conv|correlation|gemm|matrix|fusion|mha|myelin", re.IGNORECASE)
+_NODE = re.compile(r"\[ONNX Layer: (.*?)(?: \| .*?)?\](?=[\x1e\x1f]|\[[A-Z]|$)", re.DOTALL)
+_REGION = re.compile(r"_myl(\d+)_\d+$")
+_PROFILE = re.compile(r"\[profile +(\d+)\]")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One step of an engine. What TensorRT does not tell is None."""
+
+    name: str
+    type: str | None = None
+    tactic: str | None = None
+    """The kernel's name. TensorRT-RTX gives only those that it generates itself."""
+    precision: str | None = None
+    """The type that it reads. Of several, the narrowest for a product, and otherwise "mixed".
+    TF32 is stored as fp32, so a product whose kernel has no telling name is "fp32 or tf32"."""
+    nodes: tuple[str, ...] | None = None
+    """The ONNX nodes that it does work for. Several layers can share a node."""
+    inputs: tuple[str | None, ...] | None = None
+    """The type of each tensor that it reads."""
+    outputs: tuple[str | None, ...] | None = None
+    ms: float | None = None
+    """Its median GPU time, from `profile_layers`."""
+
+
+@dataclass(frozen=True)
+class Layers:
+    """An engine's layers, in running order."""
+
+    layers: tuple[Layer, ...]
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def of_node(self, node: str) -> list[Layer]:
+        """The layers that do work for this ONNX node; none if it was folded away."""
+        return [layer for layer in self if node in (layer.nodes or ())]
+
+    def narrowest_for(self, node: str) -> Layer | None:
+        """Of those, the one in the narrowest type: the product, and not the casts around it."""
+        ranks = {name: rank for rank, name in enumerate(_NARROWEST_FIRST)}
+        layers = self.of_node(node)
+        return min(layers, key=lambda x: ranks.get(x.precision or "", len(ranks)), default=None)
+
+    def table(self) -> pd.DataFrame:
+        """A row for each layer, with `ms` if they were profiled."""
+        columns = ["name", "type", "precision", "nodes", "tactic"]
+        columns += ["ms"] if any(layer.ms is not None for layer in self) else []
+        return pd.DataFrame([vars(layer) for layer in self], columns=columns)
+
+
+def inspect_engine(subject: Runner | Call) -> Layers:
+    """The layers of a loaded engine's first profile, or those that a prepared call runs."""
+    if not isinstance(subject, Runner | Call):
+        raise UsageError(
+            f"inspect a Runner or a prepared call, not a {type(subject).__name__}. "
+            "A hybrid has a Runner for each engine in its `parts`."
+        )
+    return read_layers(_report(subject), subject.profile if isinstance(subject, Call) else 0)
+
+
+def read_layers(report: str, profile: int = 0) -> Layers:
+    """From the inspector's JSON, which is also what `trtexec --exportLayerInfo` writes."""
+    try:
+        entries = json.loads(report, strict=False)["Layers"]  # Separators may come unescaped.
+        layers = [_layer(entry) for entry in entries]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UsageError(f"this is not the JSON of TensorRT's inspector: {error!r}") from error
+    return Layers(tuple(_of_profile(layers, profile)))
+
+
+def _report(subject: Runner | Call) -> str:
+    engine = subject.context.engine if isinstance(subject, Call) else subject.raw
+    device = subject.context.device if isinstance(subject, Call) else subject.device
+    trt, mark = backend().trt, backend().log.mark()
+    with torch.cuda.device(device):
+        inspector = engine.create_engine_inspector()
+        if isinstance(subject, Call):
+            inspector.execution_context = subject.context.raw
+        report = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    if not report:
+        raise RunError(f"TensorRT's inspector failed: {backend().log.first_error(mark)}")
+    return report
+
+
+def _of_profile(layers: list[Layer], profile: int) -> list[Layer]:
+    """TensorRT-RTX lists the layers of every profile, whichever context it is asked about.
+
+    Each profile has a compiled region of its own, whose number ends its layers' names. After the
+    first profile, the layers that are named after a node carry a mark as well.
+    """
+    regions = [_number(_REGION, layer) for layer in layers]
+    marks = [_number(_PROFILE, layer) for layer in layers]
+    rows = list(zip(layers, regions, marks, strict=True))
+    owners: dict[int | None, int] = {
+        region: mark for _, region, mark in rows if mark and region is not None
+    }
+    if not any(marks) and None not in regions:
+        work = {frozenset(n for x, r, _ in rows if r == k for n in x.nodes or ()) for k in regions}
+        if len(set(regions)) > 1 and len(work) == 1 and all(work):  # Each is the whole graph.
+            return [layer for layer, region, _ in rows if region == profile]
+    # Unmarked layers are the first profile's, unless the list has no other than the one asked for.
+    stems = [_PROFILE.sub("", _REGION.sub("", layer.name)).strip() for layer in layers]
+    marked = {stem for stem, mark in zip(stems, marks, strict=True) if mark}
+    repeated = any(stem in marked for stem, mark in zip(stems, marks, strict=True) if not mark)
+    unmarked = 0 if repeated else profile
+    return [layer for layer, r, mark in rows if (mark or owners.get(r, unmarked)) == profile]
+
+
+def _number(pattern: re.Pattern[str], layer: Layer) -> int | None:
+    match = pattern.search(layer.name)
+    return int(match[1]) if match else None
+
+
+def _layer(entry: str | Mapping[str, Any]) -> Layer:
+    if isinstance(entry, str):  # The engine was built without details.
+        return Layer(entry)
+    kind, tactic = entry.get("LayerType"), entry.get("TacticName") or None
+    if tactic and tactic.endswith("_STUB"):  # It stands for a kernel that is chosen on loading.
+        tactic = None
+    inputs, outputs = (_types(entry.get(side)) for side in ("Inputs", "Outputs"))
+    nodes = None
+    if "Metadata" in entry:
+        nodes = tuple(dict.fromkeys(_NODE.findall(entry["Metadata"])))
+    precision = _precision(kind, tactic, inputs or ())
+    return Layer(entry["Name"], kind, tactic, precision, nodes, inputs, outputs)
+
+
+def _types(tensors: Iterable[Mapping[str, Any]] | None) -> tuple[str | None, ...] | None:
+    if tensors is None:
+        return None
+    texts = (tensor.get("Datatype") or tensor.get("Format/Datatype") or "" for tensor in tensors)
+    matches = (_TYPE.search(text.lower()) for text in texts)
+    return tuple(_TYPE_WORDS.get(match[1], match[1]) if match else None for match in matches)
+
+
+def _precision(kind: str | None, tactic: str | None, inputs: tuple[str | None, ...]) -> str | None:
+    if not inputs or None in inputs:
+        return None
+    numbers = [name for name in _NARROWEST_FIRST if name in inputs] or inputs[:1]  # Not indices.
+    product = _MAY_MULTIPLY.search(kind or "")
+    if len(numbers) > 1 and not product:
+        return "mixed"
+    if numbers[0] != "fp32":
+        return numbers[0]
+    if "tf32" in (tactic or ""):
+        return "tf32"
+    return _UNTOLD if product and "f32" not in (tactic or "") else "fp32"

@@ -1,0 +1,47 @@
+"""Running trtexec, as a second opinion on labkit's own timings."""
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from labkit.errors import RunError, UnavailableError, UsageError
+from labkit.files import StrPath, write_text
+from labkit.trtexec.figures import TrtexecRun
+from labkit.trtexec.log import parse_runs
+from labkit.trtexec.log_text import decode
+
+
+def run_trtexec(
+    command: Sequence[str], log: StrPath | None = None, *, timeout: float = 600
+) -> TrtexecRun:
+    """Run a command from `trtexec_command`, and read what it printed; with `log`, keep that too.
+
+    A run that fails or crashes is returned like any other, so look at its `status`.
+    """
+    if isinstance(command, str) or not command:
+        raise UsageError("run_trtexec takes a list of arguments, as trtexec_command gives it")
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=timeout,
+        )
+        output, code = done.stdout, done.returncode
+    except subprocess.TimeoutExpired as expired:
+        output, code = expired.stdout or b"", None
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot start {command[0]}: {error.strerror}. It comes with NVIDIA's archives, "
+            "system packages and containers, and not with pip's."
+        ) from error
+    text = decode(output)
+    if log is not None:
+        write_text(Path(log), text)
+    if code is None:
+        raise RunError(f"{command[0]} was stopped after {timeout:g} s. Give it a longer timeout.")
+    if not (runs := parse_runs(text, None if log is None else str(Path(log)))):
+        said = text.strip().rpartition("\n")[2] or "it printed nothing"
+        raise RunError(f"{command[0]} exited with {code} before it began a run: {said}")
+    return runs[-1]

@@ -1,0 +1,126 @@
+"""labkit check's comparison, timing and bisection. Bisection's logic is tested without a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from checking import chain, found, noise
+
+import labkit
+from labkit.check.bisection import first_wrong
+from labkit.check.reference import Reference
+from labkit.check.workdir import Workdir
+from labkit.graph.analysis import flatten
+from labkit.graph.model_file import load_model
+
+
+def flat(path):
+    flatten(model := load_model(path))
+    return model
+
+
+@pytest.mark.parametrize("place", [0, 1, 24, 48, 49])
+def test_bisection_marks_only_the_cut_and_takes_few_trials(graph_file, place):
+    text, weights = chain(50, place, "{y} = Softsign({x})")
+
+    def judge(part):
+        assert len(part.graph.outputs) == 1
+        return all(node.op_type != "Softsign" for node in part.graph)
+
+    boundary = first_wrong(flat(graph_file(text, **weights)), False, judge)
+    assert boundary.node.name == f"make_v{place}" and not boundary.doubt
+    assert len(boundary.trials) <= 7
+
+
+def test_bisection_steps_around_cuts_that_cannot_be_judged(graph_file):
+    text, weights = chain(20)
+
+    def judge(part):
+        return None if len(part.graph) in (9, 10) else len(part.graph) < 10
+
+    boundary = first_wrong(flat(graph_file(text, **weights)), False, judge)
+    assert (boundary.good, boundary.bad) == (8, 11) and "2 node(s)" in boundary.doubt
+
+
+def test_only_a_close_call_is_excused(graph_file, one_worker):
+    model = graph_file(
+        """g (float[1,4] x) => (int64[1] best, bool[1,4] above, float[1,4] masked) {
+            best = ArgMax<axis=1, keepdims=0>(x)
+            above = Greater(x, one)
+            masked = Where(above, x, low)
+        }""",
+        one=np.float32(1),
+        low=np.float32(-np.inf),
+    )
+    reference = Reference.of(
+        flat(model), {"x": np.float32([[2, 1.999, 1.001, 0]])}, Workdir(one_worker)
+    )
+    for name, close, wrong in [
+        ("best", [1], [2]),
+        ("best", [0], [7]),
+        ("above", [[True, True, False, False]], [[False, True, True, False]]),
+        ("masked", [[2, 2, 1, -np.inf]], [[2, 2, 1, 0]]),
+    ]:
+        assert reference.judge(reference.outputs | {name: np.array(close)}, "fp16")
+        assert not reference.judge(reference.outputs | {name: np.array(wrong)}, "fp16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("place", [7, 33])
+def test_a_fault_planted_among_fifty_nodes_is_traced_to_its_node(
+    graph_file, tmp_path, place, precision
+):
+    text, weights = chain(50, place, '{y} = GridSample<mode="linear">({x}, grid)')
+    model = graph_file(text, grid=noise(1, 16, 16, 2), **weights)
+    if not labkit.find_misreadings(model):
+        pytest.skip("this parser reads the planted node rightly")
+    with labkit.ModelCheck(model, precision=precision, out=tmp_path / "out") as steps:
+        trials = steps.trace()
+    assert list(trials[trials.first_wrong]["last"]) == [f"make_v{place}"] and len(trials) <= 7
+
+
+@pytest.mark.gpu
+def test_a_fault_that_only_the_engine_shows_is_a_finding_at_its_node(
+    check, graph_file, monkeypatch
+):
+    """With the parser's misreading kept from the check, only the GPU's numbers can reveal it."""
+    monkeypatch.setattr("labkit.check.refusals.Inquiry._note_misreading", lambda *_: None)
+    text, weights = chain(50, 21, '{y} = GridSample<mode="linear">({x}, grid)')
+    model = graph_file(text, grid=noise(1, 16, 16, 2), **weights)
+    if not labkit.find_misreadings(model):
+        pytest.skip("this parser reads the planted node rightly")
+    result = check(model, precision="fp16")
+    assert found(result) == [("engine-mismatch", "make_v21")] and result.status == "failed"
+    assert all(row["gpu_ms"] is None for row in result.timings)
+
+
+@pytest.mark.gpu
+def test_tf32_that_adds_up_over_many_layers_is_no_finding(check, graph_file):
+    text, weights = chain(30)
+    result = check(graph_file(text, **weights))
+    assert result.status == "passed"
+    assert all(row["tolerance"] < 0.02 for row in result.comparisons)
+
+
+@pytest.mark.gpu
+def test_a_range_is_compared_at_both_ends_and_the_baseline_names_its_device(
+    check, graph_file, this_board
+):
+    model = graph_file("g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=noise(64, 64))
+    result = check(model, shapes="x:1x64/4x64/32x64")
+    assert result.status == "passed"
+    ends = {"engine, smallest shapes", "engine, largest shapes"}
+    assert {row["name"] for row in result.comparisons} == {"engine", "engine + graph", *ends}
+    rows = {row["name"]: row for row in result.timings}
+    assert rows["engine + graph"]["gpu_ms"] > 0 and rows["engine"]["over"] == "ONNX Runtime"
+    assert (rows["ONNX Runtime"]["device"] == "CPU") == bool(this_board.onnxruntime.cpu_nodes)
+
+
+@pytest.mark.gpu
+def test_a_torch_model_is_timed_beside_torch_and_stays_on_the_cpu(check, this_board):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU())
+    result = check(model, torch.randn(8, 64), precision="fp16")
+    timed = {row["name"]: row["device"] for row in result.timings if row["gpu_ms"]}
+    names = ["engine", "engine + graph", "torch", "torch + graph"]
+    assert timed == dict.fromkeys(names, this_board.gpu.name)
+    assert result.status == "passed" and not model[0].weight.is_cuda

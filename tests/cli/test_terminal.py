@@ -1,0 +1,20 @@
+"""The summary that labkit run prints."""
+
+from labkit.cli.terminal import print_verdicts
+from labkit.records.chapter import Record
+
+
+def test_a_long_reason_ends_at_a_word_and_leaves_the_chapters_name_whole(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    reason = "TensorRT's headers are not installed, and could not be downloaded (no network)."
+    record = Record("06_graphs_and_profiles", {}, {}, "partial", error=None, seconds=33.0)
+    record.claims = [{"verdict": v, "reason": reason} for v in ("reproduced", "not_run")]
+    print_verdicts([record])
+    words = capsys.readouterr().out.split()
+    assert "06_graphs_and_profiles" in words
+    assert words[-2:] == ["be", "…"]
+
+
+def test_an_error_cannot_steer_the_terminal(capsys):
+    print_verdicts([Record("01_a", {}, {}, error="first \x1b[2J\nsecond", seconds=1.0)])
+    assert "first \\x1b[2J\nsecond" in capsys.readouterr().out

@@ -1,0 +1,87 @@
+"""No page names a home folder, a user or a host, and no ordinary word suffers for that."""
+
+import pytest
+from nbformat.v4 import new_output
+from sample_runs import SAMPLE, add_notebook, copy_run, displayed, editing, printed, words
+
+from labkit.report.privacy import anonymise_page, scrubber
+from labkit.report.write import write_report
+
+
+@pytest.fixture
+def become(monkeypatch):
+    def set_names(user, host, home=None):
+        monkeypatch.setenv("LOGNAME", user)
+        monkeypatch.setenv("HOME", home or f"/home/{user}")
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+
+    return set_names
+
+
+@pytest.mark.parametrize("rewritten_elsewhere", [False, True])
+def test_names_leave_every_part_of_a_report(tmp_path, become, rewritten_elsewhere):
+    become(*(("other", "elsewhere") if rewritten_elsewhere else ("jdoe", "kestrel.example.org")))
+    leak = "jdoe@kestrel:/home/jdoe/w.pth in /tmp/torchinductor_jdoe, by jdoe on kestrel"
+    run = copy_run(tmp_path / "run")
+    with editing(run, "08_precision") as record:
+        record.update(error=leak, warnings=[leak], parameters={"weights": leak})
+        record["plots"][0]["description"] = leak
+    error = new_output("error", ename="E", evalue="", traceback=["File /home/\x1b[32mjdoe/a.py"])
+    add_notebook(
+        run, leak, f"path = {leak!r}", [printed(leak), displayed("text/html", leak), error]
+    )
+    page = write_report(run).read_text()
+    assert "jdoe" not in page and "kestrel" not in page
+    assert "[user]@[host]:~/w.pth in /tmp/torchinductor_[user], by [user] on [host]" in words(page)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/srv/people/jd/x and /srv/people/jd2/x", "~/x and /srv/people/jd2/x"),
+        ("-I/root/include file:///root/a", "-I~/include file://~/a"),
+        ("/Users/Ann/x, C:\\Users\\Ann\\x", "~/x, ~\\x"),
+        ("/mnt/nfs/home/first.last/x.", "/mnt/nfs/~/x."),
+        ("/tmp/pytest-of-lab/x /media/lab/disk", "/tmp/pytest-of-[user]/x /media/[user]/disk"),
+        ("lab@jetson:~$ ./lab run", "[user]@[host]:~$ ./lab run"),
+        ("{'user': 'lab', 'hostname': 'jetson'}", "{'user': '[user]', 'hostname': '[host]'}"),
+        (
+            "/level2/root/Conv, the root cause, /rootfs",
+            "/level2/root/Conv, the root cause, /rootfs",
+        ),
+    ],
+)
+def test_a_name_goes_where_it_is_used_as_one(become, text, expected):
+    become("lab", "jetson", home="/srv/people/jd")
+    assert scrubber(text)(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("user", "host"),
+    [("lab", "jetson"), ("root", "ubuntu"), ("nvidia", "h200"), ("engine", "jetson-orin")],
+)
+def test_ordinary_words_are_left_alone(tmp_path, become, user, host):
+    run = copy_run(tmp_path / "run")
+    prose = "./lab run on ubuntu, as root, with nvidia/cuda on a jetson-orin-nano, a jetson"
+    add_notebook(run, prose, "lab.finish()", [printed(prose)])
+    become("jdoe", "kestrel")
+    usual = write_report(run).read_text()
+    become(user, host)
+    assert write_report(run).read_text() == usual and usual.count(prose) == 2
+
+
+def test_images_and_markup_are_never_touched(become):
+    become("jdoe", "kestrel")
+    markup = '<img class="jdoe" src="data:image/png;base64,AA/home/jdoe+kestrel/A" alt="{}">{}'
+    assert anonymise_page(markup.format("jdoe", "&lt;jdoe")) == markup.format(
+        "[user]", "&lt;[user]"
+    )
+
+
+def test_a_user_without_a_name_or_a_home_still_gets_a_report(tmp_path, monkeypatch):
+    def unknown():
+        raise KeyError("getpwuid(): uid not found")
+
+    monkeypatch.setenv("HOME", "/")
+    monkeypatch.setattr("getpass.getuser", unknown)
+    assert "./lab setup" in write_report(SAMPLE, tmp_path / "report.html").read_text()

@@ -1,0 +1,67 @@
+"""Both kinds of report in Chromium, with the network off."""
+
+import pandas as pd
+import pytest
+from browser import SCREENS, opened, page_faults
+from sample_runs import MARKUP, SAMPLE, add_notebook, copy_run, displayed, editing, printed
+
+from labkit.files import ROOT
+from labkit.records.runs import read_runs
+from labkit.report.comparison import RunComparison
+from labkit.report.write import write_comparison, write_report
+
+(REFERENCE,) = ROOT.glob("results/*/reference")
+LONG = "/encoder/layers.0/" + "attention_" * 30
+
+
+@pytest.fixture
+def awkward(tmp_path):
+    """A run in which everything is too wide, or wants to be markup."""
+    run = copy_run(tmp_path / LONG[-100:])
+    with editing(run, "01_environment") as record:
+        record["environment"]["board"] = record["environment"]["gpu"]["name"] = MARKUP + LONG
+        record["problems"][0].update(message=LONG, fix=LONG)
+    with editing(run) as record:
+        record.update(status="failed", error=LONG, warnings=[LONG], parameters={LONG: LONG})
+        record["measurements"].append({"name": LONG, "value": None, "unit": "", "reason": LONG})
+    (run / "03_silent_traps.json").write_text("{")
+    table = pd.DataFrame([range(40)]).to_html()
+    markdown = f"# {LONG}\n\n![far](chart.png) `{LONG}`\n\n$$\n{' + '.join('x' * 90)}\n$$"
+    outputs = [printed(LONG), displayed("text/html", table + MARKUP)]
+    add_notebook(run, markdown, f"name = {LONG!r}", outputs)
+    return run
+
+
+def test_the_reference_report_has_no_fault(tmp_path):
+    assert page_faults(write_report(REFERENCE, tmp_path / "report.html")) == []
+
+
+@pytest.mark.slow
+def test_an_awkward_report_has_no_fault(awkward):
+    assert page_faults(write_report(awkward)) == []
+
+
+@pytest.mark.slow
+def test_a_comparison_has_no_fault(awkward, tmp_path):
+    comparison = RunComparison(read_runs(SAMPLE, REFERENCE, awkward, SAMPLE))
+    assert page_faults(write_comparison(comparison, tmp_path / "comparison.html")) == []
+
+
+def test_the_first_screen_holds_the_stack_the_speedups_the_chapters_and_the_traps(tmp_path):
+    with opened(write_report(REFERENCE, tmp_path / "report.html")) as (page, _):
+        for part in (".facts", ".tiles", ".columns"):
+            box = page.locator(part).bounding_box()
+            assert box["y"] + box["height"] <= SCREENS["laptop"][1]
+
+
+@pytest.mark.slow
+def test_a_faulty_page_is_found_out(tmp_path):
+    path = tmp_path / "faulty.html"
+    path.write_text(
+        '<img src="gone.png"><script>oops()</script><a href="#nowhere">link</a>'
+        '<details><summary>more</summary><div style="width: 500px">wide</div></details>'
+    )
+    faults = "\n".join(page_faults(path))
+    for expected in ("failed: file:", "script error", "console:", "dead link", "no alt text"):
+        assert expected in faults
+    assert faults.count("scrolls sideways") == 1 and "when unfolded" in faults

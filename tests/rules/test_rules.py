@@ -1,0 +1,83 @@
+"""Every rule, through its own example, and the manual's page of them."""
+
+import os
+
+import onnx
+import pytest
+
+import labkit
+from labkit.check import gpu, refusals
+from labkit.engine.inquiry import ask
+from labkit.errors import PrecisionError
+from labkit.files import ROOT
+from labkit.rules.__main__ import page
+from labkit.rules.registry import MODULES, RULES, explain
+
+NEEDS = {"engine-mismatch": pytest.mark.gpu, "engine-failed": pytest.mark.gpu}
+
+
+def abort_on_softsign(path, *rest):
+    if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
+        os.abort()
+    return ask(path, *rest)
+
+
+# No small graph is known that does these to a real TensorRT, so the fault is put in its way.
+STAGED = {
+    "tensorrt-crashed": (refusals, "ask", abort_on_softsign),
+    "engine-failed": (gpu, "_RACE", "math:sqrt"),
+}
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize(
+    "rule",
+    [pytest.param(r, id=code, marks=NEEDS.get(code, ())) for code, r in RULES.items()],
+)
+def test_a_rules_example_shows_it_and_its_repair_holds(rule, check, graph_file, monkeypatch):
+    if rule.code in STAGED:
+        monkeypatch.setattr(*STAGED[rule.code])
+    model, inputs = rule.example() if callable(rule.example) else (graph_file(rule.example), None)
+    if rule.stage == "guard":
+        return assert_guarded(rule, model)
+    result = check(model, inputs, precision=rule.precision)
+    ours = [finding for finding in result.findings if finding.code == rule.code]
+    if not ours and not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
+        assert rule.stage in ("refusal", "failure", "misreading") or rule.code in NEEDS
+        pytest.skip("this TensorRT does not have the fault")
+    assert ours, result.findings
+    assert all(finding.message and finding.fix == rule.fix for finding in ours)
+    if rule.repair:
+        assert result.status == "repaired", result.verdict
+    elif rule.precision == "fp32":
+        assert result.status == "failed"
+
+
+def assert_guarded(rule, model):
+    """The build is refused, or says that it could not try, or is right."""
+    import torch
+
+    assert explain("guard", labkit.load_model(model).graph[0])[0] is rule
+    try:
+        engine = labkit.build_engine(model, tf32=False)
+    except PrecisionError as error:
+        assert rule.fix in str(error)
+        return
+    if not torch.cuda.is_available():
+        assert "could not be tried" in engine.record.warnings[0]
+        return
+    inputs = {"a": torch.randn(64, 64), "b": torch.randn(64, 64)}
+    labkit.compare(
+        labkit.Runner(engine).run(inputs, convert=True), inputs["a"] @ inputs["b"]
+    ).require()
+
+
+def test_each_file_is_one_rule_that_is_named_after_it():
+    files = {path.stem for path in (ROOT / "labkit/rules").glob("[!_]*.py")} - {"rule", "registry"}
+    assert {code.replace("-", "_") for code in RULES} == files
+    assert len(MODULES) == len(RULES) and all(module.__doc__ for module in MODULES)
+
+
+def test_the_manual_is_up_to_date():
+    stored = (ROOT / "docs/findings.md").read_text()
+    assert stored == f"{page()}\n", "run: python -m labkit.rules > docs/findings.md"

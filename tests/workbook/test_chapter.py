@@ -1,0 +1,174 @@
+import json
+
+import numpy as np
+import pytest
+from boards import NO_GPU, RTX_5060_TI
+
+import labkit
+from labkit.errors import UsageError
+from labkit.machine.diagnosis import Problem
+from labkit.measure.timings import Stats, Timing, Timings
+from labkit.records.measurements import measurements_of
+from labkit.workbook import session
+
+CLAIMS = ["io_stays_fp32", "fp16_nrmse", "fp16_max_error", "speedup_vs_eager"]
+
+
+@pytest.fixture
+def begin(tmp_path, monkeypatch):
+    """A chapter as JupyterLab starts it, on a described board."""
+    monkeypatch.chdir(tmp_path)
+
+    def start(board=RTX_5060_TI, name="99_test", **parameters):
+        monkeypatch.setattr(session, "describe_board", lambda: board)
+        return labkit.Chapter(name, **parameters)
+
+    return start
+
+
+def stored(lab):
+    text = (lab.folder / f"{lab.record.chapter}.json").read_text()
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_a_record_is_failed_until_it_is_finished(begin):
+    lab = begin(size=3)
+    lab.measure("time", np.float32(0.5), "ms", batch=np.int64(1))
+    assert stored(lab)["status"] == "failed"
+    assert stored(lab)["measurements"] == [{"name": "time", "value": 0.5, "unit": "ms", "batch": 1}]
+    lab.finish()
+    assert [stored(lab)[k] for k in ("format", "status", "parameters")] == [
+        1,
+        "passed",
+        {"size": 3},
+    ]
+    assert stored(lab)["environment"]["tensorrt"]["flavour"] == "TensorRT"
+
+
+def test_two_runs_in_one_second_get_two_folders(begin):
+    folders = {begin().folder for _ in range(3)}
+    assert len(folders) == 3 and {f.parent.name for f in folders} == {"rtx-5060-ti"}
+
+
+def test_a_cell_run_twice_records_once(begin):
+    lab = begin()
+    for value, batch in [(1, 1), (2, 8), (3, 1)]:
+        lab.measure("time", value, batch=batch)
+    assert [row["value"] for row in stored(lab)["measurements"]] == [3, 2]
+
+
+def test_what_is_not_a_number_is_null_with_a_reason(begin):
+    lab = begin()
+    lab.measure("error", float("nan"))
+    assert stored(lab)["measurements"][0] == {
+        "name": "error",
+        "value": None,
+        "unit": "",
+        "reason": "the result was nan",
+    }
+    for value, labels in [(None, {}), ("3", {}), (1, {"shape": object()})]:
+        with pytest.raises(UsageError):
+            lab.measure("bad", value, **labels)
+    lab.finish()
+    assert len(stored(lab)["measurements"]) == 1
+
+
+def test_a_step_without_its_gpu_is_not_run(begin):
+    lab = begin(NO_GPU, "02_tinyblock")
+    assert lab.can_run("build", needs="tensorrt")
+    assert not lab.can_run("time", needs="gpu", measures={"gpu_time": "ms"}, claims=CLAIMS)
+    lab.finish()
+    result = stored(lab)
+    assert result["status"] == "partial"
+    assert [(m["value"], m["reason"]) for m in result["measurements"]] == [(None, "no GPU")]
+    assert {(c["verdict"], c["reason"]) for c in result["claims"]} == {("not_run", "no GPU")}
+
+
+def test_a_chapter_can_give_its_own_reason_not_to_run(begin):
+    lab = begin()
+    assert lab.can_run("compile", needs="gpu", unless=None)
+    assert not lab.can_run("compile", needs="gpu", unless="no nvcc", measures={"time": "s"})
+    assert stored(lab)["not_run"] == [{"step": "compile", "reason": "no nvcc"}]
+    assert stored(lab)["measurements"][0]["reason"] == "no nvcc"
+
+
+def test_a_step_that_runs_the_second_time_is_no_longer_not_run(begin):
+    lab = begin(name="02_tinyblock")
+    step = {"needs": "gpu", "measures": {"time": "ms"}, "claims": CLAIMS}
+    lab.can_run("time", unless="no nvcc", **step)
+    lab.finish()
+    assert stored(lab)["status"] == "partial"
+    assert lab.can_run("time", **step)
+    assert "never judged" in stored(lab)["error"]
+    lab.measure("time", 2, "ms", contender="engine")
+    for name in CLAIMS:
+        lab.claim(name, 1)
+    result = stored(lab)
+    assert (result["status"], result["not_run"]) == ("passed", [])
+    assert [row["value"] for row in result["measurements"]] == [2]
+
+
+def test_a_claim_that_differs_passes_and_a_forgotten_one_fails(begin):
+    lab = begin(name="02_tinyblock")
+    lab.finish()
+    assert "never judged" in stored(lab)["error"]
+    for name, measured in zip(CLAIMS, [False, 0.0017, 0.1, 4.0], strict=True):
+        lab.claim(name, measured)
+    assert list(lab.finish().verdict) == ["differs", "reproduced", "differs", "reproduced"]
+    assert stored(lab)["status"] == "passed"
+
+
+@pytest.mark.parametrize(("severity", "status"), [("error", "failed"), ("warning", "passed")])
+def test_only_an_error_fails_the_chapter(begin, severity, status):
+    lab = begin()
+    lab.record_problems([Problem("code", severity, "message", "fix")])
+    lab.finish()
+    assert stored(lab)["status"] == status
+
+
+def test_a_wrong_engine_is_recorded_without_time_or_speedup(begin):
+    lab = begin()
+    timings = Timings({"engine": Timing(labkit.compare(2.0, 1.0), {})})
+    lab.record_timings(timings)
+    lab.record_speedup(timings, "engine", over="engine")
+    error, _, _, *rows = stored(lab)["measurements"]
+    assert (error["name"], error["value"]) == ("nrmse", 1)
+    assert [row["value"] for row in rows] == [None, None]
+    assert all("failed its comparison" in row["reason"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("accept", "verdicts"),
+    [
+        ([None, 5], "rrrd"),
+        ([2, None], "drrr"),
+        ([2, 5], "drrd"),
+        ([None, None], None),
+        ([5, 2], None),
+        (["1", 5], None),
+        ([1], None),
+        (5, None),
+    ],
+)
+def test_a_claims_range_may_be_open_at_either_end(begin, accept, verdicts):
+    lab = begin(name="02_tinyblock")
+    lab.record.claims[1]["accept"] = accept
+    for index, measured in enumerate([1, 2, 5, 6]):
+        if verdicts is None:
+            with pytest.raises(UsageError, match=r"published.json accepts .* Write \[low, high\]"):
+                lab.claim(CLAIMS[1], measured)
+        else:
+            lab.claim(CLAIMS[1], measured)
+            assert stored(lab)["claims"][1]["verdict"][0] == verdicts[index]
+
+
+def test_a_speedups_noise_is_stored_as_a_figure(begin):
+    lab, right = begin(), labkit.compare(1.0, 1.0)
+    sides = {"a": Stats(1.0, 1.0, 0.03, 10), "b": Stats(2.0, 2.0, 0.08, 10)}
+    lab.record_speedup(
+        Timings({n: Timing(right, {"gpu": s}) for n, s in sides.items()}), "a", over="b"
+    )
+    for row in lab.record.measurements:
+        row.pop("reason", None)
+    (speedup,) = measurements_of(lab.record).values()
+    assert (speedup.value, speedup.noise) == (2, pytest.approx(0.05))

@@ -8,6 +8,7 @@ _FILES = (
     "unknown_operator",
     "uint8_inside",
     "grid_sample_5d",
+    "col2im",
     "resize_antialias",
     "batchnorm_training",
     "topk_too_large",

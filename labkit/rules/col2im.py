@@ -1,0 +1,86 @@
+"""Col2Im, which is torch's `fold`: it adds a matrix of blocks back into an image.
+
+The repair gathers, for each pixel, the block entries that fall on it, and sums them. It takes one
+to three image axes of any size, and a block shape that is a constant.
+"""
+
+import math
+from functools import partial
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from labkit.errors import RewriteError
+from labkit.graph.analysis import constant, is_standard
+from labkit.graph.expressions import Term, replace_node
+from labkit.rules.rule import Rule
+
+MOST_AXES = 3  # Each takes two in the rewrite, and TensorRT's tensors have eight.
+
+
+def match(node: ir.Node) -> str | None:
+    return "Col2Im adds blocks into an image." if is_standard(node, "Col2Im") else None
+
+
+def repair(model: ir.Model) -> None:
+    for node in list(filter(match, model.graph.all_nodes())):
+        replace_node(node, partial(_fold, node))
+    passes.NameFixPass()(model)
+
+
+def _fold(node: ir.Node, columns: Term, image_shape: Term, block_shape: Term) -> Term:
+    given = constant(block_shape.value)
+    if given is None or given.size > MOST_AXES:
+        raise RewriteError(
+            f"node {node.name!r} needs a constant block shape of at most {MOST_AXES} axes"
+        )
+    writer, block, rank = columns.writer, given.numpy().tolist(), given.size
+    strides, dilations = (node.attributes.get_ints(n, [1] * rank) for n in ("strides", "dilations"))
+    pads = node.attributes.get_ints("pads", [0] * 2 * rank)
+    sizes = [image_shape.apply("Gather", writer.constant([axis])) for axis in range(rank)]
+    counts = [  # How many blocks lie along each axis.
+        (sizes[i] + (pads[i] + pads[rank + i] - dilations[i] * (block[i] - 1) - 1)) / strides[i] + 1
+        for i in range(rank)
+    ]
+
+    # From (batch × channels, places in a block..., blocks...) to one axis for each of the image's.
+    batch, channels = columns.sizes(0, 1), columns.sizes(1, 2) / math.prod(block)
+    image = writer.reshape(columns, batch * channels, *block, *counts)
+    paired = [axis for i in range(1, rank + 1) for axis in (i, rank + i)]
+    image = image.apply("Transpose", perm=[0, *paired])
+    image = writer.reshape(image, batch * channels, *(counts[i] * block[i] for i in range(rank)))
+    # A zero at the end of each axis stands in where fewer blocks overlap than elsewhere.
+    image = image.apply("Pad", writer.constant([0] * (rank + 2) + [1] * rank))
+    for i in range(rank):
+        sources = _sources(sizes[i], counts[i], block[i], strides[i], dilations[i], pads[i])
+        gathered = image.apply("Gather", sources, axis=i + 1)
+        image = gathered.apply("ReduceSum", writer.constant([i + 1]), keepdims=0)
+    return writer.reshape(image, batch, channels, *sizes)
+
+
+def _sources(size: Term, count: Term, block: int, stride: int, dilation: int, pad: int) -> Term:
+    """Along one axis, the entries that add up to each pixel: a table of (overlap, size) indices."""
+    writer, boolean = size.writer, ir.DataType.BOOL
+    pixel = writer.constant(pad).apply("Range", (size + pad).apply("Squeeze"), 1)
+    span = dilation * (block - 1) + 1
+    if block < math.ceil(span / stride):  # Try each place in a block, or each block in reach.
+        start = pixel - writer.reshape(writer.constant(range(0, span, dilation)), -1, 1)
+    else:
+        start = pixel / stride * stride - writer.reshape(
+            writer.constant(range(0, span, stride)), -1, 1
+        )
+    number = (start / stride).clamp(0, count - 1)
+    place = ((pixel - start) / dilation).clamp(0, block - 1)
+    hit = (number * stride).apply("Equal", start, dtype=boolean)
+    hit &= (start + place * dilation).apply("Equal", pixel, dtype=boolean)
+    return hit.apply("Where", place * count + number, count * block, dtype=size.dtype)
+
+
+rule = Rule(
+    code="col2im",
+    match=match,
+    repair=repair,
+    fix="Use the repaired model, or write the fold as a transposed convolution.",
+    example="""g (float[1,18,16] x) => (float[1,2,6,6] y)
+        <int64[2] image = {6, 6}, int64[2] block = {3, 3}> { y = Col2Im(x, image, block) }""",
+)

@@ -40,6 +40,7 @@ ALIASES = {
     "models": "workbook.models records.pixels",
     "onnx_runtime": "export.onnx_runtime",
     "plots": "workbook.plots workbook.precision_plots",
+    "shape_choice": "measure.shape_choice",
     "workbook.record": "records.chapter",
     "workbook.runs": "records.runs",
 }

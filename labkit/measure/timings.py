@@ -94,6 +94,11 @@ class Timings:
         ratio = theirs.median / ours.median
         return Speedup(ratio, beyond_noise(ratio, noise, "faster", "slower"), noise)
 
+    def difference(self, name: str, *, over: str, clock: Clock = "gpu") -> tuple[float, float]:
+        """How many milliseconds longer `name` takes, and the noise in that."""
+        ours, theirs = self[name].clocks[clock], self[over].clocks[clock]
+        return ours.median - theirs.median, noise_of(ours.spread, theirs.spread)
+
     def table(self, over: str | None = None) -> pd.DataFrame:
         """A row for each contender, in µs; with `over`, its GPU speed-up on that one too."""
         rows = {}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from IPython.display import Image
@@ -22,6 +22,9 @@ from labkit.records.stored import Row
 from labkit.report.pages import figure as shown
 from labkit.workbook.plots import save_png
 from labkit.workbook.session import open_session
+
+if TYPE_CHECKING:
+    from labkit.measure.ceilings import Ceilings
 
 _NOT_IDENTITY = ("value", "unit", "reason")
 
@@ -118,6 +121,16 @@ class Chapter:
             self._add("speedup_noise", found.noise, **labels)
         self.measure("speedup", found.value, "x", reason=verdict, **labels)
         return found
+
+    def record_ceilings(self) -> "Ceilings | None":
+        """Measure and record what this GPU can do at best. None if there is no GPU."""
+        from labkit.measure.ceilings import MEASURES, measure_ceilings  # It loads torch.
+
+        if not self.can_run("measure the ceilings", needs="gpu", measures=MEASURES):
+            return None
+        for row in (ceilings := measure_ceilings()).rows():
+            self.measure(**row)
+        return ceilings
 
     def record_problems(self, problems: Iterable[Problem]) -> None:
         """An error among them fails the chapter when it finishes."""

@@ -46,12 +46,9 @@ class _ByName(torch.nn.Module):
         parameters = inspect.signature(model.forward).parameters.values()
         self.positional = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_ONLY}
 
-    def split(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        named = {**dict(zip(self.names, values, strict=True)), **self.constants}
-        return [named.pop(name, default) for name, default in self.positional.items()], named
-
     def forward(self, *values: torch.Tensor) -> Any:
-        positional, named = self.split(values)
+        named = {**dict(zip(self.names, values, strict=True)), **self.constants}
+        positional = [named.pop(name, default) for name, default in self.positional.items()]
         return self.model(*positional, **named)
 
 
@@ -220,13 +217,11 @@ def _check(
             "(check=False exports without this check)"
         ) from error
     limit = tolerance_for(precision).nrmse
-    found = {
-        name: deviation(got, want, limit)
-        for (name, want), got in zip(expected.items(), actual.values(), strict=True)
-    }
-    for name, result in found.items():
-        if result.problem:
-            raise ExportError(f"the export does not match the model at {name!r}: {result.problem}")
+    found = {}
+    for (name, want), got in zip(expected.items(), actual.values(), strict=True):
+        found[name] = deviation(got, want, limit)
+        if problem := found[name].problem:
+            raise ExportError(f"the export does not match the model at {name!r}: {problem}")
     return found
 
 

@@ -11,13 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
-from onnx import TensorProto, helper, numpy_helper
 
 from labkit.files import StrPath
 from labkit.numerics import to_numpy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_PROBE = """<ir_version: 8, opset_import: ["" : 17]>
+probe (float[1,4,8,8] x, float[4,4,3,3] kernel, float[8,8] matrix) => (float[1,4,8,8] y) {
+    [conv] a = Conv<pads=[1,1,1,1]>(x, kernel)
+    [relu] b = Relu(a)
+    [matmul] y = MatMul(b, matrix)
+}"""
 
 
 def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -25,20 +31,12 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     # Q/DQ has to run as written. The optimiser's integer kernels saturate on some processors,
     # and it drops a Relu that comes before an FP8 QuantizeLinear.
     arrays = {name: to_numpy(value) for name, value in inputs.items()}
-    return _run(path, arrays, optimise=not _is_quantized(Path(path)))
+    return run_arrays(path, arrays, optimise=not _is_quantized(Path(path)))
 
 
-def run_as_written(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """`run_onnx` with no node fused or folded away."""
-    return _run(path, inputs, optimise=False)
-
-
-def _run(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, np.ndarray]:
-    options = _quiet_options()
-    if not optimise:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = False  # One result that lives on would keep all of it.
-    session = ort.InferenceSession(os.fspath(path), options, providers=[CPU])
+def run_arrays(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, Any]:
+    """Without `optimise`, no node is fused or folded away."""
+    session = _session(path, [CPU], optimise=optimise)
     values = session.run(None, dict(inputs))
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
 
@@ -50,14 +48,8 @@ def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[di
     """
     if CUDA in ort.get_available_providers() and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()  # Finds the CUDA and cuDNN libraries that pip installed.
-    source = model if isinstance(model, bytes) else os.fspath(model)
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        options = _quiet_options()
-        options.enable_profiling = True
-        options.profile_file_prefix = f"{scratch}/profile"
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = ort.InferenceSession(source, options, providers=[CUDA, CPU])
+    with tempfile.TemporaryDirectory() as scratch:
+        session = _session(model, [CUDA, CPU], optimise=False, profile_in=scratch)
         session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
         events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
     return [
@@ -74,9 +66,7 @@ def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[di
 def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[list[float], int, int]:
     """The milliseconds of each run, on CUDA if that works; the nodes on the CPU, and all."""
     placed = {node["node"]: node["provider"] for node in node_placement(path, inputs)}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        session = ort.InferenceSession(os.fspath(path), _quiet_options(), providers=[CUDA, CPU])
+    session = _session(path, [CUDA, CPU], optimise=True)
     session.run(None, dict(inputs))
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 1 and len(times) < 200):
@@ -88,21 +78,9 @@ def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[list[float],
 
 def describe() -> dict[str, Any]:
     """The version, and where the nodes of a small network run. The network needs no torch."""
-    rng = np.random.default_rng(0)
-    weights = {"kernel": (4, 4, 3, 3), "matrix": (8, 8)}
-    graph = helper.make_graph(
-        [
-            helper.make_node("Conv", ["x", "kernel"], ["a"], "conv", pads=[1, 1, 1, 1]),
-            helper.make_node("Relu", ["a"], ["b"], "relu"),
-            helper.make_node("MatMul", ["b", "matrix"], ["y"], "matmul"),
-        ],
-        "probe",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, (1, 4, 8, 8))],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, (1, 4, 8, 8))],
-        [numpy_helper.from_array(rng.random(s, np.float32), name) for name, s in weights.items()],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    nodes = node_placement(model.SerializeToString(), {"x": rng.random((1, 4, 8, 8), np.float32)})
+    shapes = {"x": (1, 4, 8, 8), "kernel": (4, 4, 3, 3), "matrix": (8, 8)}
+    ones = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    nodes = node_placement(onnx.parser.parse_model(_PROBE).SerializeToString(), ones)
     return {"version": ort.__version__, "providers": ort.get_available_providers(), "nodes": nodes}
 
 
@@ -114,7 +92,17 @@ def _is_quantized(path: Path) -> bool:
         return content.find(b"DequantizeLinear") >= 0
 
 
-def _quiet_options() -> Any:
+def _session(
+    model: StrPath | bytes, providers: list[str], *, optimise: bool, profile_in: str | None = None
+) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Whatever matters is raised as well as logged.
-    return options
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False  # One result that lives on would keep all of it.
+    if profile_in:
+        options.enable_profiling = True
+        options.profile_file_prefix = f"{profile_in}/profile"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns of a provider that is not installed.
+        return ort.InferenceSession(os.fspath(model), options, providers=providers)

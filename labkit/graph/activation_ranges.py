@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from labkit.export.onnx_runtime import run_as_written
+from labkit.export.onnx_runtime import run_arrays
 
 # How much one step may produce, going by the largest array of the step before.
 STEP_BYTES = 256 << 20
@@ -87,7 +87,7 @@ def trace_activations(path: Path, inputs: Mapping[str, np.ndarray]) -> Activatio
             wanted = [name for name in made if name not in stuck]
             constants = [weights[name] for name in needed if name in weights and name not in feed]
             onnx.save(_step(model, nodes[start:end], feed, wanted, constants), file.name)
-            found = run_as_written(file.name, feed) if wanted else {}
+            found = run_arrays(file.name, feed, optimise=False) if wanted else {}
 
             arrays = {name: a for name, a in found.items() if isinstance(a, np.ndarray)}
             seen |= {name: Activation.of(array) for name, array in arrays.items()}

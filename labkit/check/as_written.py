@@ -43,12 +43,12 @@ class AsWritten(Outcome):
             node = _first_nan(tested.model, names[0], reference)
             if not any(node and found.node == node.name for found in self.findings):
                 inputs = "every kind of generated input" if tested.generated else "these inputs"
-                nan = Difference("reference", f"{names[0]!r} has NaN", node, where=inputs)
-                self.findings += findings_of("difference", nan, node)
+                nan = Difference(f"{names[0]!r} has NaN", node, where=inputs)
+                self.findings += findings_of("reference", nan, node)
         elif tested.torch is not None:
             answer = dict(zip(reference.outputs, tested.torch.answer(tested.feeds), strict=True))
             if problem := reference.judge(answer, tolerance_of(tested.model)).problem:
-                self.findings += findings_of("difference", Difference("export", problem), None)
+                self.findings += findings_of("export", Difference(problem), None)
 
 
 def _first_nan(model: ir.Model, output: str, reference: Reference) -> ir.Node | None:

@@ -114,8 +114,8 @@ class GpuRun(Outcome):
         precision = candidate.in_16_bits.precision
         tracer = Tracer(candidate.repaired, candidate.tested, precision, candidate.keep, feeds)
         node = (boundary := tracer.bisect(verdict)).node
-        wrong = Difference("engine", verdict.problem, node, precision, where, growth(boundary))
-        self.findings += findings_of("difference", wrong, node)
+        wrong = Difference(verdict.problem, node, precision, where, growth(boundary))
+        self.findings += findings_of("engine", wrong, node)
         self.timings = [
             _row(row["name"], self.gpu, reason="the engine is wrong") for row in self.timings
         ]

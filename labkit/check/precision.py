@@ -139,8 +139,8 @@ class PrecisionCheck(Outcome):
             # A loss beside a node that is already kept is the same one, moving on.
             if not self.findings or (node and self.keep.isdisjoint(_with_sources(node, 1))):
                 problem, kind = self.comparison.problem, coarsest_arithmetic(graph) or ""
-                loss = Difference("rounded graph", problem, node, kind, growth=growth(boundary))
-                self.findings += findings_of("difference", loss, node)
+                loss = Difference(problem, node, kind, growth=growth(boundary))
+                self.findings += findings_of("rounded graph", loss, node)
             if node is None:
                 return
             reach[node] = 3 * reach.get(node, 0) + 1
@@ -176,8 +176,8 @@ class PrecisionCheck(Outcome):
                     readers.append(node)
         passes.NameFixPass()(graph)
         if readers and (problem := self.rounded(graph, reference, self.tested.feeds).problem):
-            loss = Difference("rounded positions", problem, readers[0], self.precision)
-            self.findings += findings_of("difference", loss, readers[0])
+            loss = Difference(problem, readers[0], self.precision)
+            self.findings += findings_of("rounded positions", loss, readers[0])
 
 
 def _harmless(node: ir.Node, seen: Mapping[str, Activation]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from labkit.errors import RewriteError
 
@@ -78,13 +79,16 @@ class Term:
         return self.apply("And", other)
 
 
-def replace_node(node: ir.Node, formula: Callable[..., Term]) -> None:
-    """Put in the place of a node with one output what `formula` makes of its inputs."""
-    writer = Writer(node.name or "")
-    if not all(value is None or value.dtype for value in node.inputs):
-        raise RewriteError(f"node {node.name!r} has an input of unknown type")
-    result = formula(*(Term(writer, v, v.dtype) if v and v.dtype else None for v in node.inputs))
-    assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(
-        node.graph, node, [node], writer.nodes, node.outputs, [result.value]
-    )
+def replace_nodes(model: ir.Model, nodes: Sequence[ir.Node], formula: Callable[..., Term]) -> None:
+    """Put `formula(node, *inputs)` in the place of each node, which has to have one output."""
+    for node in nodes:
+        writer = Writer(node.name or "")
+        if not all(value is None or value.dtype for value in node.inputs):
+            raise RewriteError(f"node {node.name!r} has an input of unknown type")
+        inputs = [Term(writer, v, v.dtype) if v and v.dtype else None for v in node.inputs]
+        result = formula(node, *inputs)
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], writer.nodes, node.outputs, [result.value]
+        )
+    passes.NameFixPass()(model)

@@ -1,7 +1,9 @@
 """Write docs/findings.md from the rules: python -m labkit.rules > docs/findings.md"""
 
+from typing import get_args
+
 from labkit.rules.registry import MODULES
-from labkit.rules.rule import KEEP_FP32
+from labkit.rules.rule import KEEP_FP32, Compared
 
 _INTRODUCTION = """# The findings of `labkit check`
 
@@ -9,26 +11,25 @@ Look up a finding by its code. The codes are stable. `repaired.onnx` is written 
 finding has a repair, and the result matches the original. This page is \
 [generated from the rules](code.md#add-a-rule)."""
 _SECTIONS = {
-    "refusal": "Nodes that TensorRT is known to refuse",
-    "failure": "Any other failure of TensorRT",
-    "misreading": "Settings that TensorRT accepts and misreads",
-    "graph": "Faults of the model, on any TensorRT",
-    "overflow": "Values too large for fp16",
-    "difference": "Outputs that are wrong",
-    "guard": "Raised by `build_engine` alone",
+    "Nodes that TensorRT is known to refuse": ("refusal",),
+    "Any other failure of TensorRT": ("failure",),
+    "Settings that TensorRT accepts and misreads": ("misreading",),
+    "Faults of the model, on any TensorRT": ("graph",),
+    "Values too large for fp16": ("overflow",),
+    "Outputs that are wrong": get_args(Compared),
+    "Raised by `build_engine` alone": ("guard",),
 }
+_REPAIRS = {None: "None", KEEP_FP32: "Keeps nodes in fp32"}
 
 
 def page() -> str:
     lines = [_INTRODUCTION]
-    for stage, title in _SECTIONS.items():
+    for title, stages in _SECTIONS.items():
         lines += [f"\n## {title}\n", "| Code | Meaning | Repair | What to do |", "|---" * 4 + "|"]
-        for module in (module for module in MODULES if module.rule.stage == stage):
+        for module in (module for module in MODULES if module.rule.stage in stages):
             rule, meaning = module.rule, " ".join((module.__doc__ or "").split())
-            repair = "Keeps nodes in fp32" if rule.repair == KEEP_FP32 else "Rewrites the graph"
-            lines.append(
-                f"| `{rule.code}` | {meaning} | {repair if rule.repair else 'None'} | {rule.fix} |"
-            )
+            repair = _REPAIRS.get(rule.repair, "Rewrites the graph")
+            lines.append(f"| `{rule.code}` | {meaning} | {repair} | {rule.fix} |")
     return "\n".join(lines)
 
 

@@ -5,14 +5,12 @@ to three image axes of any size, and a block shape that is a constant.
 """
 
 import math
-from functools import partial
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from labkit.errors import RewriteError
 from labkit.graph.analysis import constant, is_standard
-from labkit.graph.expressions import Term, replace_node
+from labkit.graph.expressions import Term, replace_nodes
 from labkit.rules.rule import Rule
 
 MOST_AXES = 3  # Each takes two in the rewrite, and TensorRT's tensors have eight.
@@ -23,9 +21,7 @@ def match(node: ir.Node) -> str | None:
 
 
 def repair(model: ir.Model) -> None:
-    for node in list(filter(match, model.graph.all_nodes())):
-        replace_node(node, partial(_fold, node))
-    passes.NameFixPass()(model)
+    replace_nodes(model, list(filter(match, model.graph.all_nodes())), _fold)
 
 
 def _fold(node: ir.Node, columns: Term, image_shape: Term, block_shape: Term) -> Term:
@@ -64,11 +60,10 @@ def _sources(size: Term, count: Term, block: int, stride: int, dilation: int, pa
     pixel = writer.constant(pad).apply("Range", (size + pad).apply("Squeeze"), 1)
     span = dilation * (block - 1) + 1
     if block < math.ceil(span / stride):  # Try each place in a block, or each block in reach.
-        start = pixel - writer.reshape(writer.constant(range(0, span, dilation)), -1, 1)
+        last, step = pixel, dilation
     else:
-        start = pixel / stride * stride - writer.reshape(
-            writer.constant(range(0, span, stride)), -1, 1
-        )
+        last, step = pixel / stride * stride, stride
+    start = last - writer.reshape(writer.constant(range(0, span, step)), -1, 1)
     number = (start / stride).clamp(0, count - 1)
     place = ((pixel - start) / dilation).clamp(0, block - 1)
     hit = (number * stride).apply("Equal", start, dtype=boolean)

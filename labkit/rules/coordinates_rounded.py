@@ -7,7 +7,7 @@ from labkit.rules.rule import KEEP_FP32, Difference, Rule
 
 
 def match(found: Difference) -> str | None:
-    if found.of != "rounded positions" or found.node is None:
+    if found.node is None:
         return None
     return (
         f"This {found.node.op_type} reads positions. If the graph's positions are rounded to "
@@ -17,7 +17,7 @@ def match(found: Difference) -> str | None:
 
 rule = Rule(
     code="coordinates-rounded",
-    stage="difference",
+    stage="rounded positions",
     match=match,
     repair=KEEP_FP32,
     fix="Keep the coordinates and the arithmetic that makes them in fp32. labkit.build_engine "

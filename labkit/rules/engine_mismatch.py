@@ -6,18 +6,16 @@ The node is where bisecting shows the error to begin.
 from labkit.rules.rule import Difference, Rule
 
 
-def match(found: Difference) -> str | None:
-    if found.of != "engine":
-        return None
-    origin = (
-        f" It first goes wrong at this {found.node.op_type}. {found.growth}" if found.node else ""
-    )
-    return f"The engine is wrong{found.where}: {found.problem}.{origin}"
+def match(found: Difference) -> str:
+    wrong = f"The engine is wrong{found.where}: {found.problem}."
+    if found.node is None:
+        return wrong
+    return f"{wrong} It first goes wrong at this {found.node.op_type}. {found.growth}"
 
 
 rule = Rule(
     code="engine-mismatch",
-    stage="difference",
+    stage="engine",
     match=match,
     fix="Try another precision, keep the node in fp32, or write the step in another way. Do not "
     "ship this engine.",

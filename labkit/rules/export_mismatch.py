@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from labkit.rules.rule import Difference, Rule
-
-
-def match(found: Difference) -> str | None:
-    if found.of != "export":
-        return None
-    return f"The export does not give what the torch model gives: {found.problem}."
+from labkit.rules.rule import Rule
 
 
 def example() -> Any:
@@ -23,8 +17,8 @@ def example() -> Any:
 
 rule = Rule(
     code="export-mismatch",
-    stage="difference",
-    match=match,
+    stage="export",
+    match=lambda found: f"The export does not give what the torch model gives: {found.problem}.",
     fix="Look for Python control flow, state or random numbers in forward, which an export "
     "freezes.",
     example=example,

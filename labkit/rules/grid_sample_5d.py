@@ -5,14 +5,12 @@ The repair spells it out as gathers and arithmetic, unless it is cubic.
 
 import itertools
 from dataclasses import dataclass
-from functools import partial
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from labkit.files import StrPath
 from labkit.graph.analysis import is_standard
-from labkit.graph.expressions import Term, replace_node
+from labkit.graph.expressions import Term, replace_nodes
 from labkit.graph.grid_sample import Sampling, volumetric_nodes
 from labkit.graph.model_file import rewrite_file
 from labkit.rules.rule import Rule
@@ -38,9 +36,7 @@ def repair(model: ir.Model) -> list[str]:
     fp32 would lose count of them past 2^24.
     """
     nodes = volumetric_nodes(model, most_voxels=MOST_VOXELS)
-    for node in nodes:
-        replace_node(node, partial(_sample, how=Sampling.of(node)))
-    passes.NameFixPass()(model)
+    replace_nodes(model, nodes, _sample)
     return [node.name or "" for node in nodes]
 
 
@@ -53,9 +49,9 @@ class _Tap:
     inside: Term | None
 
 
-def _sample(volume: Term, grid: Term, how: Sampling) -> Term:
+def _sample(node: ir.Node, volume: Term, grid: Term) -> Term:
     """Works on flat views: the volume as (batch, channels, voxels), taps as (batch, 1, points)."""
-    writer = volume.writer
+    writer, how = volume.writer, Sampling.of(node)
     batch, channels, depth, height, width = (volume.sizes(i, i + 1) for i in range(5))
     points = grid.sizes(1, 2) * grid.sizes(2, 3) * grid.sizes(3, 4)
     flat_volume = writer.reshape(volume, batch, channels, depth * height * width)

@@ -9,12 +9,9 @@ from labkit.rules.rule import Rule
 
 def match(node: ir.Node) -> str | None:
     for value in filter(None, node.inputs if is_standard(node, "Mul") else ()):
-        tensor = constant(value)
-        if (
-            tensor is not None
-            and tensor.dtype.is_floating_point()
-            and np.isinf(tensor.numpy()).any()
-        ):
+        if (tensor := constant(value)) is None or not tensor.dtype.is_floating_point():
+            continue
+        if np.isinf(tensor.numpy()).any():
             return (
                 f"The constant {value.name!r} is infinite, and zero times that is NaN. "
                 "A large mask value becomes so when a model is cast to fp16."

@@ -6,16 +6,14 @@ The cause may be a cancellation, an underflow, an overflow inside a branch, or m
 from labkit.rules.rule import KEEP_FP32, Difference, Rule
 
 
-def match(found: Difference) -> str | None:
-    if found.of != "rounded graph":
-        return None
+def match(found: Difference) -> str:
     where = f" at this {found.node.op_type}" if found.node else ""
     return f"{found.precision} error first passes the tolerance{where}. {found.growth}"
 
 
 rule = Rule(
     code="precision-loss",
-    stage="difference",
+    stage="rounded graph",
     match=match,
     repair=KEEP_FP32,
     fix="Keep this node and those that feed it in fp32, or use a wider precision.",

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-Stage = Literal["refusal", "graph", "guard", "failure", "misreading", "overflow", "difference"]
+Compared = Literal["reference", "export", "rounded positions", "rounded graph", "engine"]
+Stage = Literal["refusal", "graph", "guard", "failure", "misreading", "overflow", Compared]
 KEEP_FP32: Literal["keep fp32"] = "keep fp32"
 IN_TORCH = "labkit.build_hybrid can leave the node to torch."
 
@@ -28,7 +29,7 @@ class Rule:
     code: str
     stage: Stage = "refusal"
     """What `match` is shown: a node that TensorRT refused, any node of the "graph", any node of a
-    build with a "guard", or else a Failure, a Misreading, an Overflow or a Difference."""
+    build with a "guard", a Failure, a Misreading, an Overflow, or the Difference of a Compared."""
     match: Callable[[Any], str | None]
     """The finding's message, or None if this is some other fault."""
     repair: Callable[[ir.Model], object] | Literal["keep fp32"] | None = None
@@ -71,7 +72,6 @@ class Misreading:
 class Difference:
     """Outputs that are not what they should be. `node` is where that begins."""
 
-    of: Literal["reference", "export", "rounded positions", "rounded graph", "engine"]
     problem: str | None
     node: ir.Node | None = None
     precision: str = ""

@@ -1,11 +1,12 @@
 """What is too large or too broken to check. It is refused before any work is spent on it."""
 
+import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from labkit.errors import UsageError
-from labkit.graph.analysis import fed_inputs, subgraphs
+from labkit.graph.analysis import fed_inputs, static_shape, subgraphs
 from labkit.graph.model_file import weight_bytes
 
 MOST_NODES = 250_000
@@ -60,11 +61,9 @@ def require_whole(model: ir.Model, label: str) -> None:
 
 def require_tensors_fit(model: ir.Model) -> None:
     for value in (value for node in model.graph.all_nodes() for value in node.outputs):
-        if isinstance(value.type, ir.TensorType) and value.shape and value.shape.is_static():
-            size = value.type.dtype.itemsize if value.dtype != ir.DataType.STRING else 1
-            for extent in value.shape.numpy():
-                size *= extent
-            require_size(size, MOST_TENSOR_BYTES, f"the value {value.name!r}")
+        if isinstance(value.type, ir.TensorType) and (shape := static_shape(value)):
+            each = value.type.dtype.itemsize if value.dtype != ir.DataType.STRING else 1
+            require_size(each * math.prod(shape), MOST_TENSOR_BYTES, f"the value {value.name!r}")
 
 
 def require_size(size: float, limit: int, what: str) -> None:

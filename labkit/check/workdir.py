@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.graph.activation_ranges import Activations, trace_activations
+from labkit.graph.model_file import weights
 from labkit.isolate import Worker
 
 # Shapes and axes have to stay in the graph, where shape inference can read them.
@@ -47,10 +48,8 @@ class Workdir:
         path, data = self.new_path(".onnx"), self.new_path(".data")
         new = {
             value: tensor
-            for graph in model.graphs()
-            for value in graph.initializers.values()
-            if (tensor := value.const_value) is not None
-            and not isinstance(tensor, ir.ExternalTensor)
+            for value, tensor in weights(model).items()
+            if not isinstance(tensor, ir.ExternalTensor)
             and tensor.nbytes > INLINE_BYTES
             and tensor.dtype != ir.DataType.STRING
         }

@@ -42,9 +42,9 @@ def _recover_ranks(model: ir.Model) -> bool:
     recovered = False
     for node in model.graph.all_nodes():
         if is_standard(node, "Reshape") and node.outputs[0].shape is None:
-            sizes = node.inputs[-1].shape if node.inputs[-1] else None
-            if sizes is not None and len(sizes) == 1 and sizes.is_static():
-                node.outputs[0].shape = ir.Shape([None] * sizes.numpy()[0])
+            sizes = static_shape(node.inputs[-1]) if node.inputs[-1] else None
+            if sizes is not None and len(sizes) == 1:
+                node.outputs[0].shape = ir.Shape([None] * sizes[0])
                 recovered = True
     return recovered
 
@@ -70,6 +70,10 @@ def declared_shape(value: ir.Value) -> Shape | None:
     return tuple(max(axis, -1) if isinstance(axis, int) else -1 for axis in value.shape)
 
 
+def static_shape(value: ir.Value) -> Shape | None:
+    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
+
+
 def node_names(model: ir.Model) -> set[str]:
     return {node.name or "" for node in model.graph.all_nodes()}
 
@@ -78,9 +82,17 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    return [inner for body in subgraphs(node) for inner in body.all_nodes()]
+
+
+def values_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in (*node.inputs, *node.outputs) if value is not None]
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and what its subgraphs take from around it."""
-    inner = (v for body in subgraphs(node) for n in body.all_nodes() for v in n.inputs)
+    inner = (value for each in inner_nodes(node) for value in each.inputs)
     return [v for v in (*node.inputs, *inner) if v is not None and v.graph is node.graph]
 
 

@@ -6,17 +6,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import flatten, is_standard
+from labkit.graph.analysis import flatten, is_standard, values_of
 from labkit.graph.model_file import all_nodes
 
 # Opset 20 dropped the "bi". Parsers that know only the old names take the new ones for nearest.
-_MODES = {
-    "linear": "linear",
-    "bilinear": "linear",
-    "nearest": "nearest",
-    "cubic": "cubic",
-    "bicubic": "cubic",
-}
+_MODES = ("nearest", "linear", "cubic", "bilinear", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -35,7 +29,7 @@ class Sampling:
             raise RewriteError(
                 f"node {node.name!r} has mode {mode!r} and padding {padding!r}: not ONNX's"
             )
-        return cls(_MODES[mode], padding, bool(node.attributes.get_int("align_corners", 0)))
+        return cls(mode.removeprefix("bi"), padding, bool(node.attributes.get_int("align_corners")))
 
 
 def grid_sample_nodes(model: ir.Model) -> list[ir.Node]:
@@ -57,8 +51,7 @@ def volumetric_nodes(model: ir.Model, most_voxels: float = math.inf) -> list[ir.
 
 def _rank(node: ir.Node) -> int | None:
     """The volume, the grid and the output have one rank, so any of them will do."""
-    shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
-    return next((len(shape) for shape in shapes if shape is not None), None)
+    return next((len(value.shape) for value in values_of(node) if value.shape is not None), None)
 
 
 def _obstacle(node: ir.Node, most_voxels: float) -> str | None:

@@ -50,15 +50,12 @@ def load_model(path: StrPath) -> ir.Model:
 
 def _follow_links(model: ir.Model, folder: Path) -> None:
     """Download caches and DVC link files to a store. onnx-ir reads those only by a full path."""
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(old := value.const_value, ir.ExternalTensor):
-                file = Path(old.path).resolve()
-                if not file.is_relative_to(folder) or file.stat().st_nlink > 1:
-                    place = file, old.offset, old.length, old.dtype
-                    value.const_value = ir.ExternalTensor(
-                        *place, shape=old.shape, name=old.name or ""
-                    )
+    for value, old in weights(model).items():
+        if isinstance(old, ir.ExternalTensor):
+            file = Path(old.path).resolve()
+            if not file.is_relative_to(folder) or file.stat().st_nlink > 1:
+                place = file, old.offset, old.length, old.dtype
+                value.const_value = ir.ExternalTensor(*place, shape=old.shape, name=old.name or "")
 
 
 def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None) -> Path:
@@ -103,6 +100,11 @@ def fingerprint(path: StrPath, model: ir.Model | None = None) -> str:
     return sha256(Path(path), *weight_files(load_model(path) if model is None else model))
 
 
+def weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return {value: value.const_value for value in values if value.const_value is not None}
+
+
 def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in _tensors(model))
 
@@ -119,10 +121,7 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if value.const_value is not None:
-                yield value.const_value
+    yield from weights(model).values()
     for node in all_nodes(model):
         for attribute in node.attributes.values():
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():

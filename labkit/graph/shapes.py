@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from labkit.errors import summary
 from labkit.export.onnx_runtime import run_onnx
-from labkit.graph.analysis import fed_inputs, flatten, is_standard
+from labkit.graph.analysis import fed_inputs, flatten, is_standard, static_shape
 from labkit.graph.model_file import as_file
 from labkit.graph.precision.widen import in_fp32
 
@@ -23,7 +23,7 @@ def pinned(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> ir.Model:
             value.shape = ir.Shape(inputs[value.name])
     for node in filter(is_standard, copy.graph.all_nodes()):
         for value in node.outputs:
-            if not _is_static(value):
+            if static_shape(value) is None:
                 value.shape = None
     flatten(copy)
     return copy
@@ -33,9 +33,7 @@ def shapes_given(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> Shap
     """By ONNX's inference; what that leaves open, by a run on zeros. Some may stay unknown."""
     fixed = pinned(model, inputs)
     values = ir.convenience.create_value_mapping(fixed.graph, include_subgraphs=False)
-    shapes = {
-        name: v.shape.numpy() for name, v in values.items() if v.shape is not None and _is_static(v)
-    }
+    shapes = {name: shape for name, v in values.items() if (shape := static_shape(v)) is not None}
     tensors = [v for v in values.values() if isinstance(v.type, ir.TensorType)]
     if unknown := [value for value in tensors if value.name not in shapes]:
         shapes |= _measured(fixed, unknown)
@@ -47,15 +45,10 @@ def narrow_shapes(model: ir.Model, cases: Sequence[Shapes]) -> None:
     for node in model.graph:
         for value in node.outputs:
             name = value.name or ""
-            if not _is_static(value) and all(name in case for case in cases):
+            if static_shape(value) is None and all(name in case for case in cases):
                 axes = zip(*(case[name] for case in cases), strict=True)
-                value.shape = ir.Shape(
-                    [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
-                )
-
-
-def _is_static(value: ir.Value) -> bool:
-    return value.shape is not None and value.shape.is_static()
+                agreed = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+                value.shape = ir.Shape(agreed)
 
 
 def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
@@ -66,9 +59,9 @@ def _measured(model: ir.Model, values: list[ir.Value]) -> Shapes:
         graph.outputs.append(size)
     model = in_fp32(model)  # ONNX Runtime has few bf16 kernels, and sizes are the same in any type.
     zeros = {
-        value.name or "": np.zeros(value.shape.numpy(), value.dtype.numpy())
+        value.name or "": np.zeros(shape, value.dtype.numpy())
         for value in fed_inputs(model.graph)
-        if value.shape is not None and value.dtype and _is_static(value)
+        if (shape := static_shape(value)) is not None and value.dtype
     }
     with as_file(model) as path:
         try:

@@ -7,8 +7,10 @@ import onnx_ir as ir
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import (
     constant,
+    inner_nodes,
     reads,
     remove_dead_nodes,
+    static_shape,
     subgraphs,
     variable_nodes,
 )
@@ -34,59 +36,45 @@ def without(model: ir.Model, names: Collection[str], seen: Mapping[str, Activati
     Where a result's type or size is unknown, whatever follows from it is left out too.
     """
     copy = model.clone()
-    graph = copy.graph
+    graph, results = copy.graph, list(copy.graph.outputs)
     gone: set[ir.Value] = set()
     loose: list[ir.Value] = []  # What only the removed nodes read must still be computed.
     for node in list(graph):
-        inner = [n for body in subgraphs(node) for n in body.all_nodes() if n.name in names]
-        if not gone.isdisjoint(reads(node)):
-            gone.update(node.outputs)
-        elif node.name in names or not all(_stand_in(n, graph, seen) for n in inner):
-            if not _stand_in(node, graph, seen):
-                gone.update(node.outputs)
-        else:
-            continue
+        if gone.isdisjoint(reads(node)):
+            inner = [each for each in inner_nodes(node) if each.name in names]
+            if node.name not in names and all(_stand_in(each, graph, seen) for each in inner):
+                continue
+            _stand_in(node, graph, seen)  # If that works, nothing reads its results any more.
+        gone.update(node.outputs)
         loose += reads(node)
     computed = {value for node in variable_nodes(copy) for value in node.outputs}
     floats = [v for v in loose if v in computed and v.dtype and v.dtype.is_floating_point()]
-    ends = [v for v in (*graph.outputs, *floats) if v not in gone and not _is_stand_in(v)]
-    return _ending_in(copy, ends)
+    return _ending_in(copy, [value for value in (*results, *floats) if value not in gone])
 
 
 def apart(
     nodes: Sequence[ir.Node], model: ir.Model, seen: Mapping[str, Activation]
 ) -> ir.Model | None:
     """These nodes with inputs like their own, or None if such inputs cannot be made."""
-    given: dict[ir.Value, ir.Value] = {}
-    made: dict[ir.Value, ir.Value] = {}
-    copies = []
+    made = dict.fromkeys(value for node in nodes for value in node.outputs)
+    given = dict.fromkeys(v for node in nodes for v in node.inputs if v and v not in made)
+    graph = ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports), name="excerpt")
+    copies = {value: ir.Value(name=value.name, type=value.type) for value in made}
+    for index, value in enumerate(given):
+        if (like := _likeness(value, seen)) is None:
+            return None
+        copies[value], like.name = like, f"in_{index}"
+        _supply(graph, like)
     for node in nodes:
-        for value in node.inputs:
-            if value is not None and value not in made and value not in given:
-                if (like := _likeness(value, seen)) is None:
-                    return None
-                given[value], like.name = like, f"in_{len(given)}"
         if subgraphs(node):
             return None
-        inputs = [value and (made.get(value) or given[value]) for value in node.inputs]
-        outputs = [ir.Value(name=value.name, type=value.type) for value in node.outputs]
-        made.update(zip(node.outputs, outputs, strict=True))
-        attributes = node.attributes.values()
-        copies.append(
+        inputs = [value and copies[value] for value in node.inputs]
+        outputs, attributes = [copies[value] for value in node.outputs], node.attributes.values()
+        graph.append(
             ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
         )
-    graph = ir.Graph(
-        [value for value in given.values() if value.const_value is None],
-        [
-            new
-            for old, new in made.items()
-            if old.name and len(new.uses()) < max(1, len(old.uses()))
-        ],
-        nodes=copies,
-        initializers=[value for value in given.values() if value.const_value is not None],
-        opset_imports=dict(model.opset_imports),
-        name="excerpt",
-    )
+    ends = [v for v in made if v.name and len(copies[v].uses()) < max(1, len(v.uses()))]
+    graph.outputs.extend([copies[value] for value in ends])
     return ir.Model(graph, ir_version=model.ir_version)
 
 
@@ -99,8 +87,12 @@ def _likeness(value: ir.Value, seen: Mapping[str, Activation]) -> ir.Value | Non
         return ir.val(name, const_value=ir.tensor(found.values))
     if found:
         return ir.val(name, value.dtype or ir.DataType.from_numpy(found.dtype), found.shape)
-    static = value.shape is not None and value.shape.is_static()
-    return ir.val(name, value.dtype, value.shape) if static and value.dtype else None
+    shape = static_shape(value)
+    return ir.val(name, value.dtype, shape) if shape is not None and value.dtype else None
+
+
+def _supply(graph: ir.Graph, value: ir.Value) -> None:
+    (graph.inputs.append if value.const_value is None else graph.register_initializer)(value)
 
 
 def _own(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -115,26 +107,18 @@ def _stand_in(node: ir.Node, main: ir.Graph, seen: Mapping[str, Activation]) -> 
     """Replace the node by new inputs of the main graph, which subgraphs can read as well."""
     used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
     given = [_likeness(value, seen) for value in used]
-    if not all(given) or node.graph is None:
+    if not all(given):
         return False
     for old, new in zip(used, filter(None, given), strict=True):
-        (main.inputs.append if new.const_value is None else main.register_initializer)(new)
-        result = ir.Value(name=old.name, type=new.type, shape=new.shape)
-        result.meta["stands in"] = True
-        if old.is_graph_output():
-            passing = ir.node("Identity", [new], outputs=[result], name=f"{new.name}_on")
-            node.graph.insert_before(node, passing)
-        old.name = f"{old.name}_removed"
+        _supply(main, new)
         for user, slot in old.uses():
             user.replace_input_with(slot, new)
-        for index, output in enumerate(node.graph.outputs):
-            if output is old:
-                node.graph.outputs[index] = result
+        if old.is_graph_output():
+            result = ir.Value(name=old.name, type=new.type, shape=new.shape)
+            node.prepend(ir.node("Identity", [new], outputs=[result], name=f"{new.name}_on"))
+            old.replace_all_uses_with(result, replace_graph_outputs=True)
+        old.name = f"{old.name}_removed"
     return True
-
-
-def _is_stand_in(value: ir.Value) -> bool:
-    return bool(value.meta.get("stands in"))
 
 
 def _ending_in(model: ir.Model, outputs: Iterable[ir.Value]) -> ir.Model:

@@ -158,13 +158,9 @@ class _Converter:
             return ({0} if node.inputs[0] in self.converted else set()), []
         if is_plugin(node) and node not in self.kept:  # It sums in fp32 whatever the volume is.
             return ({0}, list(node.outputs)) if _fp32(node.outputs) else (set(), [])
-        if node in self.kept or subgraphs(node) or not is_standard(node):
-            return set(), []
-        if node.op_type in _STAY_FP32 | _NO_ARITHMETIC:
-            return set(), []
-        if self._tied_to_fp32_scales(node):
-            return set(), []
-        if not onnx.defs.has(node.op_type, self.opset):
+        known = is_standard(node) and onnx.defs.has(node.op_type, self.opset)
+        stays = node in self.kept or node.op_type in _STAY_FP32 | _NO_ARITHMETIC or subgraphs(node)
+        if stays or not known or self._tied_to_fp32_scales(node):
             return set(), []
         inputs = {i: v for i, v in enumerate(node.inputs) if v is not None}
         if any(not isinstance(v.type, ir.TensorType) for v in (*inputs.values(), *node.outputs)):

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import onnx_ir as ir
 
 from labkit.files import StrPath
 from labkit.graph.activation_ranges import Activation, finite_peak, trace_activations
-from labkit.graph.analysis import constant, flatten
+from labkit.graph.analysis import constant, flatten, values_of
 from labkit.graph.model_file import as_file, load_model
 from labkit.graph.precision.casts import FP32
 from labkit.graph.precision.convert import LARGEST
@@ -65,22 +66,19 @@ def overflows(
 
     An overflow goes on until its values are `headroom` times smaller than fp16's largest.
     """
-    peaks: dict[ir.Value, float] = {}
 
+    @cache
     def peak_of(value: ir.Value) -> float:
-        if value not in peaks:
-            if (tensor := constant(value)) is not None:
-                peaks[value] = finite_peak(tensor.numpy()) if tensor.dtype == FP32 else 0
-            else:
-                peaks[value] = seen[value.name or ""].peak if value.name in seen else 0
-        return peaks[value]
+        if (tensor := constant(value)) is not None:
+            return finite_peak(tensor.numpy()) if tensor.dtype == FP32 else 0
+        return seen[value.name or ""].peak if value.name in seen else 0
 
     found: list[Overflow] = []
     carried: dict[ir.Value, Overflow] = {}
     for node in model.graph.all_nodes():
         if node.op_type == "Constant":
             continue
-        values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+        values = values_of(node)
         reached = any(value in carried or peak_of(value) > LARGEST for value in values)
         large = [v for v in values if peak_of(v) * headroom > LARGEST] if reached else []
         if not large:

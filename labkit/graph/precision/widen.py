@@ -9,7 +9,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from labkit.graph.analysis import fed_inputs, is_standard, remove_dead_nodes, subgraphs
+from labkit.graph.analysis import fed_inputs, is_standard, remove_dead_nodes, subgraphs, values_of
 from labkit.graph.precision.casts import FP32, HALVES, cast_before, cast_node, cast_output
 
 # Their output's type is fixed by an attribute, or by a graph of their own.
@@ -18,11 +18,8 @@ _SOURCES = ("Constant", "ConstantOfShape", "EyeLike", "Bernoulli", "Random", "Se
 
 def narrow_nodes(model: ir.Model) -> set[str]:
     """The names of the nodes that read or make a 16-bit float."""
-    return {
-        node.name or ""
-        for node in model.graph.all_nodes()
-        if any(_is_narrow(value) for value in (*node.inputs, *node.outputs))
-    }
+    nodes = model.graph.all_nodes()
+    return {node.name or "" for node in nodes if any(map(_is_narrow, values_of(node)))}
 
 
 def in_fp32(model: ir.Model, *, rounding: bool = False) -> ir.Model:
@@ -81,20 +78,15 @@ def _round_result(value: ir.Value, dtype: ir.DataType) -> ir.Node:
     return cast
 
 
-def _is_narrow(value: ir.Value | None) -> bool:
-    return (
-        value is not None
-        and isinstance(value.type, ir.TensorType)
-        and value.dtype in HALVES.values()
-    )
+def _is_narrow(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype in HALVES.values()
 
 
 def _can_widen(node: ir.Node) -> bool:
-    values = [value for value in (*node.inputs, *node.outputs) if value is not None]
     return (
         is_standard(node)
         and not subgraphs(node)
         and not node.op_type.startswith(_SOURCES)
         and not node.attributes.get_int("output_dtype")
-        and all(isinstance(value.type, ir.TensorType) for value in values)
+        and all(isinstance(value.type, ir.TensorType) for value in values_of(node))
     )

@@ -109,9 +109,7 @@ class GpuRun(Outcome):
         return [row for row in self.timings if row["name"] not in _ENGINES and row["end_to_end_ms"]]
 
     def _trace(self, verdict: Comparison, feeds: Feeds, where: str) -> None:
-        candidate = self.candidate
-        assert candidate.repaired is not None
-        precision = candidate.in_16_bits.precision
+        candidate, precision = self.candidate, self.candidate.in_16_bits.precision
         tracer = Tracer(candidate.repaired, candidate.tested, precision, candidate.keep, feeds)
         node = (boundary := tracer.bisect(verdict)).node
         wrong = Difference(verdict.problem, node, precision, where, growth(boundary))

@@ -12,13 +12,7 @@ import onnx_ir as ir
 
 from labkit.check import limits
 from labkit.check.generated_inputs import DEFAULT_SIZES, SPREADS, default_shapes, generate_inputs
-from labkit.check.inputs import (
-    conform,
-    read_inputs,
-    require_shapes,
-    resized,
-    spell_declared,
-)
+from labkit.check.inputs import conform, read_inputs, require_shapes, resized, spell_declared
 from labkit.check.reference import Reference
 from labkit.check.shapes_option import read_shapes, spell, spell_range
 from labkit.check.workdir import Feeds, Workdir
@@ -85,8 +79,7 @@ def open_model(
         given = None if inputs is None else read_inputs(inputs)
         tested = _open_file(Path(model).expanduser(), os.fspath(model), workdir)
         declared = fed_inputs(tested.model.graph)
-        tested.asked = read_shapes(shapes, [v.name or "" for v in declared]) if shapes else {}
-        _require_ranges(tested.asked, declared)
+        tested.asked = _read_ranges(shapes, declared)
         if given is None:
             _generate(tested)
             return tested
@@ -141,8 +134,7 @@ def _open_torch(
     declared, notes = module.declared_inputs(), []
     if any(part.training for part in module.modules()):
         notes.append("The model was in training mode, and was checked in eval mode.")
-    asked = read_shapes(shapes, list(module.example)) if shapes else {}
-    _require_ranges(asked, declared)
+    asked = _read_ranges(shapes, declared)
     if inputs is None:
         feeds = module.example_feeds()
         feeds |= {name: resized(feeds[name], three[1]) for name, three in asked.items()}
@@ -215,12 +207,14 @@ def _is_random(node: ir.Node) -> bool:
     return is_standard(node) and node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
 
 
-def _require_ranges(asked: Profile, declared: list[ir.Value]) -> None:
+def _read_ranges(spec: str | ProfileSpec | None, declared: list[ir.Value]) -> Profile:
+    asked = read_shapes(spec, [value.name or "" for value in declared]) if spec else {}
     for index in range(3):
         shapes = {name: three[index] for name, three in asked.items()}
         require_shapes(shapes, declared, "--shapes gives")
         size = 4 * sum(map(math.prod, shapes.values()))
         limits.require_size(size, limits.MOST_INPUT_BYTES, "inputs of these --shapes")
+    return asked
 
 
 def _require_inside(feeds: Feeds, asked: Profile) -> None:

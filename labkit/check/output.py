@@ -56,10 +56,8 @@ def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]
                     np.lib.format.write_array(file, array, allow_pickle=False)
         result.files = sorted(["report.html", *(path.name for path in draft.iterdir())])
         page = render("check.html.j2", check=result, facts=facts(result.environment))
-        (draft / "report.html").write_text(page, "utf-8", "backslashreplace")
-        (draft / "check.json").write_text(
-            strict_json(result.as_dict()), "utf-8", "backslashreplace"
-        )
+        for name, text in (("report.html", page), ("check.json", strict_json(result.as_dict()))):
+            (draft / name).write_text(text, "utf-8", "backslashreplace")
         for name in set(_NAMES) - set(result.files):
             (folder / name).unlink(missing_ok=True)
         for name in (*result.files, "check.json"):
@@ -73,14 +71,8 @@ def usage(onnx: Path, folder: Path, precision: str, keep: Collection[str], profi
     if keep:
         lines += ["keep_fp32=[", *(f"    {name!r}," for name in sorted(keep)), "],"]
     if profile:
-        shapes = {
-            name: three if len(set(three)) > 1 else three[0] for name, three in profile.items()
-        }
-        lines += [
-            "profiles={",
-            *(f"    {name!r}: {shape}," for name, shape in shapes.items()),
-            "},",
-        ]
+        shapes = {n: three if len(set(three)) > 1 else three[0] for n, three in profile.items()}
+        lines += ["profiles={", *(f"    {n!r}: {shape}," for n, shape in shapes.items()), "},"]
     listed = "".join(f"    {line}\n" for line in lines)
     return (
         "import numpy as np\nimport labkit\n\n"

@@ -1,6 +1,6 @@
 """Stage 3: which nodes have to stay in fp32, and why. It is found out on the CPU."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -11,16 +11,15 @@ from labkit.check.bisection import Boundary, first_wrong
 from labkit.check.findings import Outcome, findings_of
 from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.reference import Reference, runnable
-from labkit.check.workdir import Feeds
 from labkit.errors import PrecisionError, RunError
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import (
     coarsest_arithmetic,
     constant,
+    inner_nodes,
     narrow_floats,
     node_names,
     reads,
-    subgraphs,
     variable_nodes,
 )
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
@@ -96,9 +95,11 @@ class PrecisionCheck(Outcome):
             self.gaps.append(f"16-bit rounding on the CPU: {error}")
         return self
 
-    def rounded(self, graph: ir.Model, reference: Reference, feeds: Feeds) -> Comparison:
-        found = self.tested.workdir.run(runnable(graph, rounding=True), feeds)
-        return reference.judge(found.outputs, tolerance_of(graph))
+    def rounded(
+        self, graph: ir.Model, reference: Reference, tolerance: Tolerance | None = None
+    ) -> Comparison:
+        found = self.tested.workdir.run(runnable(graph, rounding=True), self.tested.feeds)
+        return reference.judge(found.outputs, tolerance or tolerance_of(graph))
 
     def _find_overflows(self, reference: Reference | None) -> None:
         model, written = self.tested.model, narrow_nodes(self.tested.model)
@@ -106,8 +107,9 @@ class PrecisionCheck(Outcome):
         # A graph that is already fp16 may overflow on purpose, as a mask does. The result tells.
         suffers = False
         if reference is not None and ir.DataType.FLOAT16 in narrow_floats(model):
-            suffers = not self.rounded(model, reference, self.tested.feeds)
+            suffers = not self.rounded(model, reference)
         seen = reference.seen if reference else {}
+        inputs = "generated inputs" if self.tested.generated else "inputs"
         for overflow in overflows(model, seen, HEADROOM):
             names = {node.name or "" for node in overflow.nodes}
             at_risk = {node.name for node in overflow.nodes if not _harmless(node, seen)}
@@ -116,25 +118,21 @@ class PrecisionCheck(Outcome):
             if self.precision == "fp16" or as_written:
                 self.keep |= names if as_written else names - written
             if converted or as_written:
-                found = (
-                    replace(overflow, inputs="generated inputs")
-                    if self.tested.generated
-                    else overflow
-                )
+                found = replace(overflow, inputs=inputs)
                 self.findings += findings_of("overflow", found, next(iter(overflow.nodes)))
 
     def _find_losses(self, reference: Reference) -> None:
         """While rounding fails the tolerance, keep the node where it does, then its sources."""
-        model, feeds, reach = self.tested.model, self.tested.feeds, dict[ir.Node, int]()
+        model, reach = self.tested.model, dict[ir.Node, int]()
         for round_ in range(MOST_ROUNDS + 1):
             graph = lowered(model, self.precision, self.keep)
             if not narrow_floats(graph):
                 self.comparison = None
                 return
-            self.comparison = self.rounded(graph, reference, feeds)
+            self.comparison = self.rounded(graph, reference)
             if self.comparison or round_ == MOST_ROUNDS:
                 return
-            boundary = first_wrong(model, self.comparison, self._judge_part(tolerance_of(graph)))
+            boundary = self._bisect(self.comparison)
             node = boundary.node
             # A loss beside a node that is already kept is the same one, moving on.
             if not self.findings or (node and self.keep.isdisjoint(_with_sources(node, 1))):
@@ -146,18 +144,17 @@ class PrecisionCheck(Outcome):
             reach[node] = 3 * reach.get(node, 0) + 1
             self.keep |= _with_sources(node, reach[node] - 1)
 
-    def _judge_part(self, tolerance: Tolerance) -> Callable[[ir.Model], Comparison | None]:
-        feeds, keep = self.tested.feeds, kept_in_parts(self.tested.model, self.keep)
+    def _bisect(self, whole: Comparison) -> Boundary[Comparison]:
+        tested, keep = self.tested, kept_in_parts(self.tested.model, self.keep)
 
         def judge(part: ir.Model) -> Comparison | None:
             try:
-                graph = runnable(lowered(part, self.precision, keep), rounding=True)
-                outputs = self.tested.workdir.run(graph, feeds).outputs
-                return Reference.of(part, feeds, self.tested.workdir).judge(outputs, tolerance)
+                reference = Reference.of(part, tested.feeds, tested.workdir)
+                return self.rounded(lowered(part, self.precision, keep), reference, whole.tolerance)
             except RunError:
                 return None
 
-        return judge
+        return first_wrong(tested.model, whole, judge)
 
     def _try_rounded_positions(self, reference: Reference) -> None:
         """labkit never rounds coordinates. It is a finding if doing so would show."""
@@ -169,13 +166,12 @@ class PrecisionCheck(Outcome):
             for value in position_inputs(node):
                 variable = constant(value) is None and value.producer() not in fixed
                 if variable or node.op_type == "GridSample":
-                    rounded = cast_before(
-                        node, cast_before(node, value, HALVES[self.precision]), FP32
-                    )
-                    node.replace_input_with(node.inputs.index(value), rounded)
+                    narrow = cast_before(node, value, HALVES[self.precision])
+                    slot = node.inputs.index(value)
+                    node.replace_input_with(slot, cast_before(node, narrow, FP32))
                     readers.append(node)
         passes.NameFixPass()(graph)
-        if readers and (problem := self.rounded(graph, reference, self.tested.feeds).problem):
+        if readers and (problem := self.rounded(graph, reference).problem):
             loss = Difference(problem, readers[0], self.precision)
             self.findings += findings_of("rounded positions", loss, readers[0])
 
@@ -192,5 +188,4 @@ def _with_sources(node: ir.Node, depth: int) -> set[str]:
     for _ in range(depth):
         level = {source for n in level for v in reads(n) if (source := v.producer())} - found
         found = found | level
-    inner = (each for owner in found for body in subgraphs(owner) for each in body.all_nodes())
-    return {each.name or "" for each in (*found, *inner)}
+    return {each.name or "" for owner in found for each in (owner, *inner_nodes(owner))}

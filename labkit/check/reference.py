@@ -27,6 +27,11 @@ class _Decision:
     axis: int
     evidence: list[np.ndarray]
 
+    @classmethod
+    def of(cls, node: ir.Node, arrays: Mapping[str, np.ndarray]) -> "_Decision":
+        axis = node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0)
+        return cls(node.op_type, axis, [arrays[value.name or ""] for value in _evidence(node)])
+
     def close_calls(self, got: np.ndarray, want: np.ndarray, limit: float) -> np.ndarray:
         first = self.evidence[0]
         margin = limit * finite_peak(first)
@@ -53,24 +58,13 @@ class Reference:
     @classmethod
     def of(cls, model: ir.Model, feeds: Mapping[str, np.ndarray], workdir: Workdir) -> "Reference":
         exact = runnable(model)
-        graph, names = exact.graph, [value.name or "" for value in exact.graph.outputs]
-        deciders = {
-            n: node for n, v in zip(names, graph.outputs, strict=True) if (node := _decider(v))
-        }
-        evidence = {name: _evidence(node) for name, node in deciders.items()}
-        for value in dict.fromkeys(value for values in evidence.values() for value in values):
-            if not value.is_graph_output():
-                graph.outputs.append(value)
+        outputs = {value.name or "": value for value in exact.graph.outputs}
+        deciders = {name: node for name, value in outputs.items() if (node := _decider(value))}
+        evidence = dict.fromkeys(value for node in deciders.values() for value in _evidence(node))
+        exact.graph.outputs.extend([value for value in evidence if not value.is_graph_output()])
         found = workdir.run(exact, feeds)
-        decisions = {
-            name: _Decision(
-                node.op_type,
-                node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0),
-                [found.outputs[value.name or ""] for value in evidence[name]],
-            )
-            for name, node in deciders.items()
-        }
-        return cls({name: found.outputs[name] for name in names}, found.seen, decisions)
+        decisions = {name: _Decision.of(node, found.outputs) for name, node in deciders.items()}
+        return cls({name: found.outputs[name] for name in outputs}, found.seen, decisions)
 
     @property
     def with_nan(self) -> list[str]:
@@ -99,24 +93,16 @@ def runnable(model: ir.Model, *, rounding: bool = False) -> ir.Model:
 
 def _decider(value: ir.Value) -> ir.Node | None:
     node = value.producer()
-    if (
-        node is None
-        or not is_standard(node)
-        or not node.inputs
-        or (first := node.inputs[0]) is None
-    ):
+    first = node.inputs[0] if node and is_standard(node) and node.inputs else None
+    if node is None or first is None:
         return None
-    if node.op_type in ("Cast", "Identity") and not _is_float(first):
-        return _decider(first)
+    if first.dtype is None or not first.dtype.is_floating_point():
+        return _decider(first) if node.op_type in ("Cast", "Identity") else None
     picks = node.op_type in _CHOICES and value is node.outputs[-1]
     truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
     decides = picks or truncates or node.op_type in _COMPARISONS
-    return node if decides and _is_float(first) and constant(value) is None else None
+    return node if decides and constant(value) is None else None
 
 
 def _evidence(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs[: 1 + (node.op_type in _COMPARISONS)] if value]
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()

@@ -74,10 +74,8 @@ class Inquiry:
         return self
 
     def ask(self, graph: ir.Model, profile: Profile, plan: Path | None) -> Answer:
-        feeds = self.tested.feeds.items()
-        values = {
-            n: tuple(a.ravel().tolist()) for n, a in feeds if a.dtype.kind == "i" and a.size < 9
-        }
+        small = {n: a for n, a in self.tested.feeds.items() if a.dtype.kind == "i" and a.size < 9}
+        values = {name: tuple(array.ravel().tolist()) for name, array in small.items()}
         with self.tested.workdir.written(graph) as path:
             try:
                 return self.tested.workdir.worker.call(ask, path, profile, values, plan)
@@ -177,7 +175,7 @@ class Inquiry:
             if (part := apart([node], self.model, self._seen)) is None:
                 continue
             part.graph[0].name = _ALONE
-            if (key := _signature(part)) not in self._alone:
+            if (key := _signature(part.graph[0])) not in self._alone:
                 answer = self._try(part, build=trap is not None)
                 self._alone[key] = answer.refusals[:1] if answer else []
             for refusal in self._alone[key]:
@@ -209,16 +207,10 @@ def _gist(refusal: Failure) -> str:
     return re.sub(r"\d+", "", refusal.message.replace(refusal.node or "", ""))
 
 
-def _signature(part: ir.Model) -> str:
+def _signature(node: ir.Node) -> str:
     """Alike for lone nodes that differ only in their large weights."""
-    node = part.graph[0]
-    small = [
-        tensor.numpy().tolist()
-        if (tensor := v.const_value) is not None and tensor.size < 9
-        else None
-        for v in filter(None, node.inputs)
-    ]
     inputs = [v and (v.dtype, str(v.shape), v.const_value is None) for v in node.inputs]
-    return repr(
-        (node.op_identifier(), list(node.attributes.values()), inputs, small, len(node.outputs))
-    )
+    weights = [v.const_value for v in node.inputs if v and v.const_value is not None]
+    small = [tensor.numpy().tolist() for tensor in weights if tensor.size < 9]
+    attributes = list(node.attributes.values())
+    return repr((node.op_identifier(), attributes, inputs, small, len(node.outputs)))

@@ -17,7 +17,7 @@ from labkit.rules.registry import RULES
 
 @dataclass
 class Candidate(Outcome):
-    """The graph to ship: `repaired`, and as `graph` in the precision that was asked for.
+    """The graph to ship: `repaired`, and as `built.model` in the precision that was asked for.
 
     `obstacle` says why there is none. `findings` are those that only this graph brought out.
     """
@@ -25,13 +25,13 @@ class Candidate(Outcome):
     tested: ModelUnderTest
     as_written: AsWritten
     in_16_bits: PrecisionCheck
-    repaired: ir.Model | None = None
-    graph: ir.Model | None = None
+    repaired: ir.Model = field(init=False)
+    keep: set[str] = field(init=False)
     built: Inquiry | None = None
-    keep: set[str] = field(default_factory=set)
     obstacle: str | None = None
 
     def run(self, *, for_gpu: bool) -> "Candidate":
+        self.repaired, self.keep = self.tested.model, set(self.in_16_bits.keep)
         codes = {found.code for found in (*self.as_written.findings, *self.in_16_bits.findings)}
         if hopeless := sorted(code for code in codes if RULES[code].repair is None):
             self.obstacle = f"labkit has no repair that keeps the results for {', '.join(hopeless)}"
@@ -40,16 +40,14 @@ class Candidate(Outcome):
         else:
             try:
                 self._rewrite(codes)
-                self._build(self.as_written.inquiry, whole=for_gpu or bool(codes))
-                self._verify(codes)
+                built = self._build(self.as_written.inquiry, whole=for_gpu or bool(codes))
+                self._verify(built.model, codes)
+                self.obstacle = built.unbuilt
             except (RewriteError, RunError) as error:
                 self.obstacle = str(error)
-            else:
-                self.obstacle = self.built.unbuilt if self.built else None
         return self
 
     def _rewrite(self, codes: set[str]) -> None:
-        self.repaired, self.keep = self.tested.model, set(self.in_16_bits.keep)
         if rewrites := [r.repair for r in RULES.values() if r.code in codes and callable(r.repair)]:
             self.repaired = self.repaired.clone()
             for rewrite in rewrites:
@@ -58,27 +56,25 @@ class Candidate(Outcome):
             # The nodes that replace one are named after it, and are kept if it was.
             self.keep |= {n for n in node_names(self.repaired) if n.rpartition("/")[0] in self.keep}
 
-    def _build(self, original: Inquiry, *, whole: bool) -> None:
-        assert self.repaired is not None
+    def _build(self, original: Inquiry, *, whole: bool) -> Inquiry:
         precision = self.in_16_bits.precision
         as_written = self.repaired is self.tested.model and precision == "fp32" and not self.keep
         if as_written and (original.plan or not whole):
-            self.graph, self.built = self.repaired, original
-            return
+            self.built = original
+            return original
         for _ in range(2):  # A node that TensorRT lacks in 16 bits gets a second try in fp32.
-            self.graph = lowered(self.repaired, precision, self.keep)
-            self.built = Inquiry(self.graph, self.tested).run(whole=whole or bool(self.findings))
+            graph = lowered(self.repaired, precision, self.keep)
+            self.built = Inquiry(graph, self.tested).run(whole=whole or bool(self.findings))
             if not (refusals := list(self.built.findings.values())):
-                return
+                return self.built
             self.findings += [found for found in refusals if found not in self.findings]
             self.keep |= {found.node for found in refusals if found.node}
             if precision == "fp32":
                 break
         raise RewriteError(f"TensorRT refuses the graph as it would be built in {precision}")
 
-    def _verify(self, codes: set[str]) -> None:
-        tested, reference, graph = self.tested, self.tested.reference, self.graph
-        assert self.repaired is not None and graph is not None
+    def _verify(self, graph: ir.Model, codes: set[str]) -> None:
+        tested, reference = self.tested, self.tested.reference
         rounded = self.in_16_bits.comparison
         if codes or self.findings:
             if reference is None:
@@ -88,7 +84,7 @@ class Candidate(Outcome):
                 outputs = self.tested.workdir.run(runnable(self.repaired), tested.feeds).outputs
                 self.comparisons["rewritten graph, CPU"] = reference.judge(outputs, "fp32")
             if narrow_floats(graph):
-                rounded = self.in_16_bits.rounded(graph, reference, tested.feeds)
+                rounded = self.in_16_bits.rounded(graph, reference)
         if rounded is not None:
             self.comparisons["16-bit rounding, CPU"] = rounded
         if problem := next(filter(None, (c.problem for c in self.comparisons.values())), None):

@@ -44,11 +44,10 @@ def conclude(
     result.settle(obstacle, ran=bool(on_gpu and on_gpu.comparisons))
 
     graphs = {EXPORTED: tested.model} if tested.torch is not None else {}
-    graph, built = candidate.graph, candidate.built
     result.kept_fp32 = sorted(candidate.in_16_bits.keep)
-    if (obstacle and result.findings) or graph is None or built is None:
+    if (obstacle and result.findings) or candidate.built is None:
         return result, graphs
-    keep = candidate.keep
+    graph, profile, keep = candidate.built.model, candidate.built.profile, candidate.keep
     if precision != "fp32" or keep:
         result.kept_fp32 = fp32_nodes(graph)
     if precision != "fp32" and not narrow_floats(graph):
@@ -59,7 +58,7 @@ def conclude(
     if result.findings:
         result.findings = [replace(found, repaired=True) for found in result.findings]
         graphs[REPAIRED] = graph
-        result.usage = usage(folder / REPAIRED, folder, "fp32", (), built.profile)
+        result.usage = usage(folder / REPAIRED, folder, "fp32", (), profile)
     else:
         if keep:
             result.notes.append(
@@ -67,7 +66,7 @@ def conclude(
                 "these inputs. keep_fp32 names them."
             )
         source = folder / EXPORTED if graphs else tested.files[0]
-        result.usage = usage(source, folder, precision, keep, built.profile)
+        result.usage = usage(source, folder, precision, keep, profile)
     return result, graphs
 
 

@@ -70,9 +70,7 @@ def conform(given: Feeds, inputs: Sequence[ir.Value], notes: list[str]) -> Feeds
     if given.keys() != set(names):
         raise UsageError(f"the inputs are named {list(given)}, but the model takes {names}")
     require_shapes({name: array.shape for name, array in given.items()}, inputs, "the inputs give")
-    return {
-        name: _typed(name, given[name], v, notes) for name, v in zip(names, inputs, strict=True)
-    }
+    return {value.name or "": _typed(given[value.name or ""], value, notes) for value in inputs}
 
 
 def require_shapes(shapes: Mapping[str, Shape], inputs: Sequence[ir.Value], giver: str) -> None:
@@ -88,9 +86,8 @@ def require_shapes(shapes: Mapping[str, Shape], inputs: Sequence[ir.Value], give
 def spell_declared(value: ir.Value) -> str:
     if value.shape is None:
         return "of unknown rank"
-    return (
-        f"[{', '.join('?' if str(size) in ('None', '-1') else str(size) for size in value.shape)}]"
-    )
+    sizes = ("?" if size in ("None", "-1") else size for size in map(str, value.shape))
+    return f"[{', '.join(sizes)}]"
 
 
 def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -101,11 +98,11 @@ def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return array
 
 
-def _typed(name: str, array: np.ndarray, value: ir.Value, notes: list[str]) -> np.ndarray:
+def _typed(array: np.ndarray, value: ir.Value, notes: list[str]) -> np.ndarray:
     assert value.dtype is not None
     # NumPy's files and torch.from_numpy have no bf16, so fp32 holds its values.
     bf16 = value.dtype == ir.DataType.BFLOAT16
-    dtype = value.dtype.numpy()
+    name, dtype = value.name, value.dtype.numpy()
     if array.dtype.kind not in "biuf" and array.dtype != dtype:
         raise UsageError(f"the input {name!r} holds {array.dtype}, and the model takes {dtype}")
     with np.errstate(all="ignore"):

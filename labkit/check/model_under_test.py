@@ -136,7 +136,7 @@ def _open_torch(
         notes.append("The model was in training mode, and was checked in eval mode.")
     asked = _read_ranges(shapes, declared)
     if inputs is None:
-        feeds = module.example_feeds()
+        feeds = read_inputs(module.example)
         feeds |= {name: resized(feeds[name], three[1]) for name, three in asked.items()}
     else:
         feeds = conform(read_inputs(inputs), declared, notes)

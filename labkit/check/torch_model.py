@@ -64,9 +64,6 @@ class TorchModel(torch.nn.Module):
             for name, example in self.example.items()
         ]
 
-    def example_feeds(self) -> Feeds:
-        return {name: to_numpy(tensor) for name, tensor in self.example.items()}
-
     def tensors(self, feeds: Feeds) -> dict[str, torch.Tensor]:
         return {name: torch.tensor(feeds[name]).to(like) for name, like in self.example.items()}
 

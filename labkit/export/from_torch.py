@@ -5,7 +5,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -123,9 +123,8 @@ def _require_bindable(
 ) -> None:
     parameters = inspect.signature(model.forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    takes = (
-        f"{type(model).__name__}.forward takes: {', '.join(p.name for p in named) or 'no names'}"
-    )
+    listed = ", ".join(p.name for p in named) or "no names"
+    takes = f"{type(model).__name__}.forward takes: {listed}"
     if not isinstance(inputs, Mapping) or not inputs:
         raise UsageError(f"give the inputs as a dict from name to tensor. {takes}")
     if both := inputs.keys() & constants.keys():
@@ -228,15 +227,10 @@ def _check(
 @contextmanager
 def quiet_exporter() -> Iterator[None]:
     """Hide the exporter's notes on its own internals; the checks here cover what matters."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", message=".*axis name.*")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with warnings.catch_warnings(), ExitStack() as undo:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", message=".*axis name.*")
+        yield

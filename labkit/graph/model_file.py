@@ -73,9 +73,8 @@ def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".save-") as scratch:
         data = f"{path.name}.data" if external else None
         ir.save(model, Path(scratch) / path.name, format="protobuf", external_data=data)
-        if data and (Path(scratch) / data).exists():
-            (Path(scratch) / data).replace(path.with_name(data))
-        (Path(scratch) / path.name).replace(path)
+        for file in sorted(Path(scratch).iterdir(), reverse=True):  # The weights go first.
+            file.replace(path.with_name(file.name))
     return path
 
 

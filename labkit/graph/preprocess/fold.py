@@ -181,12 +181,8 @@ def _frame_shape(camera: InputContract, network: InputContract, image: ir.Value)
         for letter, axis, size in free
         if size is None and not isinstance(axis, int) and (letter == "N" or not camera.resize)
     }
-    return ir.Shape(
-        [
-            size or names.get(letter, f"{camera.name}_{letter}")
-            for letter, size in _axes(camera).items()
-        ]
-    )
+    axes = _axes(camera).items()
+    return ir.Shape([size or names.get(letter, f"{camera.name}_{letter}") for letter, size in axes])
 
 
 def _make_room(model: ir.Model, name: str, image: ir.Value) -> str:

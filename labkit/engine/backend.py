@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from labkit.engine.log import Log
+from labkit.engine.log import Log, new_logger
 from labkit.errors import UnavailableError, UsageError, summary
 from labkit.machine.gpu import gpu_from_driver
 
@@ -23,8 +23,7 @@ class Backend:
         self.trt, self.flavour = trt, flavour
         self.version: str = trt.__version__
         self.label = f"{flavour} {self.version}"
-        self.log = Log(trt)
-        self.logger = self.log.logger
+        self.logger = new_logger(trt)
 
     def new_builder(self) -> Any:
         return self._create(self.trt.Builder)
@@ -70,11 +69,11 @@ class Backend:
         return builder.build_serialized_network(network, config)
 
     def _create(self, kind: Any) -> Any:
-        mark = self.log.mark()
+        log = Log()
         try:
             return kind(self.logger)
         except TypeError as error:  # How the bindings report a null pointer.
-            cause = self.log.first_error(mark)
+            cause = log.first_error()
             raise UnavailableError(f"{self.label} cannot start on this machine: {cause}") from error
 
 
@@ -91,19 +90,18 @@ def backend() -> Backend:
 
 def describe() -> dict[str, Any]:
     """The release, and whether it builds and loads a trivial engine here."""
-    found = backend()
+    found, log = backend(), Log()
     facts: dict[str, Any] = {"flavour": found.flavour, "version": found.version}
-    mark = found.log.mark()
     try:
         plan = found.build_probe()
     except UnavailableError as error:
         return {**facts, "build_error": str(error)}
     if plan is None:
-        return {**facts, "build_error": found.log.first_error(mark)}
+        return {**facts, "build_error": log.first_error()}
     if gpu_from_driver() or found.flavour == "TensorRT":  # Full TensorRT has just used a GPU.
         engine = found.runtime.deserialize_cuda_engine(plan)
         if engine is None or engine.create_execution_context() is None:
-            facts["load_error"] = found.log.first_error(mark)
+            facts["load_error"] = log.first_error()
     return {**facts, "fp16_flag": found.has_fp16_flag}
 
 

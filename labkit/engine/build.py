@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from labkit.engine.backend import backend
 from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
+from labkit.engine.log import Log
 from labkit.engine.misreadings import correct_layers, needs_guards
 from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions, checked_options
@@ -115,7 +116,7 @@ def _build(
     timings: CacheFile | None,
     progress: bool,
 ) -> tuple[bytes, EngineRecord]:
-    started, mark = time.perf_counter(), backend().log.mark()
+    started, log = time.perf_counter(), Log()
     require_plugins(_plugins(model), str(source))
     kept = apply_precision(model, options)
     if guarded := options.guard and needs_guards(model):
@@ -132,7 +133,7 @@ def _build(
         build_seconds=round(time.perf_counter() - started, 3),
         kept_fp32=kept,
         repairs=repairs,
-        warnings=doubts + backend().log.warnings(mark),
+        warnings=doubts + log.warnings(),
     )
 
 
@@ -145,7 +146,7 @@ def build_network(
     progress: bool = False,
 ) -> tuple[bytes, EngineRecord]:
     """Build `network`, which is `model` as it was parsed, with no further change to it."""
-    trt, log, started = backend().trt, backend().log, time.perf_counter()
+    trt, started = backend().trt, time.perf_counter()
     contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
     config = network.builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
@@ -156,10 +157,12 @@ def build_network(
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     network.add_profiles(config, options.profiles)
     with timing_cache_on(config, timings), build_progress(trt, config, show=progress):
-        mark = log.mark()
+        log = Log()
         built = network.builder.build_serialized_network(network.definition, config)
     if built is None:
-        raise network.build_error(mark, (node.name for node in all_nodes(model) if node.name))
+        raise network.build_error(
+            log.first_error(), (node.name for node in all_nodes(model) if node.name)
+        )
     plan = bytes(built)
     return plan, EngineRecord(
         tensorrt=backend().label,
@@ -173,7 +176,7 @@ def build_network(
         built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         kept_fp32=[],
         repairs=[],
-        warnings=log.warnings(mark),
+        warnings=log.warnings(),
         contracts=contracts,
         plugins=_plugins(model),
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.engine.backend import backend
+from labkit.engine.log import Log
 from labkit.engine.store import gpu_label
 from labkit.errors import BuildError, CacheWarning, RunError, UsageError
 from labkit.files import StrPath, replacing
@@ -91,20 +92,18 @@ def timing_cache_on(config: Any, file: CacheFile | None) -> Iterator[None]:
     if file is None:
         yield
         return
-    log = backend().log
-    mark = log.mark()
 
     def attach(blob: bytes) -> Any:
         cache = config.create_timing_cache(blob)
         return cache if cache is not None and config.set_timing_cache(cache, False) else None
 
-    stored = file.read()
+    stored, log = file.read(), Log()
     cache = attach(stored)  # TensorRT does not own it, so the name holds it through the build.
     if cache is None and stored:
-        file.discard(log.first_error(mark))
+        file.discard(log.first_error())
         cache = attach(b"")
     if cache is None:
-        raise BuildError(f"{backend().label} cannot make a timing cache: {log.last_error(mark)}")
+        raise BuildError(f"{backend().label} cannot make a timing cache: {log.last_error()}")
     yield
     file.write(bytes(config.get_timing_cache().serialize()))
 
@@ -116,18 +115,17 @@ class RuntimeCache:
     """
 
     def __init__(self, engine: Any, file: CacheFile) -> None:
-        log, self._file = backend().log, file
-        mark = log.mark()
+        log, self._file = Log(), file
         self.config = engine.create_runtime_config()
         self._raw = self.config.create_runtime_cache()
         self._engine = engine  # Set after those two, so that it is freed after them.
         stored = file.read()
         self.warm = bool(stored) and bool(self._raw.deserialize(stored))
         if stored and not self.warm:
-            file.discard(log.first_error(mark))
+            file.discard(log.first_error())
             self._raw.reset()
         if not self.config.set_runtime_cache(self._raw):
-            raise RunError(f"TensorRT's set_runtime_cache failed: {log.last_error(mark)}")
+            raise RunError(f"TensorRT's set_runtime_cache failed: {log.last_error()}")
 
     def save(self) -> None:
         """Write the file, if there is anything new."""

@@ -7,46 +7,41 @@ from typing import Any
 
 _python_log = logging.getLogger("labkit.tensorrt")
 _python_log.addHandler(logging.NullHandler())
+_LEVELS = {"INTERNAL_ERROR": logging.ERROR, "ERROR": logging.ERROR, "WARNING": logging.WARNING}
+# TensorRT keeps the first logger that it is given for the whole process, so there is one log.
+_entries: deque[tuple[int, int, str]] = deque(maxlen=4096)
+_counter = itertools.count()
+
+
+def new_logger(trt: Any) -> Any:
+    def log(_: Any, severity: Any, message: str) -> None:
+        level = _LEVELS.get(severity.name, logging.DEBUG)
+        _python_log.log(level, "%s", message)
+        if level >= logging.WARNING:
+            _entries.append((next(_counter), level, message.strip()))
+
+    return type("Logger", (trt.ILogger,), {"log": log})()
 
 
 class Log:
-    """Recent warnings and errors. Take a `mark()` before a call, and read what came after it."""
+    """The warnings and errors from now on. Make one before a call, and read it afterwards."""
 
-    def __init__(self, trt: Any) -> None:
-        self._entries: deque[tuple[int, int, str]] = deque(maxlen=4096)
-        self._counter = itertools.count()
-        severity = trt.ILogger.Severity
-        levels = {
-            severity.INTERNAL_ERROR: logging.ERROR,
-            severity.ERROR: logging.ERROR,
-            severity.WARNING: logging.WARNING,
-        }
+    def __init__(self) -> None:
+        self._start = next(_counter)
 
-        def log(_: Any, reported: Any, message: str) -> None:
-            level = levels.get(reported, logging.DEBUG)
-            _python_log.log(level, "%s", message)
-            if level >= logging.WARNING:
-                self._entries.append((self.mark(), level, message.strip()))
+    def first_error(self) -> str:
+        return self._errors()[0]
 
-        # TensorRT keeps the first logger that it is given for the whole process, so there is one.
-        self.logger = type("Logger", (trt.ILogger,), {"log": log})()
+    def last_error(self) -> str:
+        return self._errors()[-1]
 
-    def mark(self) -> int:
-        return next(self._counter)
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self._at(logging.WARNING)))
 
-    def errors(self, since: int) -> list[str]:
+    def _errors(self) -> list[str]:
+        errors = self._at(logging.ERROR) or ["TensorRT logged no reason"]
         # catchCudaError lines trail a real error, and blame CUDA even when there is no GPU.
-        errors = self._since(since, logging.ERROR)
         return [error for error in errors if "catchCudaError" not in error] or errors
 
-    def warnings(self, since: int) -> list[str]:
-        return list(dict.fromkeys(self._since(since, logging.WARNING)))
-
-    def first_error(self, since: int) -> str:
-        return next(iter(self.errors(since)), "TensorRT logged no reason")
-
-    def last_error(self, since: int) -> str:
-        return next(reversed(self.errors(since)), "TensorRT logged no reason")
-
-    def _since(self, mark: int, level: int) -> list[str]:
-        return [text for at, kind, text in list(self._entries) if at > mark and kind == level]
+    def _at(self, level: int) -> list[str]:
+        return [text for at, kind, text in list(_entries) if at > self._start and kind == level]

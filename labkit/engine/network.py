@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from labkit.engine.backend import backend
+from labkit.engine.log import Log
 from labkit.errors import BuildError, ParseError
 from labkit.files import StrPath
 from labkit.shapes import Profile, require_profiles
@@ -19,9 +20,9 @@ class Network:
         self.builder = self.backend.new_builder()
         self.definition = self.backend.new_network(self.builder, strongly_typed=strongly_typed)
         self._parser = self.backend.trt.OnnxParser(self.definition, self.backend.logger)
-        mark = self.backend.log.mark()
+        log = Log()
         if not self._parser.parse_from_file(os.fspath(path)):
-            refusals = list(self._parse_errors(mark))
+            refusals = list(self._parse_errors(log.first_error()))
             error = ParseError(str(refusals[0]), refusals[0].node)
             error.refusals = refusals
             raise error
@@ -48,14 +49,14 @@ class Network:
                 profile.set_shape(name, *shapes)
                 if len(profiles) == 1 and shapes[0] == shapes[2] and -1 in inputs[name].shape:
                     inputs[name].shape = shapes[0]  # One shape in all is a static input.
-            mark = self.backend.log.mark()
+            log = Log()
             if config.add_optimization_profile(profile) < 0:
-                cause = self.backend.log.first_error(mark)
-                raise BuildError(f"{self.backend.label} refused profile {index}: {cause}")
+                raise BuildError(
+                    f"{self.backend.label} refused profile {index}: {log.first_error()}"
+                )
 
-    def build_error(self, mark: int, nodes: Iterable[str]) -> BuildError:
+    def build_error(self, cause: str, nodes: Iterable[str]) -> BuildError:
         """The builder speaks of layers; find the ONNX node behind the first one that it names."""
-        cause = self.backend.log.first_error(mark)
         owners: dict[str, str] = {name: name for name in nodes}
         owners |= {layer.name: made for layer in self.layers() if (made := node_of(layer))}
         hits = [
@@ -67,9 +68,8 @@ class Network:
         what = f"node {culprit!r}" if culprit else "the graph"
         return BuildError(f"{self.backend.label} could not build {what}: {cause}", culprit)
 
-    def _parse_errors(self, mark: int) -> Iterator[BuildError]:
+    def _parse_errors(self, logged: str) -> Iterator[BuildError]:
         """The parser looks at every node's attributes, but stops at the first layer that fails."""
-        logged = self.backend.log.first_error(mark)
         if not self._parser.num_errors:
             yield BuildError(f"{self.backend.label} could not read the graph: {logged}")
         for error in map(self._parser.get_error, range(self._parser.num_errors)):

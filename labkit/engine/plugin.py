@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.engine.backend import backend
+from labkit.engine.log import Log
 from labkit.errors import LabkitError, UnavailableError, UsageError
 from labkit.files import StrPath
 from labkit.kernel.compile import PLUGIN_FILE, Library, already_built, build_library
@@ -41,12 +42,11 @@ def load_plugin(library: StrPath | None = None) -> Any:
         path = Path(chosen or build_plugin()).absolute()
         if not hasattr(open_library(path), "getCreators"):
             raise UsageError(f"{path} is the kernel alone. build_plugin makes the plugin.")
-        mark = backend().log.mark()
+        log = Log()
         if _creator(registry) is None:
             registry.load_library(str(path))  # Its None says too little, so we look.
         if _creator(registry) is None:
-            cause = backend().log.first_error(mark)
-            raise UnavailableError(f"{backend().label} could not load {path}: {cause}")
+            raise UnavailableError(f"{backend().label} could not load {path}: {log.first_error()}")
     return _creator(registry)
 
 

@@ -5,6 +5,7 @@ from functools import cache
 import onnx_ir as ir
 
 from labkit.engine.backend import backend
+from labkit.engine.log import Log
 from labkit.errors import PrecisionError, RunError
 from labkit.graph.model_file import all_nodes
 from labkit.numerics import TOLERANCES, deviation
@@ -33,7 +34,7 @@ def require_real_fp32(model: ir.Model) -> list[str]:
 def _error_with_flag_cleared(device: int) -> float:
     import torch
 
-    trt, mark, size = backend().trt, backend().log.mark(), 512
+    trt, log, size = backend().trt, Log(), 512
     builder = backend().new_builder()
     network = backend().new_network(builder)
     left, right = (network.add_input(name, trt.float32, (size, size)) for name in "ab")
@@ -49,6 +50,6 @@ def _error_with_flag_cleared(device: int) -> float:
     a, b, result = numbers.cuda(device)
     torch.cuda.synchronize(device)
     if not (context and context.execute_v2([a.data_ptr(), b.data_ptr(), result.data_ptr()])):
-        raise RunError(f"could not try tf32=False: {backend().log.first_error(mark)}")
+        raise RunError(f"could not try tf32=False: {log.first_error()}")
     error = deviation(result, numbers[0].double() @ numbers[1].double(), limit=0).nrmse
     return float("inf") if error is None else error

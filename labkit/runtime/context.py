@@ -7,6 +7,7 @@ import torch
 
 from labkit.engine.backend import backend
 from labkit.engine.caches import RuntimeCache
+from labkit.engine.log import Log
 from labkit.errors import RunError, UsageError
 from labkit.runtime.binding import TensorSpec, misfit, require_apart
 
@@ -25,8 +26,7 @@ class Context:
         cache: RuntimeCache | None = None,
         scratch: torch.Tensor | None = None,
     ) -> None:
-        self._log = backend().log
-        self._mark = self._log.mark()
+        self._log = Log()
         self.device, self.profile = device, profile
         strategies = backend().trt.ExecutionContextAllocationStrategy
         strategy = strategies.STATIC if scratch is None else strategies.USER_MANAGED
@@ -54,7 +54,7 @@ class Context:
 
     def require(self, succeeded: bool, call: str) -> None:
         if not succeeded:
-            raise RunError(f"TensorRT's {call} failed: {self._log.last_error(self._mark)}")
+            raise RunError(f"TensorRT's {call} failed: {self._log.last_error()}")
 
     def bind(
         self,
@@ -63,7 +63,7 @@ class Context:
         given: Mapping[str, torch.Tensor],
     ) -> dict[str, torch.Tensor]:
         """Bind the inputs, and return the outputs: those `given`, and new ones for the rest."""
-        self._mark = self._log.mark()
+        self._log = Log()
         for name, tensor in inputs.items():
             self.require(
                 self.raw.set_input_shape(name, tuple(tensor.shape)), f"set_input_shape({name!r})"
@@ -73,7 +73,7 @@ class Context:
             unresolved = self.raw.infer_shapes()
         except RuntimeError:
             shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-            cause = self._log.first_error(self._mark)
+            cause = self._log.first_error()
             raise UsageError(f"the shapes {shapes} do not go together: {cause}") from None
         self.require(not unresolved, f"infer_shapes for {unresolved}")
 

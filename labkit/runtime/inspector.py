@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from labkit.engine.backend import backend
+from labkit.engine.log import Log
 from labkit.errors import RunError, UsageError
 from labkit.runtime.call import Call
 from labkit.runtime.runner import Runner
@@ -103,14 +104,14 @@ def read_layers(report: str, profile: int = 0) -> Layers:
 def _report(subject: Runner | Call) -> str:
     engine = subject.context.engine if isinstance(subject, Call) else subject.raw
     device = subject.context.device if isinstance(subject, Call) else subject.device
-    trt, mark = backend().trt, backend().log.mark()
+    trt, log = backend().trt, Log()
     with torch.cuda.device(device):
         inspector = engine.create_engine_inspector()
         if isinstance(subject, Call):
             inspector.execution_context = subject.context.raw
         report = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
     if not report:
-        raise RunError(f"TensorRT's inspector failed: {backend().log.first_error(mark)}")
+        raise RunError(f"TensorRT's inspector failed: {log.first_error()}")
     return report
 
 

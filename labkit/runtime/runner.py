@@ -9,6 +9,7 @@ import torch
 
 from labkit.engine.backend import backend
 from labkit.engine.caches import RuntimeCache, usable_cache
+from labkit.engine.log import Log
 from labkit.engine.plugin import require_plugins
 from labkit.engine.store import read_engine
 from labkit.errors import EngineRefusedError, UsageError
@@ -63,10 +64,10 @@ class Runner:
                 _require_contract(engine, self.contracts, contract)
             require_plugins(self.record.plugins if self.record else [], os.fspath(engine))
             require_gpu("running an engine")
-            mark = backend().log.mark()
+            log = Log()
             self.raw = backend().runtime.deserialize_cuda_engine(plan)
         if self.raw is None:
-            cause = backend().log.first_error(mark)
+            cause = log.first_error()
             raise EngineRefusedError(f"{backend().label} cannot load this engine: {cause}")
         kernels = usable_cache(runtime_cache, "runtime")
         with torch.cuda.device(self.device):

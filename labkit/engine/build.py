@@ -80,7 +80,7 @@ def build_engine(
     key = digest([RECIPE, graph_hash, _as_stored(options), backend().label, gpu_label()])[:32]
     slot = cache_dir() / "engines" / f"{key}.plan"
     found = _from_cache(slot) if cache else None
-    plan, record = found or _build(source, model, graph_hash, options, timings, progress)
+    plan, record = found or build_plan(source, model, graph_hash, options, timings, progress)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:
@@ -108,47 +108,50 @@ def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:
     return (plan, record) if record else None
 
 
-def _build(
+def build_plan(
     source: Path,
-    model: ir.Model,
-    graph_hash: str,
-    options: BuildOptions,
-    timings: CacheFile | None,
-    progress: bool,
-) -> tuple[bytes, EngineRecord]:
-    started, log = time.perf_counter(), Log()
-    require_plugins(_plugins(model), str(source))
-    kept = apply_precision(model, options)
-    if guarded := options.guard and needs_guards(model):
-        flatten(model)  # So that each layer can be traced to its node by name.
-    changed = guarded or options.precision in HALVES
-    with as_file(model) if changed else nullcontext(source) as parsed:
-        network = Network(parsed, strongly_typed=options.precision != "fp16-flag")
-        repairs = [str(fault) for fault in correct_layers(network, model)] if guarded else []
-        exact = options.guard and coarsest_precision(model, options) == "fp32"
-        doubts = require_real_fp32(model) if exact else []
-        plan, record = build_network(network, model, graph_hash, options, timings, progress)
-    return plan, replace(
-        record,
-        build_seconds=round(time.perf_counter() - started, 3),
-        kept_fp32=kept,
-        repairs=repairs,
-        warnings=doubts + log.warnings(),
-    )
-
-
-def build_network(
-    network: Network,
     model: ir.Model,
     graph_hash: str,
     options: BuildOptions,
     timings: CacheFile | None = None,
     progress: bool = False,
+    network: Network | None = None,
 ) -> tuple[bytes, EngineRecord]:
-    """Build `network`, which is `model` as it was parsed, with no further change to it."""
-    trt, started = backend().trt, time.perf_counter()
-    contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
-    config = network.builder.create_builder_config()
+    """Pass `network` if `source` has been parsed already, and `options` change nothing in it."""
+    started, log = time.perf_counter(), Log()
+    require_plugins(_plugins(model), str(source))
+    kept = apply_precision(model, options)
+    if guarded := options.guard and needs_guards(model):
+        flatten(model)  # So that each layer can be traced to its node by name.
+    precision = coarsest_precision(model, options)
+    with as_file(model) if guarded or options.precision in HALVES else nullcontext(source) as file:
+        network = network or Network(file, strongly_typed=options.precision != "fp16-flag")
+        repairs = [str(fault) for fault in correct_layers(network, model)] if guarded else []
+        doubts = require_real_fp32(model) if options.guard and precision == "fp32" else []
+        contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
+        plan = _serialise(network, model, options, timings, progress)
+    return plan, EngineRecord(
+        tensorrt=backend().label,
+        gpu=gpu_label(),
+        options=_as_stored(options),
+        precision=precision,
+        graph_sha256=graph_hash,
+        plan_sha256=hashlib.sha256(plan).hexdigest(),
+        plan_bytes=len(plan),
+        build_seconds=round(time.perf_counter() - started, 3),
+        built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        kept_fp32=kept,
+        repairs=repairs,
+        warnings=doubts + log.warnings(),
+        contracts=contracts,
+        plugins=_plugins(model),
+    )
+
+
+def _serialise(
+    network: Network, model: ir.Model, options: BuildOptions, timings: CacheFile | None, show: bool
+) -> bytes:
+    trt, config = backend().trt, network.builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.precision == "fp16-flag":
@@ -156,30 +159,12 @@ def build_network(
     if options.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     network.add_profiles(config, options.profiles)
-    with timing_cache_on(config, timings), build_progress(trt, config, show=progress):
+    with timing_cache_on(config, timings), build_progress(trt, config, show=show):
         log = Log()
         built = network.builder.build_serialized_network(network.definition, config)
     if built is None:
-        raise network.build_error(
-            log.first_error(), (node.name for node in all_nodes(model) if node.name)
-        )
-    plan = bytes(built)
-    return plan, EngineRecord(
-        tensorrt=backend().label,
-        gpu=gpu_label(),
-        options=_as_stored(options),
-        precision=coarsest_precision(model, options),
-        graph_sha256=graph_hash,
-        plan_sha256=hashlib.sha256(plan).hexdigest(),
-        plan_bytes=len(plan),
-        build_seconds=round(time.perf_counter() - started, 3),
-        built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        kept_fp32=[],
-        repairs=[],
-        warnings=log.warnings(),
-        contracts=contracts,
-        plugins=_plugins(model),
-    )
+        raise network.build_error(log.first_error(), (n.name for n in all_nodes(model) if n.name))
+    return bytes(built)
 
 
 def _plugins(model: ir.Model) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from labkit.engine.build import build_network
+from labkit.engine.build import build_plan
 from labkit.engine.misreadings import CHECKS, misread_layers, misread_types
 from labkit.engine.network import Network
 from labkit.engine.options import checked_options
@@ -56,7 +56,7 @@ def ask(onnx: Path, profile: Profile, values: Mapping[str, Shape], plan: Path | 
     if plan is not None:
         options = checked_options("fp32", True, None, [ranges] if ranges else [], (), guard=False)
         try:
-            write_engine(plan, *build_network(network, model, sha256(onnx), options))
+            write_engine(plan, *build_plan(onnx, model, sha256(onnx), options, network=network))
         except BuildError as error:
             if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
                 return Answer([], misreadings, ranges, "TensorRT needs a GPU to build this graph")

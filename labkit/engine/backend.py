@@ -41,9 +41,8 @@ class Backend:
     @cached_property
     def has_fp16_flag(self) -> bool:
         """Whether BuilderFlag.FP16 works. TensorRT-RTX 1.4 has the name, and fails the build."""
-        return (
-            hasattr(self.trt.BuilderFlag, "FP16") and self.build_probe(fp16_flag=True) is not None
-        )
+        named = hasattr(self.trt.BuilderFlag, "FP16")
+        return named and self.build_probe(fp16_flag=True) is not None
 
     @property
     def cache_kind(self) -> str:
@@ -80,11 +79,20 @@ class Backend:
 @cache
 def backend() -> Backend:
     """Full TensorRT if it is installed, else TensorRT-RTX. LABKIT_TENSORRT names the module."""
-    found = _import_backend()
-    if Version(found.version) < Version(OLDEST[found.flavour]):
-        raise UnavailableError(
-            f"{found.label} is too old: labkit needs {OLDEST[found.flavour]} or newer"
-        )
+    chosen = os.environ.get("LABKIT_TENSORRT")
+    if chosen and chosen not in FLAVOURS:
+        raise UsageError(f"LABKIT_TENSORRT is {chosen!r}; it takes {' or '.join(FLAVOURS)}")
+    names = [chosen] if chosen else list(FLAVOURS)
+    module = next(filter(importlib.util.find_spec, names), None)
+    if module is None:
+        raise UnavailableError(f"no TensorRT is installed (looked for {' and '.join(names)})")
+    try:
+        found = Backend(importlib.import_module(module), FLAVOURS[module])
+    except Exception as error:
+        raise UnavailableError(f"{module} does not import: {summary(error)}") from error
+    oldest = OLDEST[found.flavour]
+    if Version(found.version) < Version(oldest):
+        raise UnavailableError(f"{found.label} is too old: labkit needs {oldest} or newer")
     return found
 
 
@@ -103,18 +111,3 @@ def describe() -> dict[str, Any]:
         if engine is None or engine.create_execution_context() is None:
             facts["load_error"] = log.first_error()
     return {**facts, "fp16_flag": found.has_fp16_flag}
-
-
-def _import_backend() -> Backend:
-    chosen = os.environ.get("LABKIT_TENSORRT")
-    if chosen and chosen not in FLAVOURS:
-        raise UsageError(f"LABKIT_TENSORRT is {chosen!r}; it takes {' or '.join(FLAVOURS)}")
-    names = [chosen] if chosen else list(FLAVOURS)
-    module = next((name for name in names if importlib.util.find_spec(name)), None)
-    if module is None:
-        raise UnavailableError(f"no TensorRT is installed (looked for {' and '.join(names)})")
-    try:
-        trt = importlib.import_module(module)
-        return Backend(trt, FLAVOURS[module])
-    except Exception as error:
-        raise UnavailableError(f"{module} does not import: {summary(error)}") from error

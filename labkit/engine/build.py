@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from labkit.engine.backend import backend
@@ -21,19 +22,21 @@ from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions, checked_options
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.progress import build_progress
-from labkit.engine.sample import make_sample
 from labkit.engine.store import Engine, gpu_label, read_engine, write_engine
 from labkit.engine.tf32 import require_real_fp32
-from labkit.errors import EngineRefusedError, PrecisionError, UsageError
+from labkit.errors import EngineRefusedError, PrecisionError, UsageError, summary
+from labkit.export.onnx_runtime import run_onnx
 from labkit.files import StrPath, cache_dir, digest
-from labkit.graph.analysis import coarsest_arithmetic, flatten
+from labkit.graph.analysis import coarsest_arithmetic, declared_shapes, flatten
 from labkit.graph.model_file import all_nodes, as_file, fingerprint, load_model, weight_files
-from labkit.graph.plugin_node import uses_plugin
+from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.graph.precision.casts import HALVES
 from labkit.graph.precision.convert import convert_to_half
+from labkit.numerics import to_numpy
 from labkit.records.engine import EngineRecord
 from labkit.records.input_contract import stored_contracts
-from labkit.shapes import ProfileSpec
+from labkit.records.sample import Sample, pack, sample_inputs
+from labkit.shapes import ProfileSpec, require_names
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
 RECIPE = 4
@@ -94,6 +97,21 @@ def build_engine(
     if path is not None or carried:
         write_engine(slot, plan, record := replace(record, sample=carried))
     return Engine(slot, record, cached=found is not None)
+
+
+def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sample:
+    """What an engine carries, to check itself with wherever it is loaded."""
+    require_names(inputs, declared_shapes(model.graph))
+    sample: Sample = {"inputs": {n: pack(to_numpy(v), extremes=True) for n, v in inputs.items()}}
+    try:
+        with as_file(without_plugin(model)) if uses_plugin(model) else nullcontext(onnx) as path:
+            outputs = run_onnx(path, sample_inputs(sample))
+    except Exception as error:
+        raise UsageError(f"ONNX Runtime cannot run the sample: {summary(error)}") from error
+    for name, output in outputs.items():
+        if not np.isfinite(output).all():
+            raise UsageError(f"on this sample {name!r} has NaN or inf, so it could prove nothing")
+    return sample | {"outputs": {n: pack(v, extremes=False) for n, v in outputs.items()}}
 
 
 def _as_stored(options: BuildOptions) -> dict[str, Any]:

@@ -35,9 +35,8 @@ def correct_layers(network: Network, model: ir.Model) -> list[Misreading]:
     corrected = []
     for found, layer in misread_layers(network, model, GUARDS):
         kind, word = type(getattr(layer, found.setting)), found.written
-        setattr(
-            layer, found.setting, word == "true" if kind is bool else getattr(kind, word.upper())
-        )
+        value = word == "true" if kind is bool else getattr(kind, word.upper())
+        setattr(layer, found.setting, value)
         if _word(getattr(layer, found.setting)) != word:
             raise BuildError(f"{found}, and TensorRT will not have it corrected", found.node)
         corrected.append(found)

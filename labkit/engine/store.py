@@ -49,16 +49,10 @@ def read_engine(path: StrPath, *, allow_foreign: bool = False) -> tuple[bytes, E
     path = Path(path)
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
-    plan = path.read_bytes()
-    record = read_record(path)
-    if record is None:
-        reason = None if allow_foreign else f"it has no record ({record_path(path).name})"
-    else:
-        reason = _damage(plan, record) or _staleness(path, record)
-        if reason:
-            raise EngineRefusedError(f"refusing {path}: {reason}. Build it again.")
-        reason = None if allow_foreign else foreignness(record, backend().label, gpu_label())
-    if reason:
+    plan, record = path.read_bytes(), read_record(path)
+    if record and (reason := _damage(plan, record) or _staleness(path, record)):
+        raise EngineRefusedError(f"refusing {path}: {reason}. Build it again.")
+    if not allow_foreign and (reason := _foreignness(path, record)):
         raise EngineRefusedError(
             f"refusing {path}: {reason}. Build it on this machine, or pass allow_foreign=True "
             "and compare its output."
@@ -66,7 +60,10 @@ def read_engine(path: StrPath, *, allow_foreign: bool = False) -> tuple[bytes, E
     return plan, record
 
 
-def foreignness(record: EngineRecord, tensorrt: str, gpu: str | None) -> str | None:
+def _foreignness(path: Path, record: EngineRecord | None) -> str | None:
+    if record is None:
+        return f"it has no record ({record_path(path).name})"
+    tensorrt, gpu = backend().label, gpu_label()
     if record.tensorrt != tensorrt:
         return f"it was built by {record.tensorrt}, and this is {tensorrt}"
     if record.gpu not in (None, gpu):

@@ -1,9 +1,7 @@
 """torch's stand-ins for ONNX nodes that TensorRT refuses."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -21,21 +19,11 @@ TorchOp = Callable[..., Any]
 _TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 
 
-@dataclass(frozen=True)
-class KernelOp:
-    how: Sampling
-    library: Path
-
-    def __call__(self, volume: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
-        how = self.how
-        return grid_sample_5d(
-            volume, grid, how.mode, how.padding, how.align_corners, library=self.library
-        )
+class KernelOp(partial):
+    """A stand-in that runs labkit's kernel, and not one of torch's."""
 
 
-def torch_op(
-    node: ir.Node, fallbacks: Mapping[str, TorchOp], *, kernel: bool = True
-) -> TorchOp | None:
+def torch_op(node: ir.Node, fallbacks: Mapping[str, TorchOp], *, kernel: bool) -> TorchOp | None:
     """A function of the node's inputs alone, or None if torch has nothing for it.
 
     With `kernel`, a 5D GridSample goes to labkit's own kernel if that has been built here.
@@ -48,7 +36,8 @@ def torch_op(
         volumetric = rank == 5 and how.mode != "cubic"
         suits_kernel = volumetric and all(v and v.dtype in FLOATS for v in node.inputs)
         if kernel and suits_kernel and (library := already_built(KERNEL_FILE)):
-            return KernelOp(how, library)
+            settings = {"padding_mode": how.padding, "align_corners": how.align_corners}
+            return KernelOp(grid_sample_5d, mode=how.mode, library=library, **settings)
         if rank == 4 or volumetric:
             return partial(_grid_sample, how)
     # A k that is computed on the GPU could only be read by waiting for it.

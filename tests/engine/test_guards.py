@@ -10,9 +10,9 @@ from labkit.models import Warp
 from packaging.version import Version
 
 import labkit
+from labkit.engine.build import make_sample
 from labkit.engine.misreadings import correct_layers
 from labkit.engine.network import Network
-from labkit.engine.sample import make_sample
 from labkit.engine.store import read_engine, write_engine
 from labkit.errors import EngineRefusedError, PrecisionError, RewriteError, UsageError
 from labkit.graph.model_file import load_model

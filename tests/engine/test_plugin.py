@@ -12,8 +12,8 @@ from labkit.models import Warp
 from programs import compile_test
 
 import labkit
+from labkit.engine.build import make_sample
 from labkit.engine.plugin import PLUGIN
-from labkit.engine.sample import make_sample
 from labkit.errors import RewriteError, UnavailableError, UsageError
 from labkit.graph.model_file import load_model
 from labkit.graph.plugin_node import is_plugin

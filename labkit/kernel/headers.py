@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import tempfile
 import urllib.request
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -11,7 +10,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 
 from labkit.errors import UnavailableError, UsageError
-from labkit.files import StrPath, cache_dir
+from labkit.files import StrPath, cache_dir, replacing
 
 REPOSITORY = "https://github.com/NVIDIA/TensorRT"
 RAW_FILES = "https://raw.githubusercontent.com/NVIDIA/TensorRT"
@@ -109,18 +108,9 @@ def _download(tag: str) -> bool:
         texts[name] = text
         wanted |= {n.decode() for n in re.findall(rb'#include "(\w+\.h)"', text)} - texts.keys()
 
-    home = _cached(tag)
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home.parent, prefix=".download-") as scratch:
-        draft = Path(scratch) / tag
-        draft.mkdir()
-        for name, text in texts.items():
-            (draft / name).write_bytes(text)
-        try:
-            draft.rename(home)
-        except OSError:
-            if not (home / ENTRY).is_file():  # Otherwise another process has just done the same.
-                raise
+    for name in reversed(texts):  # The entry header comes last, since it marks a folder as whole.
+        with replacing(_cached(tag) / name) as scratch:
+            scratch.write_bytes(texts[name])
     return True
 
 

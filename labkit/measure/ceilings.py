@@ -78,12 +78,9 @@ class Ceilings:
         """To record them: `for row in ceilings.rows(): lab.measure(**row)`."""
         rows: list[dict[str, Any]] = [{"name": "bandwidth", "value": self.bandwidth / 1e9}]
         for precision, rate in self.matrix_rate.items():
-            found = (
-                {"value": rate / 1e12}
-                if rate
-                else {"value": None, "reason": self.reasons[precision]}
-            )
-            rows.append({"name": "matrix_rate", "precision": precision, **found})
+            value = rate / 1e12 if rate else None
+            reason = {} if rate else {"reason": self.reasons[precision]}
+            rows.append({"name": "matrix_rate", "precision": precision, "value": value, **reason})
         for origin, ms in {"host": self.host_launch_ms, "graph": self.graph_launch_ms}.items():
             rows.append({"name": "launch_cost", "launched_from": origin, "value": ms * 1e3})
         return [row | {"unit": MEASURES[row["name"]]} for row in rows]

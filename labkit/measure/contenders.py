@@ -9,7 +9,7 @@ import torch
 
 from labkit.measure.parity import Comparison, compare, worst
 from labkit.numerics import Tolerance
-from labkit.runtime.call import Call
+from labkit.runtime.call import Call, enqueue_for_outputs
 from labkit.runtime.cuda_graph import CudaGraph
 from labkit.runtime.hybrid import HybridCall
 
@@ -64,10 +64,7 @@ def repeated_in_graph(
 
 
 def checked_call(call: Call | HybridCall, judge: Judge) -> Contender:
-    def run() -> Any:
-        call.enqueue()
-        return call.outputs
-
+    run = partial(enqueue_for_outputs, call)
     return Contender(call.enqueue, worst_of_runs(run, judge, _tensors(call.outputs)))
 
 

@@ -19,12 +19,11 @@ from labkit.measure.parity import compare
 from labkit.measure.shape_choice import MOST_ENGINES, Option, choose, memory_of
 from labkit.measure.stopwatch import time_contenders
 from labkit.numerics import Tolerance, tolerance_for
-from labkit.runtime.binding import choose_profile, conform
-from labkit.runtime.call import Tensors
+from labkit.runtime.binding import Tensors, conform_all
 from labkit.runtime.cuda_graph import require_gpu
 from labkit.runtime.runner import Runner, cuda_device
 from labkit.runtime.shape_set import ShapeSet, Slot, shapes_of
-from labkit.shapes import fits, require_names
+from labkit.shapes import Shape, fits, require_names, within
 
 
 class ShapeSetRunner(ShapeSet):
@@ -88,8 +87,8 @@ class ShapeSetRunner(ShapeSet):
         for engine, path in enumerate(self._engines):
             runner = self._open(engine)
             assert runner.record is not None
-            for shape, profile in _servable(runner, examples):
-                slot = self._capture(runner, engine, profile, examples[shape], None)
+            for shape, profile in _servable(runner, self.shapes):
+                slot = _capture(runner, path, profile, examples[shape], None)
                 limit = tolerance_for(runner.record.precision).nrmse
                 first, its_limit = answers.setdefault(shape, (slot.call.results(), limit))
                 both = Tolerance(limit + its_limit, "each engine may be off by its own tolerance")
@@ -99,17 +98,12 @@ class ShapeSetRunner(ShapeSet):
                         f"{os.fspath(path)} disagrees with an earlier engine on "
                         f"{self.shapes[shape]}: {agreement.problem}"
                     )
-                timings = time_contenders(
-                    {"": Contender(slot.graph.replay, agreement)}, samples=10, burst=6
-                )
-                buffers = sum(
-                    t.nbytes for t in (*slot.call.inputs.values(), *slot.call.outputs.values())
-                )
+                replay = {"": Contender(slot.graph.replay, agreement)}
+                ms = time_contenders(replay, samples=10, burst=6)[""].clocks["gpu"].median
+                buffers = sum(tensor.nbytes for tensor in slot.call.tensors)
                 sizes = runner.record.plan_bytes, runner.scratch_bytes, buffers
-                options.append(
-                    Option(shape, engine, profile, timings[""].clocks["gpu"].median, *sizes)
-                )
-                del slot, timings
+                options.append(Option(shape, engine, profile, ms, *sizes))
+                del slot, replay
             del runner
         if unserved := [shapes for i, shapes in enumerate(self.shapes) if i not in answers]:
             raise UsageError(f"no engine has a profile for {unserved[0]}")
@@ -119,51 +113,42 @@ class ShapeSetRunner(ShapeSet):
         runners = {engine: self._open(engine) for engine in {o.engine for o in self.chosen}}
         size = max(1, *(option.scratch_bytes for option in self.chosen))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return [
-            self._capture(runners[o.engine], o.engine, o.profile, examples[o.shape], scratch)
-            for o in self.chosen
-        ], scratch
-
-    def _capture(
-        self,
-        runner: Runner,
-        engine: int,
-        profile: int,
-        example: Mapping[str, Any],
-        scratch: torch.Tensor | None,
-    ) -> Slot:
-        assert runner.record is not None
-        with torch.inference_mode(False):  # run() writes to them, in whichever mode it is called.
-            own = {
-                n: conform(s, example[n], convert=True).clone() for n, s in runner.inputs.items()
-            }
-            call = runner.prepare(own, profile=profile, scratch=scratch)
-        where = f"{shapes_of(example)} in profile {profile} of {os.fspath(self._engines[engine])}"
-        try:
-            graph = call.capture()
-        except RunError as error:
-            raise RunError(f"for {where}, {error}") from error
-        enqueued = call.results()  # From the runs that come before a capture.
-        judge = partial(compare, reference=enqueued, precision=runner.record.precision)
-        if (found := checked_graph(graph, judge).comparison) is not None and (
-            problem := found.problem
-        ):
-            raise RunError(f"for {where}, the graph does not give what a plain run does: {problem}")
-        if runner.runtime_cache:
-            runner.runtime_cache.save()
-        return Slot(runner, call, graph)
+        slots = []
+        for option in self.chosen:
+            runner, path = runners[option.engine], self._engines[option.engine]
+            slots.append(_capture(runner, path, option.profile, examples[option.shape], scratch))
+        return slots, scratch
 
 
-def _servable(runner: Runner, examples: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int]]:
-    """Each example's number with each profile that takes it."""
-    specs, count = list(runner.inputs.values()), runner.raw.num_optimization_profiles
-    for number, example in enumerate(examples):
-        require_names(example, runner.inputs)
-        if not all(fits(tuple(example[spec.name].shape), spec.shape) for spec in specs):
+def _capture(
+    runner: Runner, engine: StrPath, profile: int, example: Tensors, scratch: torch.Tensor | None
+) -> Slot:
+    assert runner.record is not None
+    with torch.inference_mode(False):  # run() writes to them, in whichever mode it is called.
+        own = {n: x.clone() for n, x in conform_all(runner.inputs, example, convert=True).items()}
+        call = runner.prepare(own, profile=profile, scratch=scratch)
+    where = f"{shapes_of(example)} in profile {profile} of {os.fspath(engine)}"
+    try:
+        graph = call.capture()
+    except RunError as error:
+        raise RunError(f"for {where}, {error}") from error
+    enqueued = call.results()  # From the runs that come before a capture.
+    judge = partial(compare, reference=enqueued, precision=runner.record.precision)
+    found = checked_graph(graph, judge).comparison
+    if found is not None and (problem := found.problem):
+        raise RunError(f"for {where}, the graph does not give what a plain run does: {problem}")
+    if runner.runtime_cache:
+        runner.runtime_cache.save()
+    return Slot(runner, call, graph)
+
+
+def _servable(runner: Runner, examples: Sequence[dict[str, Shape]]) -> Iterator[tuple[int, int]]:
+    """Each example's number with each profile that takes its shapes."""
+    specs = runner.inputs.values()
+    for number, shapes in enumerate(examples):
+        require_names(shapes, runner.inputs)
+        if not all(fits(shapes[spec.name], spec.shape) for spec in specs):
             continue
-        for profile in range(count):
-            try:
-                choose_profile(specs, example, count, profile)
-            except UsageError:
-                continue
-            yield number, profile
+        for profile in range(runner.raw.num_optimization_profiles):
+            if all(within(shapes[s.name], s.ranges[profile]) for s in specs if s.ranges):
+                yield number, profile

@@ -9,8 +9,9 @@ import torch
 
 from labkit.errors import UsageError
 from labkit.records.input_contract import InputContract
-from labkit.shapes import Shape, ShapeRange, fits, nearest_profile
+from labkit.shapes import Shape, ShapeRange, fits, nearest_profile, require_names
 
+Tensors = Mapping[str, torch.Tensor]
 ALIGNMENT = 256  # What TensorRT's documentation asks for; it only checks for the element's size.
 
 
@@ -28,9 +29,13 @@ class TensorSpec:
     contract: InputContract | None = None
 
     def refusal(self, fault: str) -> UsageError:
-        return UsageError(
-            f"{self.name!r} {fault}" + (f". {self.contract}" if self.contract else "")
-        )
+        contract = f". {self.contract}" if self.contract else ""
+        return UsageError(f"{self.name!r} {fault}{contract}")
+
+
+def conform_all(specs: Mapping[str, TensorSpec], inputs: Any, *, convert: bool) -> Tensors:
+    require_names(inputs, specs)
+    return {name: conform(spec, inputs[name], convert=convert) for name, spec in specs.items()}
 
 
 def conform(spec: TensorSpec, tensor: Any, *, convert: bool) -> torch.Tensor:
@@ -71,7 +76,7 @@ def misfit(spec: TensorSpec, tensor: torch.Tensor) -> str | None:
 
 
 def choose_profile(
-    specs: Sequence[TensorSpec], tensors: Mapping[str, torch.Tensor], count: int, asked: int | None
+    specs: Sequence[TensorSpec], tensors: Tensors, count: int, asked: int | None
 ) -> int:
     """`asked` if the inputs fit it; otherwise the fitting profile that is tuned nearest to them."""
     if asked is not None and asked not in range(count):
@@ -86,12 +91,10 @@ def choose_profile(
         raise UsageError(f"{error}{contracts}") from None
 
 
-def require_apart(name: str, output: torch.Tensor, others: Mapping[str, torch.Tensor]) -> None:
-    start = output.data_ptr()
+def require_apart(name: str, output: torch.Tensor, others: Tensors) -> None:
+    start, end = output.data_ptr(), output.data_ptr() + output.nbytes
     for other, tensor in others.items():
-        if max(start, tensor.data_ptr()) < min(
-            start + output.nbytes, tensor.data_ptr() + tensor.nbytes
-        ):
+        if max(start, tensor.data_ptr()) < min(end, tensor.data_ptr() + tensor.nbytes):
             raise UsageError(f"output {name!r} shares memory with {other!r}")
 
 
@@ -99,9 +102,8 @@ def _require_contract(spec: TensorSpec, contract: InputContract, tensor: torch.T
     if not fits(tuple(tensor.shape), tuple(size or -1 for size in contract.shape)):
         raise spec.refusal(f"has shape {tuple(tensor.shape)}")
     # Bytes and floats are on different scales, so even a cast that loses nothing would be wrong.
-    if tensor.dtype != spec.dtype and not (
-        tensor.is_floating_point() and spec.dtype.is_floating_point
-    ):
+    both_floats = tensor.is_floating_point() and spec.dtype.is_floating_point
+    if tensor.dtype != spec.dtype and not both_floats:
         raise spec.refusal(f"is {tensor.dtype}; expected {spec.dtype}, and a cast is no cure")
 
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 
 import torch
 
 from labkit.errors import RunError, UsageError
 from labkit.records.input_contract import InputContract
-from labkit.runtime.binding import TensorSpec, conform, require_apart
+from labkit.runtime.binding import Tensors, TensorSpec, conform, require_apart
 from labkit.runtime.context import Context
 from labkit.runtime.cuda_graph import CudaGraph
 from labkit.shapes import require_names
-
-Tensors = Mapping[str, torch.Tensor]
 
 
 class Call:
@@ -83,22 +82,23 @@ class Call:
 
     def capture(self) -> CudaGraph:
         """This call as a CUDA graph, on the same `inputs` and `outputs`."""
-
-        def work() -> Tensors:
-            self.enqueue()
-            return self.outputs
-
         self._captured = True
         with torch.cuda.device(self._device):
-            return CudaGraph(work)
+            return CudaGraph(lambda: enqueue_for_outputs(self))
 
     def _hold(self, inputs: Tensors) -> None:
         self.inputs = MappingProxyType(inputs)
-        self._tensors = [*inputs.values(), *self.outputs.values()]
-        self._addresses = [(tensor.data_ptr, tensor.data_ptr()) for tensor in self._tensors]
+        self.tensors = [*inputs.values(), *self.outputs.values()]
+        self._addresses = [(tensor.data_ptr, tensor.data_ptr()) for tensor in self.tensors]
 
     def _join_current_stream(self) -> None:
         stream = self.context.move_to_current_stream()
-        for tensor in self._tensors:
+        for tensor in self.tensors:
             if tensor.is_cuda:  # Else torch may hand the memory out again while it is in use.
                 tensor.record_stream(stream)
+
+
+def enqueue_for_outputs(call: Any) -> Tensors:
+    """A Call or a HybridCall as a function, which is what a capture and a comparison take."""
+    call.enqueue()
+    return call.outputs

@@ -9,7 +9,7 @@ from labkit.engine.backend import backend
 from labkit.engine.caches import RuntimeCache
 from labkit.engine.log import Log
 from labkit.errors import RunError, UsageError
-from labkit.runtime.binding import TensorSpec, misfit, require_apart
+from labkit.runtime.binding import Tensors, TensorSpec, misfit, require_apart
 
 
 class Context:
@@ -57,17 +57,13 @@ class Context:
             raise RunError(f"TensorRT's {call} failed: {self._log.last_error()}")
 
     def bind(
-        self,
-        inputs: Mapping[str, torch.Tensor],
-        specs: Mapping[str, TensorSpec],
-        given: Mapping[str, torch.Tensor],
+        self, inputs: Tensors, specs: Mapping[str, TensorSpec], given: Tensors
     ) -> dict[str, torch.Tensor]:
         """Bind the inputs, and return the outputs: those `given`, and new ones for the rest."""
         self._log = Log()
         for name, tensor in inputs.items():
-            self.require(
-                self.raw.set_input_shape(name, tuple(tensor.shape)), f"set_input_shape({name!r})"
-            )
+            done = self.raw.set_input_shape(name, tuple(tensor.shape))
+            self.require(done, f"set_input_shape({name!r})")
             self.point(name, tensor)
         try:
             unresolved = self.raw.infer_shapes()

@@ -13,11 +13,10 @@ from labkit.engine.store import Engine
 from labkit.errors import RunError
 from labkit.graph.analysis import constant, declared_shape, fed_inputs
 from labkit.records.input_contract import InputContract
-from labkit.runtime.binding import TensorSpec, conform
-from labkit.runtime.call import Call, Tensors
+from labkit.runtime.binding import Tensors, TensorSpec, conform_all
+from labkit.runtime.call import Call, enqueue_for_outputs
 from labkit.runtime.cuda_graph import CudaGraph, require_gpu
 from labkit.runtime.runner import Runner, cuda_device
-from labkit.shapes import require_names
 
 
 class HybridRunner:
@@ -42,7 +41,7 @@ class HybridRunner:
 
     def run(self, inputs: Mapping[str, Any], *, convert: bool = False) -> dict[str, torch.Tensor]:
         """Queue one run into new output tensors."""
-        values = {**self.constants, **self._conform(inputs, convert)}
+        values = {**self.constants, **conform_all(self.inputs, inputs, convert=convert)}
         for part in self.parts:
             if isinstance(part, Runner):
                 values |= part.run({name: values[name] for name in part.inputs})
@@ -52,24 +51,18 @@ class HybridRunner:
 
     def prepare(self, inputs: Mapping[str, Any], *, convert: bool = False) -> "HybridCall":
         """Bind to these tensors. It runs once, since that is how the parts learn their shapes."""
-        return HybridCall(self, self._conform(inputs, convert))
+        return HybridCall(self, conform_all(self.inputs, inputs, convert=convert))
 
     def pick_outputs(self, values: Tensors) -> dict[str, torch.Tensor]:
         """An output that is simply an input or a weight is copied, as an engine would copy it."""
         given = {*self.inputs, *self.constants}
         return {n: values[n].clone() if n in given else values[n] for n in self.output_names}
 
-    def _conform(self, inputs: Mapping[str, Any], convert: bool) -> dict[str, torch.Tensor]:
-        require_names(inputs, self.inputs)
-        return {n: conform(spec, inputs[n], convert=convert) for n, spec in self.inputs.items()}
-
     def _spec(self, model: ir.Model, value: ir.Value) -> TensorSpec:
         assert value.dtype is not None
-        shape = declared_shape(value) or ()
         name, dtype = value.name or "", to_torch_dtype(value.dtype)
-        return TensorSpec(
-            name, dtype, shape, self.device, contract=InputContract.of_model(model, name)
-        )
+        contract = InputContract.of_model(model, name)
+        return TensorSpec(name, dtype, declared_shape(value) or (), self.device, contract=contract)
 
 
 class HybridCall:
@@ -105,13 +98,8 @@ class HybridCall:
     def capture(self) -> CudaGraph:
         """All the parts as one CUDA graph, on the same `inputs`. Read the graph's `outputs`."""
         twin = HybridCall(self._runner, self.inputs)  # A later enqueue here would rebind under it.
-
-        def work() -> Tensors:
-            twin.enqueue()
-            return twin.outputs
-
         with torch.cuda.device(self._runner.device):
-            return CudaGraph(work)
+            return CudaGraph(lambda: enqueue_for_outputs(twin))
 
 
 def _to_torch(tensor: ir.TensorProtocol) -> torch.Tensor:

@@ -83,12 +83,24 @@ class Layers:
 
 def inspect_engine(subject: Runner | Call) -> Layers:
     """The layers of a loaded engine's first profile, or those that a prepared call runs."""
-    if not isinstance(subject, Runner | Call):
+    if isinstance(subject, Call):
+        engine, device, profile = subject.context.engine, subject.context.device, subject.profile
+    elif isinstance(subject, Runner):
+        engine, device, profile = subject.raw, subject.device, 0
+    else:
         raise UsageError(
             f"inspect a Runner or a prepared call, not a {type(subject).__name__}. "
             "A hybrid has a Runner for each engine in its `parts`."
         )
-    return read_layers(_report(subject), subject.profile if isinstance(subject, Call) else 0)
+    log = Log()
+    with torch.cuda.device(device):
+        inspector = engine.create_engine_inspector()
+        if isinstance(subject, Call):
+            inspector.execution_context = subject.context.raw
+        report = inspector.get_engine_information(backend().trt.LayerInformationFormat.JSON)
+    if not report:
+        raise RunError(f"TensorRT's inspector failed: {log.first_error()}")
+    return read_layers(report, profile)
 
 
 def read_layers(report: str, profile: int = 0) -> Layers:
@@ -99,20 +111,6 @@ def read_layers(report: str, profile: int = 0) -> Layers:
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"this is not the JSON of TensorRT's inspector: {error!r}") from error
     return Layers(tuple(_of_profile(layers, profile)))
-
-
-def _report(subject: Runner | Call) -> str:
-    engine = subject.context.engine if isinstance(subject, Call) else subject.raw
-    device = subject.context.device if isinstance(subject, Call) else subject.device
-    trt, log = backend().trt, Log()
-    with torch.cuda.device(device):
-        inspector = engine.create_engine_inspector()
-        if isinstance(subject, Call):
-            inspector.execution_context = subject.context.raw
-        report = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
-    if not report:
-        raise RunError(f"TensorRT's inspector failed: {log.first_error()}")
-    return report
 
 
 def _of_profile(layers: list[Layer], profile: int) -> list[Layer]:

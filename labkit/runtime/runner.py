@@ -17,11 +17,10 @@ from labkit.files import StrPath
 from labkit.numerics import Deviation
 from labkit.records.input_contract import InputContract, Statement, require_contracts
 from labkit.records.sample import judge_outputs, sample_inputs
-from labkit.runtime.binding import TensorSpec, choose_profile, conform
-from labkit.runtime.call import Call, Tensors
+from labkit.runtime.binding import Tensors, TensorSpec, choose_profile, conform, conform_all
+from labkit.runtime.call import Call
 from labkit.runtime.context import Context
 from labkit.runtime.cuda_graph import require_gpu
-from labkit.shapes import require_names
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -61,7 +60,12 @@ class Runner:
             stored = self.record.contracts if self.record else {}
             self.contracts = {name: InputContract.from_dict(one) for name, one in stored.items()}
             if contract is not None:
-                _require_contract(engine, self.contracts, contract)
+                if not self.contracts:
+                    raise UsageError(
+                        f"{os.fspath(engine)} has no input contract to check against. Build it "
+                        "from a graph that fold_preprocessing or attach_contract wrote."
+                    )
+                require_contracts(self.contracts, contract)
             require_plugins(self.record.plugins if self.record else [], os.fspath(engine))
             require_gpu("running an engine")
             log = Log()
@@ -133,9 +137,8 @@ class Runner:
         with torch.cuda.device(self.device):
             bound, index = self._conform(inputs, convert, profile)
             context = self._new_context(index, scratch)
-            return Call(
-                context, bound, context.bind(bound, self.outputs, outputs or {}), self.contracts
-            )
+            results = context.bind(bound, self.outputs, outputs or {})
+            return Call(context, bound, results, self.contracts)
 
     @property
     def scratch_bytes(self) -> int:
@@ -151,12 +154,9 @@ class Runner:
     def _conform(
         self, inputs: Mapping[str, Any], convert: bool, profile: int | None
     ) -> tuple[Tensors, int]:
-        require_names(inputs, self.inputs)
-        bound = {}
-        for name, spec in self.inputs.items():
-            tensor = conform(spec, inputs[name], convert=convert)
-            # Sizes decide the outputs' shapes, so they must not change behind a prepared call.
-            bound[name] = tensor.clone() if spec.holds_sizes else tensor
+        given = conform_all(self.inputs, inputs, convert=convert)
+        # Sizes decide the outputs' shapes, so they must not change behind a prepared call.
+        bound = {n: x.clone() if self.inputs[n].holds_sizes else x for n, x in given.items()}
         count = self.raw.num_optimization_profiles
         return bound, choose_profile(list(self.inputs.values()), bound, count, profile)
 
@@ -168,29 +168,15 @@ class Runner:
         shape = tuple(engine.get_tensor_shape(name))
         on_host = engine.get_tensor_location(name).name == "HOST"
         holds_sizes = is_input and on_host and engine.is_shape_inference_io(name)
-        ranges: list[Any] = []
-        if holds_sizes or (is_input and -1 in shape):
-            for index in range(engine.num_optimization_profiles):
-                three = (
-                    engine.get_tensor_profile_values(index, name)
-                    if holds_sizes
-                    else engine.get_tensor_profile_shape(name, index)
-                )
-                ranges.append(tuple(map(tuple, three)))
+        profiles, bounds = range(engine.num_optimization_profiles), []
+        if holds_sizes:
+            bounds = [engine.get_tensor_profile_values(index, name) for index in profiles]
+        elif is_input and -1 in shape:
+            bounds = [engine.get_tensor_profile_shape(name, index) for index in profiles]
+        ranges: list[Any] = [tuple(map(tuple, three)) for three in bounds]
         device = torch.device("cpu") if on_host else self.device
         contract = self.contracts.get(name)
         return TensorSpec(name, _DTYPES[dtype], shape, device, tuple(ranges), holds_sizes, contract)
-
-
-def _require_contract(
-    engine: StrPath, own: Mapping[str, InputContract], stated: Statement | Sequence[Statement]
-) -> None:
-    if not own:
-        raise UsageError(
-            f"{os.fspath(engine)} has no input contract to check against. Build it from a graph "
-            "that fold_preprocessing or attach_contract wrote."
-        )
-    require_contracts(own, stated)
 
 
 def cuda_device(asked: torch.device | str | int) -> torch.device:

@@ -28,11 +28,7 @@ class ShapeSet:
     def __init__(self, slots: Sequence[Slot], scratch: torch.Tensor) -> None:
         self.shapes = [shapes_of(slot.call.inputs) for slot in slots]
         self.inputs, self.device, self._slots = list(self.shapes[0]), scratch.device, slots
-        calls = (slot.call for slot in slots)
-        self._memory = [
-            scratch,
-            *(t for c in calls for t in (*c.inputs.values(), *c.outputs.values())),
-        ]
+        self._memory = [scratch, *(tensor for slot in slots for tensor in slot.call.tensors)]
         self._lock, self._stream = threading.Lock(), torch.cuda.current_stream(self.device)
 
     def run(self, inputs: Mapping[str, Any], *, convert: bool = False) -> dict[str, torch.Tensor]:

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ def try_engine(
     if refused := sorted(options.keys() - known):
         raise UsageError(f"a trial does not take {refused}, only {sorted(known)}")
     kernels = Path(kernel_cache).absolute() if kernel_cache else None
+    build = partial(build_engine, cache=False, progress=False, timing_cache=kernels, **options)
     engine = outputs = layers = error = None
     seconds: dict[str, float] = {}
     with (
@@ -63,7 +65,7 @@ def try_engine(
     ):
         try:
             files = Path(onnx).absolute(), Path(path).absolute()
-            built, seconds["build"] = worker.call(_timed, _build, *files, kernels, options)
+            built, seconds["build"] = worker.call(_timed, build, *files)
             engine = Engine(Path(path), built.record)
             if inputs is not None:
                 tensors = {name: torch.as_tensor(x).detach().cpu() for name, x in inputs.items()}
@@ -105,10 +107,6 @@ def _timed(stage: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
         torch.zeros(1, device="cuda").item()  # Starting CUDA belongs to none of the stages.
     started = time.perf_counter()
     return stage(*arguments), time.perf_counter() - started
-
-
-def _build(onnx: Path, path: Path, kernels: Path | None, options: dict[str, Any]) -> Engine:
-    return build_engine(onnx, path, cache=False, progress=False, timing_cache=kernels, **options)
 
 
 def _load(engine: Engine, kernels: Path | None, inputs: Mapping[str, torch.Tensor]) -> None:

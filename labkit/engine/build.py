@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
 from labkit.engine.log import Log
 from labkit.engine.misreadings import correct_layers, needs_guards
 from labkit.engine.network import Network
-from labkit.engine.options import BuildOptions, checked_options
+from labkit.engine.options import BuildOptions
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.progress import build_progress
 from labkit.engine.store import Engine, gpu_label, read_engine, write_engine
@@ -66,7 +66,7 @@ def build_engine(
     `guard=False` leaves a misread GridSample, or an ignored `tf32=False`, as TensorRT has it.
     `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
     """
-    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
+    options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     source = Path(onnx)
     model = load_model(source)
     if path is not None and Path(path).resolve() == source.resolve():
@@ -115,7 +115,7 @@ def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sampl
 
 
 def _as_stored(options: BuildOptions) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(options), sort_keys=True))
+    return json.loads(json.dumps(vars(options), sort_keys=True))
 
 
 def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:

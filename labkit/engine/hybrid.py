@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.engine.build import apply_precision, build_engine, coarsest_precision
-from labkit.engine.options import BuildOptions, checked_options
+from labkit.engine.options import BuildOptions
 from labkit.engine.store import Engine
 from labkit.engine.torch_ops import KernelOp, TorchOp, torch_op
 from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
@@ -67,7 +67,7 @@ def build_hybrid(
     function of the node's inputs and attributes; GridSample and TopK are built in.
     A 5D GridSample runs on labkit's kernel once `build_kernel` has built it, unless `kernel=False`.
     """
-    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard=True)
+    options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32)
     if precision == "fp16-flag":
         raise PrecisionError("the FP16 flag would round the coordinates; use precision='fp16'")
     model, fallbacks = load_model(onnx), fallbacks or {}

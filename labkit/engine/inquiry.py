@@ -7,7 +7,7 @@ from pathlib import Path
 from labkit.engine.build import build_plan
 from labkit.engine.misreadings import CHECKS, misread_layers, misread_types
 from labkit.engine.network import Network
-from labkit.engine.options import checked_options
+from labkit.engine.options import BuildOptions
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.store import write_engine
 from labkit.errors import BuildError, LabkitError, ParseError, UnavailableError
@@ -54,7 +54,7 @@ def ask(onnx: Path, profile: Profile, values: Mapping[str, Shape], plan: Path | 
             raise UnavailableError(f"{name!r} holds sizes, and their values are not known")
         ranges[name] = (values[name],) * 3
     if plan is not None:
-        options = checked_options("fp32", True, None, [ranges] if ranges else [], (), guard=False)
+        options = BuildOptions(profiles=[ranges] if ranges else [], guard=False)
         try:
             write_engine(plan, *build_plan(onnx, model, sha256(onnx), options, network=network))
         except BuildError as error:

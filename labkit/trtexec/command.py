@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from labkit.engine.backend import OLDEST, backend
 from labkit.engine.build import RECIPE, apply_precision
-from labkit.engine.options import BuildOptions, checked_options
+from labkit.engine.options import BuildOptions
 from labkit.errors import PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir, digest
 from labkit.graph.model_file import fingerprint, load_model, save_model
@@ -59,7 +59,7 @@ def trtexec_command(
     Where build_engine would change the graph, the command names a changed copy, which is written
     to `onnx_copy` or the cache. `release` is (flavour, version), such as ("TensorRT", "10.16").
     """
-    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
+    options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     flavour, version = _release(release)
     rtx = flavour == "TensorRT-RTX"
     if isinstance(plugins, str | os.PathLike):

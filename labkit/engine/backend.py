@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from labkit.engine.log import Log
+from labkit.engine.log import Log, new_logger
 from labkit.errors import UnavailableError, UsageError, summary
 from labkit.machine.gpu import gpu_from_driver
 
@@ -23,8 +23,7 @@ class Backend:
         self.trt, self.flavour = trt, flavour
         self.version: str = trt.__version__
         self.label = f"{flavour} {self.version}"
-        self.log = Log(trt)
-        self.logger = self.log.logger
+        self.logger = new_logger(trt)
 
     def new_builder(self) -> Any:
         return self._create(self.trt.Builder)
@@ -42,9 +41,8 @@ class Backend:
     @cached_property
     def has_fp16_flag(self) -> bool:
         """Whether BuilderFlag.FP16 works. TensorRT-RTX 1.4 has the name, and fails the build."""
-        return (
-            hasattr(self.trt.BuilderFlag, "FP16") and self.build_probe(fp16_flag=True) is not None
-        )
+        named = hasattr(self.trt.BuilderFlag, "FP16")
+        return named and self.build_probe(fp16_flag=True) is not None
 
     @property
     def cache_kind(self) -> str:
@@ -70,53 +68,46 @@ class Backend:
         return builder.build_serialized_network(network, config)
 
     def _create(self, kind: Any) -> Any:
-        mark = self.log.mark()
+        log = Log()
         try:
             return kind(self.logger)
         except TypeError as error:  # How the bindings report a null pointer.
-            cause = self.log.first_error(mark)
+            cause = log.first_error()
             raise UnavailableError(f"{self.label} cannot start on this machine: {cause}") from error
 
 
 @cache
 def backend() -> Backend:
     """Full TensorRT if it is installed, else TensorRT-RTX. LABKIT_TENSORRT names the module."""
-    found = _import_backend()
-    if Version(found.version) < Version(OLDEST[found.flavour]):
-        raise UnavailableError(
-            f"{found.label} is too old: labkit needs {OLDEST[found.flavour]} or newer"
-        )
+    chosen = os.environ.get("LABKIT_TENSORRT")
+    if chosen and chosen not in FLAVOURS:
+        raise UsageError(f"LABKIT_TENSORRT is {chosen!r}; it takes {' or '.join(FLAVOURS)}")
+    names = [chosen] if chosen else list(FLAVOURS)
+    module = next(filter(importlib.util.find_spec, names), None)
+    if module is None:
+        raise UnavailableError(f"no TensorRT is installed (looked for {' and '.join(names)})")
+    try:
+        found = Backend(importlib.import_module(module), FLAVOURS[module])
+    except Exception as error:
+        raise UnavailableError(f"{module} does not import: {summary(error)}") from error
+    oldest = OLDEST[found.flavour]
+    if Version(found.version) < Version(oldest):
+        raise UnavailableError(f"{found.label} is too old: labkit needs {oldest} or newer")
     return found
 
 
 def describe() -> dict[str, Any]:
     """The release, and whether it builds and loads a trivial engine here."""
-    found = backend()
+    found, log = backend(), Log()
     facts: dict[str, Any] = {"flavour": found.flavour, "version": found.version}
-    mark = found.log.mark()
     try:
         plan = found.build_probe()
     except UnavailableError as error:
         return {**facts, "build_error": str(error)}
     if plan is None:
-        return {**facts, "build_error": found.log.first_error(mark)}
+        return {**facts, "build_error": log.first_error()}
     if gpu_from_driver() or found.flavour == "TensorRT":  # Full TensorRT has just used a GPU.
         engine = found.runtime.deserialize_cuda_engine(plan)
         if engine is None or engine.create_execution_context() is None:
-            facts["load_error"] = found.log.first_error(mark)
+            facts["load_error"] = log.first_error()
     return {**facts, "fp16_flag": found.has_fp16_flag}
-
-
-def _import_backend() -> Backend:
-    chosen = os.environ.get("LABKIT_TENSORRT")
-    if chosen and chosen not in FLAVOURS:
-        raise UsageError(f"LABKIT_TENSORRT is {chosen!r}; it takes {' or '.join(FLAVOURS)}")
-    names = [chosen] if chosen else list(FLAVOURS)
-    module = next((name for name in names if importlib.util.find_spec(name)), None)
-    if module is None:
-        raise UnavailableError(f"no TensorRT is installed (looked for {' and '.join(names)})")
-    try:
-        trt = importlib.import_module(module)
-        return Backend(trt, FLAVOURS[module])
-    except Exception as error:
-        raise UnavailableError(f"{module} does not import: {summary(error)}") from error

@@ -6,33 +6,37 @@ import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from labkit.engine.backend import backend
 from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
+from labkit.engine.log import Log
 from labkit.engine.misreadings import correct_layers, needs_guards
 from labkit.engine.network import Network
-from labkit.engine.options import BuildOptions, checked_options
+from labkit.engine.options import BuildOptions
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.progress import build_progress
-from labkit.engine.sample import make_sample
 from labkit.engine.store import Engine, gpu_label, read_engine, write_engine
 from labkit.engine.tf32 import require_real_fp32
-from labkit.errors import EngineRefusedError, PrecisionError, UsageError
+from labkit.errors import EngineRefusedError, PrecisionError, UsageError, summary
+from labkit.export.onnx_runtime import run_onnx
 from labkit.files import StrPath, cache_dir, digest
-from labkit.graph.analysis import coarsest_arithmetic, flatten
+from labkit.graph.analysis import coarsest_arithmetic, declared_shapes, flatten
 from labkit.graph.model_file import all_nodes, as_file, fingerprint, load_model, weight_files
-from labkit.graph.plugin_node import uses_plugin
+from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.graph.precision.casts import HALVES
 from labkit.graph.precision.convert import convert_to_half
+from labkit.numerics import to_numpy
 from labkit.records.engine import EngineRecord
 from labkit.records.input_contract import stored_contracts
-from labkit.shapes import ProfileSpec
+from labkit.records.sample import Sample, pack, sample_inputs
+from labkit.shapes import ProfileSpec, require_names
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
 RECIPE = 4
@@ -62,7 +66,7 @@ def build_engine(
     `guard=False` leaves a misread GridSample, or an ignored `tf32=False`, as TensorRT has it.
     `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
     """
-    options = checked_options(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
+    options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     source = Path(onnx)
     model = load_model(source)
     if path is not None and Path(path).resolve() == source.resolve():
@@ -79,7 +83,7 @@ def build_engine(
     key = digest([RECIPE, graph_hash, _as_stored(options), backend().label, gpu_label()])[:32]
     slot = cache_dir() / "engines" / f"{key}.plan"
     found = _from_cache(slot) if cache else None
-    plan, record = found or _build(source, model, graph_hash, options, timings, progress)
+    plan, record = found or build_plan(source, model, graph_hash, options, timings, progress)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:
@@ -95,8 +99,23 @@ def build_engine(
     return Engine(slot, record, cached=found is not None)
 
 
+def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sample:
+    """What an engine carries, to check itself with wherever it is loaded."""
+    require_names(inputs, declared_shapes(model.graph))
+    sample: Sample = {"inputs": {n: pack(to_numpy(v), extremes=True) for n, v in inputs.items()}}
+    try:
+        with as_file(without_plugin(model)) if uses_plugin(model) else nullcontext(onnx) as path:
+            outputs = run_onnx(path, sample_inputs(sample))
+    except Exception as error:
+        raise UsageError(f"ONNX Runtime cannot run the sample: {summary(error)}") from error
+    for name, output in outputs.items():
+        if not np.isfinite(output).all():
+            raise UsageError(f"on this sample {name!r} has NaN or inf, so it could prove nothing")
+    return sample | {"outputs": {n: pack(v, extremes=False) for n, v in outputs.items()}}
+
+
 def _as_stored(options: BuildOptions) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(options), sort_keys=True))
+    return json.loads(json.dumps(vars(options), sort_keys=True))
 
 
 def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:
@@ -107,47 +126,50 @@ def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:
     return (plan, record) if record else None
 
 
-def _build(
+def build_plan(
     source: Path,
-    model: ir.Model,
-    graph_hash: str,
-    options: BuildOptions,
-    timings: CacheFile | None,
-    progress: bool,
-) -> tuple[bytes, EngineRecord]:
-    started, mark = time.perf_counter(), backend().log.mark()
-    require_plugins(_plugins(model), str(source))
-    kept = apply_precision(model, options)
-    if guarded := options.guard and needs_guards(model):
-        flatten(model)  # So that each layer can be traced to its node by name.
-    changed = guarded or options.precision in HALVES
-    with as_file(model) if changed else nullcontext(source) as parsed:
-        network = Network(parsed, strongly_typed=options.precision != "fp16-flag")
-        repairs = [str(fault) for fault in correct_layers(network, model)] if guarded else []
-        exact = options.guard and coarsest_precision(model, options) == "fp32"
-        doubts = require_real_fp32(model) if exact else []
-        plan, record = build_network(network, model, graph_hash, options, timings, progress)
-    return plan, replace(
-        record,
-        build_seconds=round(time.perf_counter() - started, 3),
-        kept_fp32=kept,
-        repairs=repairs,
-        warnings=doubts + backend().log.warnings(mark),
-    )
-
-
-def build_network(
-    network: Network,
     model: ir.Model,
     graph_hash: str,
     options: BuildOptions,
     timings: CacheFile | None = None,
     progress: bool = False,
+    network: Network | None = None,
 ) -> tuple[bytes, EngineRecord]:
-    """Build `network`, which is `model` as it was parsed, with no further change to it."""
-    trt, log, started = backend().trt, backend().log, time.perf_counter()
-    contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
-    config = network.builder.create_builder_config()
+    """Pass `network` if `source` has been parsed already, and `options` change nothing in it."""
+    started, log = time.perf_counter(), Log()
+    require_plugins(_plugins(model), str(source))
+    kept = apply_precision(model, options)
+    if guarded := options.guard and needs_guards(model):
+        flatten(model)  # So that each layer can be traced to its node by name.
+    precision = coarsest_precision(model, options)
+    with as_file(model) if guarded or options.precision in HALVES else nullcontext(source) as file:
+        network = network or Network(file, strongly_typed=options.precision != "fp16-flag")
+        repairs = [str(fault) for fault in correct_layers(network, model)] if guarded else []
+        doubts = require_real_fp32(model) if options.guard and precision == "fp32" else []
+        contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
+        plan = _serialise(network, model, options, timings, progress)
+    return plan, EngineRecord(
+        tensorrt=backend().label,
+        gpu=gpu_label(),
+        options=_as_stored(options),
+        precision=precision,
+        graph_sha256=graph_hash,
+        plan_sha256=hashlib.sha256(plan).hexdigest(),
+        plan_bytes=len(plan),
+        build_seconds=round(time.perf_counter() - started, 3),
+        built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        kept_fp32=kept,
+        repairs=repairs,
+        warnings=doubts + log.warnings(),
+        contracts=contracts,
+        plugins=_plugins(model),
+    )
+
+
+def _serialise(
+    network: Network, model: ir.Model, options: BuildOptions, timings: CacheFile | None, show: bool
+) -> bytes:
+    trt, config = backend().trt, network.builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.precision == "fp16-flag":
@@ -155,28 +177,12 @@ def build_network(
     if options.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     network.add_profiles(config, options.profiles)
-    with timing_cache_on(config, timings), build_progress(trt, config, show=progress):
-        mark = log.mark()
+    with timing_cache_on(config, timings), build_progress(trt, config, show=show):
+        log = Log()
         built = network.builder.build_serialized_network(network.definition, config)
     if built is None:
-        raise network.build_error(mark, (node.name for node in all_nodes(model) if node.name))
-    plan = bytes(built)
-    return plan, EngineRecord(
-        tensorrt=backend().label,
-        gpu=gpu_label(),
-        options=_as_stored(options),
-        precision=coarsest_precision(model, options),
-        graph_sha256=graph_hash,
-        plan_sha256=hashlib.sha256(plan).hexdigest(),
-        plan_bytes=len(plan),
-        build_seconds=round(time.perf_counter() - started, 3),
-        built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        kept_fp32=[],
-        repairs=[],
-        warnings=log.warnings(mark),
-        contracts=contracts,
-        plugins=_plugins(model),
-    )
+        raise network.build_error(log.first_error(), (n.name for n in all_nodes(model) if n.name))
+    return bytes(built)
 
 
 def _plugins(model: ir.Model) -> list[str]:

@@ -9,13 +9,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import canonicalize_name
-
 from labkit.errors import LabkitError, summary
 from labkit.isolate import Worker
-from labkit.machine.bootstrap.stacks import is_jetson
+from labkit.machine.bootstrap.install import system_packages
+from labkit.machine.bootstrap.stacks import is_jetson, output_of
 from labkit.machine.gpu import Driver, Gpu, cuda_starts, current_gpu, driver, gpu_from_driver
-from labkit.machine.nvcc import Nvcc, describe_nvcc, output_of
+from labkit.machine.nvcc import Nvcc, describe_nvcc
+from labkit.records.environment import facts
 
 NEEDS = ("torch", "tensorrt", "gpu")
 # Each loads a library that may be broken, so it is named and not imported.
@@ -82,15 +82,8 @@ class Board:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Board":
-        kinds = {
-            "gpu": Gpu,
-            "driver": Driver,
-            "torch": Torch,
-            "tensorrt": TensorRT,
-            "onnxruntime": OnnxRuntime,
-            "nvcc": Nvcc,
-            "jetson": Jetson,
-        }
+        classes = (Gpu, Driver, Torch, TensorRT, OnnxRuntime, Nvcc, Jetson)
+        kinds = {kind.__name__.lower(): kind for kind in classes}  # Each has a field of its name.
         parts = {key: kind(**stored[key]) for key, kind in kinds.items() if stored.get(key)}
         return cls(**{"gpu": None, **stored, **parts})
 
@@ -98,9 +91,8 @@ class Board:
     def name(self) -> str:
         """A name for the results folder."""
         model = self.jetson.model if self.jetson else None
-        words = re.findall(
-            r"[a-z0-9]+", (model or (self.gpu.name if self.gpu else "no gpu")).lower()
-        )
+        model = model or (self.gpu.name if self.gpu else "no gpu")
+        words = re.findall(r"[a-z0-9]+", model.lower())
         return "-".join(word for word in words if word not in ("nvidia", "geforce")) or "gpu"
 
     def lacks(self, need: str) -> str | None:
@@ -128,18 +120,10 @@ class Board:
 
     def summary(self) -> dict[str, str]:
         """The facts that belong at the top of every page."""
-        torch, tensorrt, jetson = self.torch, self.tensorrt, self.jetson
-        facts = {
-            "GPU": self.gpu.label if self.gpu else "none",
-            "Driver": self.driver.version and f"{self.driver.version} (CUDA {self.driver.cuda})",
-            "Jetson": jetson and f"{jetson.model}, L4T {jetson.release}",
-            "Power mode": jetson and (jetson.power_mode or "unknown"),
-            "TensorRT": tensorrt.error or f"{tensorrt.flavour} {tensorrt.version}",
-            "torch": torch.error or torch.version,
-            "ONNX Runtime": self.onnxruntime.error or self.onnxruntime.version,
-            "Python": f"{self.python} on {self.architecture}",
-        }
-        return {label: str(value) for label, value in facts.items() if value}
+        found = facts({**self.as_dict(), "nvcc": None})
+        if self.jetson:
+            found.setdefault("Power mode", "unknown")
+        return found
 
 
 def describe_board() -> Board:
@@ -171,17 +155,17 @@ def _ask(worker: Worker, probe: str) -> dict[str, Any]:
 def _describe_torch() -> dict[str, Any]:
     import torch
 
-    facts: dict[str, Any] = {"version": str(torch.__version__), "cuda": torch.version.cuda}
+    found: dict[str, Any] = {"version": str(torch.__version__), "cuda": torch.version.cuda}
     if not torch.cuda.is_available():
-        return facts
-    facts["architectures"] = torch.cuda.get_arch_list()
+        return found
+    found["architectures"] = torch.cuda.get_arch_list()
     try:
-        facts["gpu"] = vars(current_gpu())
+        found["gpu"] = vars(current_gpu())
         # is_available() is True on a GPU that the wheel has no kernels for. Only a launch tells.
-        facts["launched"] = (torch.arange(4.0, device="cuda") * 2).sum().item() == 12
+        found["launched"] = (torch.arange(4.0, device="cuda") * 2).sum().item() == 12
     except RuntimeError as error:
-        facts["launch_error"] = summary(error)
-    return facts
+        found["launch_error"] = summary(error)
+    return found
 
 
 def _torch_version() -> dict[str, Any]:
@@ -191,6 +175,7 @@ def _torch_version() -> dict[str, Any]:
 
 def _board(torch: dict[str, Any], tensorrt: dict[str, Any], onnxruntime: dict[str, Any]) -> Board:
     seen_by_torch = torch.pop("gpu", None)
+    installed = system_packages()
     return Board(
         python=platform.python_version(),
         architecture=platform.machine(),
@@ -201,7 +186,7 @@ def _board(torch: dict[str, Any], tensorrt: dict[str, Any], onnxruntime: dict[st
         onnxruntime=OnnxRuntime(**onnxruntime),
         nvcc=describe_nvcc(),
         jetson=describe_jetson(),
-        packages=_packages(),
+        packages={name: installed[name] for name in sorted(installed) if _RELEVANT.match(name)},
         nvidia_card_on_bus=nvidia_card_on_bus(),
     )
 
@@ -224,11 +209,6 @@ def nvidia_card_on_bus(root: Path = Path("/")) -> bool:
         _text(device / "vendor").strip() == "0x10de" and _text(device / "class").startswith("0x03")
         for device in (root / "sys/bus/pci/devices").glob("*")
     )
-
-
-def _packages() -> dict[str, str]:
-    names = {canonicalize_name(d.metadata["Name"] or "") for d in metadata.distributions()}
-    return {name: metadata.version(name) for name in sorted(names) if _RELEVANT.match(name)}
 
 
 def _text(path: Path) -> str:

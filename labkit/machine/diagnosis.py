@@ -100,28 +100,22 @@ def _torch(board: Board) -> Iterator[Problem]:
         fix, hint = _INSTALL_JETSON_TORCH, " Download NVIDIA's torch wheel for this JetPack first."
     name = f"torch {torch.version}"
     if torch.error:
-        yield Problem(
-            "torch-unusable", "error", f"torch does not import: {torch.error}.{hint}", fix
-        )
+        code, message = "torch-unusable", f"torch does not import: {torch.error}."
     elif torch.launched or not (board.gpu or board.jetson):
         return
     elif torch.cuda is None:
-        yield Problem("torch-cpu-only", "error", f"{name} was built without CUDA.{hint}", fix)
+        code, message = "torch-cpu-only", f"{name} was built without CUDA."
     elif _older(board.driver.cuda, f"{Version(torch.cuda).major}.0"):
-        message = f"{name} is for CUDA {torch.cuda}; the driver stops at {board.driver.cuda}.{hint}"
+        code = "torch-newer-than-driver"
+        message = f"{name} is for CUDA {torch.cuda}; the driver stops at {board.driver.cuda}."
         fix = _INSTALL_DRIVER if _older(board.driver.cuda, "12.0") else fix
-        yield Problem("torch-newer-than-driver", "error", message, fix)
     elif torch.architectures and sm(board) not in torch.architectures:
-        message = (
-            f"{name} has kernels for {', '.join(torch.architectures)}, "
-            f"and none ran on this {sm(board)} GPU.{hint}"
-        )
-        yield Problem("torch-no-kernels", "error", message, fix)
+        code, kernels = "torch-no-kernels", ", ".join(torch.architectures)
+        message = f"{name} has kernels for {kernels}, and none ran on this {sm(board)} GPU."
     else:
         cause = torch.launch_error or "it does not see the GPU"
-        yield Problem(
-            "torch-no-launch", "error", f"{name} cannot launch a kernel: {cause}.{hint}", fix
-        )
+        code, message = "torch-no-launch", f"{name} cannot launch a kernel: {cause}."
+    yield Problem(code, "error", message + hint, fix)
 
 
 def _tensorrt(board: Board) -> Iterator[Problem]:

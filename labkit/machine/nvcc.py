@@ -2,13 +2,13 @@
 
 import os
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from cuda import pathfinder
 
 from labkit.errors import UnavailableError
+from labkit.machine.bootstrap.stacks import output_of
 
 INSTALL_JETPACK = "sudo apt install --reinstall nvidia-jetpack"
 OLDEST_GPU = 70
@@ -79,11 +79,3 @@ def choose_target(nvcc: Nvcc, gpu: int | None, *, ptx_only: bool = False) -> Tar
         )
     number = max(usable) if gpu else min(usable)
     return Target(number, native=number == gpu and not ptx_only)
-
-
-def output_of(*command: str) -> str:
-    """What a tool prints, or nothing if it cannot be run."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""

@@ -109,6 +109,14 @@ def test_what_a_board_lacks():
     assert SICK["tensorrt-unusable"].lacks("torch") is None
 
 
+def test_the_summary_has_the_released_keys():
+    always = {"GPU", "TensorRT", "torch", "ONNX Runtime", "Python"}
+    assert NO_GPU.summary().keys() == always
+    assert RTX_5060_TI.summary().keys() == always | {"Driver"}
+    silent = replace(ORIN_NANO, jetson=replace(ORIN_NANO.jetson, power_mode=None))
+    assert silent.summary().keys() == always | {"Jetson", "Power mode"}
+
+
 @pytest.mark.parametrize("board", [RTX_5060_TI, ORIN_NANO, NO_GPU])
 def test_a_board_survives_json(board):
     assert Board.from_dict(json.loads(json.dumps(board.as_dict()))) == board

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -130,8 +131,8 @@ class Environment:
         return stack
 
     def _pip(self, extras: list[str], options: list[str]) -> bool:
-        say(f"pip install .[{','.join(extras)}]")
         target = f".[{','.join(extras)}]"
+        say(f"pip install {target}")
         return self._run([str(self.python), "-m", "pip", "install", *options, "-e", target])
 
     def _run(self, command: list[str]) -> bool:
@@ -149,7 +150,7 @@ class Environment:
 def system_packages() -> dict[str, str]:
     """Name and version of each package that this interpreter sees, first on the path winning."""
     found = reversed(list(metadata.distributions()))
-    return {(d.metadata["Name"] or "").lower().replace("_", "-"): d.version for d in found}
+    return {re.sub(r"[-_.]+", "-", d.metadata["Name"] or "").lower(): d.version for d in found}
 
 
 def jetpack_constraints(present: dict[str, str]) -> str:

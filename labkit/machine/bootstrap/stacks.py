@@ -61,14 +61,17 @@ def choose(machine: Machine) -> tuple[Stack, str]:
     return STACKS["trt10-cu13"], reason
 
 
+def output_of(*command: str, check: bool = False) -> str:
+    """What a tool prints. Nothing if it cannot be run or, with `check`, if it fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=check)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout
+
+
 def _first_gpu() -> str | None:
     # WSL keeps nvidia-smi in a folder that is not always on the PATH.
-    tool = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path="/usr/lib/wsl/lib")
-    if tool is None:
-        return None
-    command = [tool, "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return next(iter(done.stdout.strip().splitlines()), None)
+    tool = shutil.which("nvidia-smi") or "/usr/lib/wsl/lib/nvidia-smi"
+    names = output_of(tool, "--query-gpu=name", "--format=csv,noheader", check=True)
+    return next(iter(names.strip().splitlines()), None)

@@ -1,8 +1,8 @@
 """The result format: what a chapter's JSON holds, and the folder that it goes in."""
 
 import itertools
-import json
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Literal
 
 from labkit.errors import UsageError, summary
 from labkit.files import find_workbook, read_data, strict_json, write_text
-from labkit.records.stored import Row, from_known_keys, require_format
+from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
 CHAPTER_NAME = re.compile(r"\d\d_\w+")
@@ -56,14 +56,8 @@ class Record:
 
     @classmethod
     def load(cls, path: Path) -> "Record":
-        try:
-            return from_known_keys(cls, require_format(json.loads(path.read_bytes()), FORMAT, path))
-        except UsageError:
-            raise
-        except (ValueError, TypeError, KeyError) as error:
-            raise UsageError(
-                f"{path} is damaged, or is not a chapter's record ({error})"
-            ) from error
+        with reading(path, FORMAT, "is damaged, or is not a chapter's record") as stored:
+            return from_known_keys(cls, stored)
 
     def save(self, folder: Path) -> None:
         write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
@@ -109,9 +103,7 @@ def new_run_folder(board: str) -> Path:
     stamp = datetime.now().strftime("%Y-%m-%d_%H%M%S")
     for attempt in itertools.count(1):
         folder = parent / (stamp if attempt == 1 else f"{stamp}_{attempt}")
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return folder

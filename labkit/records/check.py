@@ -1,12 +1,10 @@
 """check.json: the outcome of a check."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from labkit.errors import UsageError
-from labkit.records.stored import Row, from_known_keys, require_format
+from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
 PRECISIONS = ("fp32", "fp16", "bf16")
@@ -50,14 +48,9 @@ class CheckResult:
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
         path = Path(folder, "check.json")
-        try:
-            stored = require_format(json.loads(path.read_bytes()), FORMAT, path)
+        with reading(path, FORMAT, "is missing, damaged or not a check's", OSError) as stored:
             findings = [from_known_keys(Finding, each) for each in stored["findings"]]
             return from_known_keys(cls, stored | {"folder": path.parent, "findings": findings})
-        except UsageError:
-            raise
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise UsageError(f"{path} is missing, damaged or not a check's ({error})") from error
 
     @property
     def repaired(self) -> Path | None:

@@ -3,14 +3,13 @@
 All that could hold a path or a name is stored as a digest, because the folder gets shared.
 """
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from labkit.errors import UsageError
 from labkit.files import partial_files, strict_json, write_text
-from labkit.records.stored import NewerFormatError, Row, from_known_keys, require_format
+from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
 JOURNAL_FILE = ".labkit-run"
@@ -43,14 +42,9 @@ class Journal:
                     "Give a new or empty folder."
                 )
             return cls(folder)
-        try:
-            stored = require_format(json.loads(path.read_bytes()), FORMAT, path)
+        with reading(path, FORMAT, "is damaged, so give --out a new folder") as stored:
             chapters = {name: from_known_keys(Entry, e) for name, e in stored["chapters"].items()}
             return cls(folder, dict(stored["setting"]), chapters)
-        except NewerFormatError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged, so give --out a new folder ({error})") from error
 
     def save(self) -> None:
         chapters = {name: asdict(entry) for name, entry in self.chapters.items()}

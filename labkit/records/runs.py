@@ -126,17 +126,16 @@ def read_inside(folder: Path, name: str) -> bytes:
     try:
         path = (folder / name).resolve()
         if not path.is_relative_to(folder.resolve()):
-            raise UsageError(f"{name} leads out of the run's folder, so it is not read.")
-        if not path.is_file():
-            raise UsageError(f"{name} is not in the run's folder.")
-        if path.stat().st_size > LARGEST_FILE_MB * 1e6:
-            raise UsageError(f"{name} is over {LARGEST_FILE_MB} MB, so it is not read.")
-        return path.read_bytes()
-    except UsageError:
-        raise
+            fault = "leads out of the run's folder, so it is not read"
+        elif not path.is_file():
+            fault = "is not in the run's folder"
+        elif path.stat().st_size > LARGEST_FILE_MB * 1e6:
+            fault = f"is over {LARGEST_FILE_MB} MB, so it is not read"
+        else:
+            return path.read_bytes()
     except (OSError, RuntimeError, ValueError) as error:  # Also a loop of links, or a NUL.
-        cause = getattr(error, "strerror", None) or "not a usable name"
-        raise UsageError(f"{name} cannot be read ({cause}).") from error
+        fault = f"cannot be read ({getattr(error, 'strerror', None) or 'not a usable name'})"
+    raise UsageError(f"{name} {fault}.")
 
 
 def _planned(folder: Path) -> set[str]:

@@ -1,7 +1,10 @@
 """What the formats share: keys may be added within a format, and a later format is refused."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from labkit.errors import UsageError
@@ -21,6 +24,18 @@ def require_format(stored: Row, newest: int, file: object) -> Row:
             "Update labkit to read it."
         )
     return stored
+
+
+@contextmanager
+def reading(path: Path, newest: int, complaint: str, *also: type[Exception]) -> Iterator[Row]:
+    """The file's JSON. What bad content raises in the block, or `also`, gets the `complaint`."""
+    faults: tuple[type[Exception], ...] = (ValueError, TypeError, KeyError, AttributeError, *also)
+    try:
+        yield require_format(json.loads(path.read_bytes()), newest, path)
+    except NewerFormatError:
+        raise
+    except faults as error:
+        raise UsageError(f"{path} {complaint} ({error})") from error
 
 
 def from_known_keys(kind: Callable[..., Kind], stored: Mapping[str, Any]) -> Kind:

@@ -66,10 +66,8 @@ def judge(old: Measurement, new: Measurement, tolerance: float, lone_times_count
         noise = noise_of(old.noise or 0, new.noise or 0, at_least=DRIFT)
         return Change(ratio, beyond_noise(ratio, noise, "higher", "lower"), noise)
     if lone_times_count and old.unit in _SHORT_TIMES and old.labels.get("statistic") != "p99":
-        slow = ratio > 1 + _LONE_NOISE + tolerance
-        return Change(
-            ratio, beyond_noise(ratio, _LONE_NOISE, "slower", "faster"), _LONE_NOISE, slow
-        )
+        verdict = beyond_noise(ratio, _LONE_NOISE, "slower", "faster")
+        return Change(ratio, verdict, _LONE_NOISE, ratio > 1 + _LONE_NOISE + tolerance)
     return Change(ratio)
 
 

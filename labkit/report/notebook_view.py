@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -72,7 +72,7 @@ def _image(data: bytes, description: str, name: str) -> Block:
 
 
 def _cell(cell: Row) -> Iterator[Block]:
-    source = _joined(cell["source"])
+    source = "".join(cell["source"])
     if "papermill-error-cell-tag" in cell.get("metadata", {}).get("tags", []):
         return  # The report says itself where a chapter failed.
     if cell["cell_type"] == "markdown":
@@ -85,18 +85,14 @@ def _cell(cell: Row) -> Iterator[Block]:
                 yield block
 
 
-def _merged(outputs: list[Row]) -> list[Row]:
+def _merged(outputs: list[Row]) -> Iterator[Row]:
     """A kernel sends a stream in pieces, as it is flushed."""
-    merged: list[Row] = []
-    for output in outputs:
-        if (
-            merged
-            and output["output_type"] == "stream"
-            and merged[-1].get("name") == output["name"]
-        ):
-            output = output | {"text": _joined(merged.pop()["text"]) + _joined(output["text"])}
-        merged.append(output)
-    return merged
+    for stream, pieces in groupby(outputs, lambda o: o["output_type"] == "stream" and o["name"]):
+        if stream:
+            text = "".join("".join(piece["text"]) for piece in pieces)
+            yield {"output_type": "stream", "name": stream, "text": text}
+        else:
+            yield from pieces
 
 
 def _output(output: Row) -> Block:
@@ -109,24 +105,20 @@ def _output(output: Row) -> Block:
     for kind in ("image/png", "image/jpeg"):
         if kind in data:
             alt = output.get("metadata", {}).get(kind, {}).get("alt", "")
-            return _image(base64.b64decode(_joined(data[kind])), str(alt), "An image")
-    if "text/html" in data and (markup := clean(_joined(data["text/html"]))).strip():
+            return _image(base64.b64decode("".join(data[kind])), str(alt), "An image")
+    if "text/html" in data and (markup := clean("".join(data["text/html"]))).strip():
         return Block("prose", markup)
     for kind in ("text/markdown", "text/latex"):
         if kind in data:
-            return Block("prose", from_markdown(_joined(data[kind])))
+            return Block("prose", from_markdown("".join(data[kind])))
     return Block("text", _plain(data.get("text/plain", "")))
 
 
-def _plain(text: Any) -> str:
+def _plain(text: str | list[str]) -> str:
     """As a terminal would leave it, and without the middle if it is very long."""
-    lines = _TERMINAL_CODES.sub("", _joined(text)).rstrip().split("\n")
+    lines = _TERMINAL_CODES.sub("", "".join(text)).rstrip().split("\n")
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
     if len(lines) > _MOST_LINES:
         half = _MOST_LINES // 2
         lines[half:-half] = [f"… {len(lines) - _MOST_LINES} more lines are in the notebook …"]
     return "\n".join(lines).strip("\n")
-
-
-def _joined(text: str | list[str]) -> str:
-    return "".join(text)

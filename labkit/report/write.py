@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from labkit.errors import UsageError
 from labkit.files import write_text
@@ -20,9 +21,9 @@ def write_report(folder: Path, destination: Path | None = None) -> Path:
 
 
 def write_run_report(run: Run, destination: Path | None = None) -> Path:
-    destination = _checked(destination or run.folder / "report.html")
     records = run.records
-    page = render(
+    return _write(
+        destination or run.folder / "report.html",
         "report.html.j2",
         run=run,
         statuses={chapter: run.status(chapter) for chapter in run.chapters},
@@ -31,34 +32,29 @@ def write_run_report(run: Run, destination: Path | None = None) -> Path:
         finer_facts=finer_facts(run.environment),
         headlines=highlights.headlines(run),
         traps=highlights.traps(run),
-        title=highlights.title,
         blocks={name: chapter_blocks(run.folder, record) for name, record in records.items()},
         measurements={name: measurements_of(record) for name, record in records.items()},
     )
-    write_text(destination, page)
-    return destination
 
 
 def write_comparison(comparison: RunComparison, destination: Path | None = None) -> Path:
     """By default in the current folder, since it belongs to none of the runs."""
-    destination = _checked(destination or Path("comparison.html"))
     headlines: dict[tuple[str, str], dict[int, highlights.Headline]] = {}
     for index, run in enumerate(comparison.runs):
         for headline in highlights.headlines(run):
             headlines.setdefault((headline.subject, headline.sides), {})[index] = headline
-    page = render(
+    return _write(
+        destination or Path("comparison.html"),
         "comparison.html.j2",
         comparison=comparison,
         folders=[run.folder.resolve().name for run in comparison.runs],
         facts=[facts(run.environment) for run in comparison.runs],
         headlines=headlines,
-        title=highlights.title,
     )
-    write_text(destination, page)
-    return destination
 
 
-def _checked(destination: Path) -> Path:
+def _write(destination: Path, template: str, **context: Any) -> Path:
     if destination.suffix not in (".html", ".htm") or destination.is_dir():
         raise UsageError(f"the report is an HTML file, so name it *.html, not {destination.name}")
+    write_text(destination, render(template, title=highlights.title, **context))
     return destination

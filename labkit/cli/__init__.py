@@ -2,12 +2,14 @@
 
 import importlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from labkit.errors import LabkitError
 
+PATH = click.Path(path_type=Path)
 # Each is imported when it is called, so that none waits for another's libraries.
 _COMMANDS = {
     "run": "run:run",

@@ -3,17 +3,15 @@
 import signal
 import sys
 from contextlib import ExitStack
-from itertools import groupby
 from pathlib import Path
 
 import click
-from rich.console import Console
 from rich.padding import Padding
 
-from labkit.cli.options import PATH
+from labkit.cli import PATH
 from labkit.cli.terminal import plain_console, printable
 from labkit.isolate import Worker
-from labkit.records.check import PRECISIONS, CheckResult
+from labkit.records.check import PRECISIONS, CheckResult, Finding
 
 # Of findings with one code. The report has them all.
 _MOST_SHOWN = 5
@@ -53,21 +51,23 @@ def check(
             click.echo(doing, err=True)
             step()
         result = steps.finish()
-    _show(result, plain_console())
+    _show(result)
     sys.exit(0 if result else 1)
 
 
-def _show(result: CheckResult, console: Console) -> None:
+def _show(result: CheckResult) -> None:
+    console = plain_console()
+
     def say(text: str, indent: int = 0, style: str | None = None) -> None:
         if console.is_terminal:
             console.print(Padding.indent(printable(text), indent), style=style)
         else:
             console.print(" " * indent + printable(text), soft_wrap=True)
 
-    codes = list(dict.fromkeys(found.code for found in result.findings))
-    in_order = sorted(result.findings, key=lambda found: codes.index(found.code))
-    for code, members in groupby(in_order, lambda found: found.code):
-        findings = list(members)
+    by_code: dict[str, list[Finding]] = {}
+    for found in result.findings:
+        by_code.setdefault(found.code, []).append(found)
+    for code, findings in by_code.items():
         console.print()
         for found in findings[:_MOST_SHOWN]:
             place = f" at node {found.node}" if found.node else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from labkit.cli.options import PATH
+from labkit.cli import PATH
 from labkit.errors import UsageError
 from labkit.files import SHIPPED, replacing
 from labkit.machine.installation import program

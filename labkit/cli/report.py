@@ -7,8 +7,8 @@ from textwrap import shorten
 
 import click
 
-from labkit.cli.options import PATH
-from labkit.cli.terminal import printable
+from labkit.cli import PATH
+from labkit.cli.terminal import say
 from labkit.errors import UsageError
 from labkit.records.runs import read_runs
 from labkit.report.changes import TOLERANCE
@@ -45,13 +45,13 @@ def report(
     runs = read_runs(*folders)
     if len(runs) == 1:
         for notice in runs[0].notices():
-            _say(f"warning: {notice}", err=True)
-        _say(f"Report: {write_run_report(runs[0], out)}")
+            say(f"warning: {notice}", err=True)
+        say(f"Report: {write_run_report(runs[0], out)}")
     else:
         comparison = RunComparison(runs, tolerance / 100)
         page = write_comparison(comparison, out)
         _summarise(comparison)
-        _say(f"Report: {page}")
+        say(f"Report: {page}")
         if fail_on_regression and comparison.regressions:
             sys.exit(1)
     if any(run.unreadable for run in runs):
@@ -60,22 +60,17 @@ def report(
 
 def _summarise(comparison: RunComparison) -> None:
     for letter, run in zip(comparison.letters, comparison.runs, strict=True):
-        _say(f"{letter}: {run.board}, {run.started or 'undated'}, {run.folder}")
+        say(f"{letter}: {run.board}, {run.started or 'undated'}, {run.folder}")
     for label, values in comparison.stack_differences().items():
-        _say(f"{label}: {' | '.join(value or 'none' for value in values)}")
+        say(f"{label}: {' | '.join(value or 'none' for value in values)}")
     for warning in comparison.warnings():
-        _say(f"warning: {warning}", err=True)
+        say(f"warning: {warning}", err=True)
     for index, letter in enumerate(comparison.letters[1:], 1):
         tally = ", ".join(f"{n} {verdict}" for verdict, n in comparison.tally(index).items() if n)
-        _say(f"GPU times of {letter} against A: {tally or 'none in common'}")
-    _say(f"Verdicts that flipped: {len(comparison.flips)}")
-    _say(f"Regressions: {len(comparison.regressions)}")
+        say(f"GPU times of {letter} against A: {tally or 'none in common'}")
+    say(f"Verdicts that flipped: {len(comparison.flips)}")
+    say(f"Regressions: {len(comparison.regressions)}")
     for found in comparison.regressions[:_MOST_REGRESSIONS]:
-        _say(f"  {found.run}: {found.chapter} {shorten(found.what, 200, placeholder=' …')}")
+        say(f"  {found.run}: {found.chapter} {shorten(found.what, 200, placeholder=' …')}")
     if (more := len(comparison.regressions) - _MOST_REGRESSIONS) > 0:
-        _say(f"  and {more} more in the report")
-
-
-def _say(line: str, *, err: bool = False) -> None:
-    """A run may come from someone else, and its text must not steer the terminal."""
-    click.echo(printable(line), err=err)
+        say(f"  and {more} more in the report")

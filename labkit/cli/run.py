@@ -15,8 +15,8 @@ from labkit.batch.catalogue import assign_parameters, select_chapters
 from labkit.batch.interruption import catching_signals
 from labkit.batch.resume import RunFolder, describe_setting, entry_for
 from labkit.batch.run import NO_ROOM, Batch
-from labkit.cli.options import PATH
-from labkit.cli.terminal import cell_progress, print_verdicts, printable
+from labkit.cli import PATH
+from labkit.cli.terminal import cell_progress, print_verdicts, say
 from labkit.errors import UnavailableError
 from labkit.files import SHIPPED, WORKBOOK_VARIABLE, cache_dir, find_workbook, own_folder, workbook
 from labkit.machine.board import describe_board
@@ -70,7 +70,7 @@ def run(
         # the board also works the GPU, so that comes after.
         if (uuid := visible_uuid()) or is_jetson():
             turns = cache_dir() / "gpus" / (uuid or "jetson")
-            held.enter_context(own_folder(turns, waiting=lambda: _say(_WAITING)))
+            held.enter_context(own_folder(turns, waiting=lambda: say(_WAITING, err=True)))
         board = describe_board()
         board_name = board_name or board.name
         journal = journal or held.enter_context(_run_in(new_run_folder(board_name)))
@@ -80,11 +80,11 @@ def run(
 
         notes = journal.admit(describe_setting(board, board_name, uuid), entries)
         facts = board.summary()
-        _say(f"GPU: {facts['GPU']}; {facts['TensorRT']}; torch {facts['torch']}")
+        say(f"GPU: {facts['GPU']}; {facts['TensorRT']}; torch {facts['torch']}", err=True)
         if workbook() != SHIPPED:
-            _say(f"Workbook: {workbook()}")
+            say(f"Workbook: {workbook()}", err=True)
         for note in notes:
-            _say(note)
+            say(note, err=True)
         with cell_progress() as on_cell:
             batch = Batch(journal, board, board_name, timeout, interruption, on_cell)
             records = batch.run(selected, parameters)
@@ -94,9 +94,10 @@ def run(
 
             page = write_report(journal.folder)
             print_verdicts(records)
-            click.echo(f"\nReport: {printable(str(page))}")
+            click.echo()
+            say(f"Report: {page}")
     if interruption.signal:
-        _say(f"Interrupted. To run what is unfinished: {resume}")
+        say(f"Interrupted. To run what is unfinished: {resume}", err=True)
         sys.exit(128 + interruption.signal)
     sys.exit(int(any(record.status == "failed" for record in records)))
 
@@ -125,7 +126,3 @@ def _command(folder: Path | None) -> str:
     """This call again, into the folder that it has made."""
     out = ["--out", os.path.relpath(folder)] if folder else []
     return f"{program()} {shlex.join([*sys.argv[1:], *out])}"
-
-
-def _say(message: str) -> None:
-    click.echo(printable(message), err=True)

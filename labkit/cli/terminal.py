@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from textwrap import shorten
 
+import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 from rich.table import Column, Table
@@ -19,6 +20,11 @@ _COLOURS = {"passed": "green", "partial": "yellow", "failed": "red"}
 def plain_console(*, stderr: bool = False) -> Console:
     """A console on which brackets and colons in a message stay as they are."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(line: str, *, err: bool = False) -> None:
+    """A run or a log may come from someone else, and its text must not steer the terminal."""
+    click.echo(printable(line), err=err)
 
 
 @contextmanager
@@ -47,23 +53,19 @@ def print_verdicts(records: Sequence[Record]) -> None:
     console = plain_console()
     for record in records:
         for problem in record.problems:
-            console.print(printable(f"{problem['severity']}: {problem['message']}"), soft_wrap=True)
+            say(f"{problem['severity']}: {problem['message']}")
             console.print(f"  fix: {problem['fix']}", soft_wrap=True)
         for warning in record.warnings:
             console.print(f"warning: {record.chapter}: {warning}", soft_wrap=True)
         if record.error and not record.problems:
             for line in f"error: {record.chapter}: {record.error}".splitlines():
-                console.print(printable(line), soft_wrap=True)
+                say(line)
     columns = ("Status", "Published claims", "Time", "Not run for")
     table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
     for record in records:
-        table.add_row(
-            Text(record.chapter),
-            Text(record.status, _COLOURS[record.status]),
-            Text(record.verdicts()),
-            Text(f"{record.seconds:.0f} s"),
-            Text("" if record.error else shorten(record.note(), 60, placeholder=" …")),
-        )
+        status = Text(record.status, _COLOURS[record.status])
+        note = "" if record.error else shorten(record.note(), 60, placeholder=" …")
+        table.add_row(record.chapter, status, record.verdicts(), f"{record.seconds:.0f} s", note)
     console.print()
     console.print(table)
 
@@ -75,7 +77,6 @@ def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:
     groups = groupby(runs, lambda run: (run.file, run.tool, run.tensorrt_version, run.device))
     for index, ((file, tool, version, device), members) in enumerate(groups):
         flavour = "TensorRT-RTX" if tool == "tensorrt_rtx" else "TensorRT"
-        heading = f"{file}: {flavour} {version or '(version unknown)'}, {device or 'GPU unknown'}"
         figures = ("Queries/s", "GPU median ms", "GPU p99 ms", "Enqueue ms")
         columns = [Column(name, justify="right") for name in figures]
         table, notes = Table("Run", "Status", "CUDA graph", *columns, box=None, pad_edge=False), []
@@ -95,10 +96,10 @@ def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:
             notes += [f"run {run.run}: {note}" for note in _trtexec_notes(run)]
         if index:
             console.print()
-        console.print(printable(heading), soft_wrap=True)
+        say(f"{file}: {flavour} {version or '(version unknown)'}, {device or 'GPU unknown'}")
         console.print(table)
         for note in notes:
-            console.print(printable(note), soft_wrap=True)
+            say(note)
 
 
 def _trtexec_notes(run: TrtexecRun) -> Iterator[str]:

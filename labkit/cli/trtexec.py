@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from labkit.cli.options import PATH
+from labkit.cli import PATH
 from labkit.cli.terminal import print_trtexec_runs
 from labkit.files import strict_json
 from labkit.trtexec.log import read_trtexec_log

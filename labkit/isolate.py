@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ _PATHS = (
 )
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """One child process. It starts at the first call, and again after a crash or `stop()`.
 
     `variables` add to this process's environment. `timeout` is the seconds that a call may take.
@@ -37,9 +37,6 @@ class Worker:
         self.timeout, self._variables = timeout, variables or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._held = ExitStack()
-
-    def __enter__(self) -> "Worker":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()

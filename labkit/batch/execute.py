@@ -76,10 +76,8 @@ def execute(
     if draft.exists():
         write_text(destination, draft.read_text(encoding="utf-8"))
     else:  # papermill saves nothing of a kernel that has died or hung.
-        own = [
-            cell for cell in reached if "injected-parameters" not in cell.metadata.get("tags", ())
-        ]
-        notebook.cells[: len(own)] = reached
+        injected = sum("injected-parameters" in cell.metadata.get("tags", ()) for cell in reached)
+        notebook.cells[: len(reached) - injected] = reached
         write_text(destination, nbformat.writes(notebook))
     return failure
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import psutil
@@ -21,7 +21,7 @@ from labkit.isolate import child_environment
 _MARK = "LABKIT_SCRATCH"
 
 
-class Watchdog:
+class Watchdog(AbstractContextManager["Watchdog"]):
     """When the block or this process ends, whatever was started with `variables` is killed.
 
     `scratch` takes their temporary files, and is removed then too.
@@ -39,9 +39,6 @@ class Watchdog:
             env=child_environment(),
             start_new_session=True,  # Out of reach of a signal to labkit's process group.
         )
-
-    def __enter__(self) -> "Watchdog":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._process.communicate()

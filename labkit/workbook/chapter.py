@@ -175,13 +175,8 @@ class Chapter:
         if not self._session.batch:
             print(f"Saved in {Path(*self.folder.parts[-3:])}")
         rows = [
-            (
-                claim["statement"],
-                shown(claim["published"]),
-                shown(claim["measured"]),
-                claim["verdict"],
-            )
-            for claim in record.claims
+            (row["statement"], shown(row["published"]), shown(row["measured"]), row["verdict"])
+            for row in record.claims
         ]
         return pd.DataFrame(rows, columns=["statement", "published", "measured", "verdict"])
 

@@ -43,18 +43,11 @@ def plot_error_against_time(modes: pd.DataFrame, title: str) -> Figure:
             text += f"\n{row['MB']:.1f} MB, built in {row['build s']:.1f} s"
         point = row["GPU µs"], row["nRMSE"]
         axes.annotate(text, point, (9, 0), textcoords="offset points", va="center", fontsize=9)
+    along_line = axes.get_yaxis_transform()
     for mode, error in untimed["graph nRMSE"].dropna().items():
         axes.axhline(error, color=ORANGE, linestyle="--", linewidth=1)
         text = f"the {mode} graph on ONNX Runtime; no time"
-        axes.text(
-            0.99,
-            error,
-            text,
-            transform=axes.get_yaxis_transform(),
-            ha="right",
-            va="bottom",
-            fontsize=9,
-        )
+        axes.text(0.99, error, text, transform=along_line, ha="right", va="bottom", fontsize=9)
     axes.set(yscale="log", xlabel="median GPU time (µs); further left is faster")
     axes.set_ylabel("nRMSE against torch in fp32; lower is closer")
     axes.margins(y=0.15)
@@ -78,18 +71,10 @@ def plot_node_precisions(
         for column, node in enumerate(nodes):
             layer = layers.narrowest_for(node)
             used = (layer.precision or "not told") if layer else "in no layer"
-            colours[used] = _PRECISION_COLOURS.get(used, "#DDDDDD" if layer else "white")
+            colour = colours[used] = _PRECISION_COLOURS.get(used, "#DDDDDD" if layer else "white")
             gap = 0 if layer is not None and layer is previous else 0.2
-            axes.barh(
-                row,
-                1 - gap,
-                0.75,
-                left=column - 0.6 + gap,
-                color=colours[used],
-                snap=False,
-                edgecolor=colours[used],
-                linewidth=0.4,
-            )
+            left = column - 0.6 + gap
+            axes.barh(row, 1 - gap, 0.75, left, color=colour, ec=colour, lw=0.4, snap=False)
             previous = layer
     axes.set_xticks(range(len(nodes)), list(nodes.values()), rotation=90, fontsize=8)
     axes.set_yticks(range(len(engines)), list(engines))

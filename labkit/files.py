@@ -35,7 +35,7 @@ def find_workbook(start: Path | None = None) -> Path | None:
 def workbook() -> Path:
     """Whose notebooks, data and plugin sources are in use."""
     if chosen := os.environ.get(WORKBOOK_VARIABLE):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return find_workbook() or SHIPPED
 
 

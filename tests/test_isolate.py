@@ -15,7 +15,9 @@ import pytest
 
 from labkit import errors
 from labkit.errors import CrashError, ParseError, RunError
+from labkit.files import cache_dir, workbook
 from labkit.isolate import Worker, child_environment
+from labkit.machine.nvcc import find_nvcc
 
 
 def test_the_worker_survives_a_crash_a_hang_and_an_error():
@@ -93,3 +95,11 @@ def test_the_worker_ends_when_its_parent_is_killed(tmp_path):
                 return
             time.sleep(0.1)
         pytest.fail("the worker outlived its parent")
+
+
+def test_a_home_folder_in_a_variable_is_expanded_here_too(tmp_path, monkeypatch):
+    (tmp_path / "it").touch()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("CUDACXX", "LABKIT_CACHE", "LABKIT_WORKBOOK"):
+        monkeypatch.setenv(name, "~/it")
+    assert find_nvcc() == cache_dir() == workbook() == tmp_path / "it"

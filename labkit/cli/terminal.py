@@ -54,9 +54,9 @@ def print_verdicts(records: Sequence[Record]) -> None:
     for record in records:
         for problem in record.problems:
             say(f"{problem['severity']}: {problem['message']}")
-            console.print(f"  fix: {problem['fix']}", soft_wrap=True)
+            say(f"  fix: {problem['fix']}")
         for warning in record.warnings:
-            console.print(f"warning: {record.chapter}: {warning}", soft_wrap=True)
+            say(f"warning: {record.chapter}: {warning}")
         if record.error and not record.problems:
             for line in f"error: {record.chapter}: {record.error}".splitlines():
                 say(line)

@@ -33,6 +33,3 @@ class BuildOptions:
         self.tf32, self.guard = bool(tf32), bool(guard)
         self.profiles = tuple(map(read_profile, listed))
         self.keep_fp32 = tuple(sorted(keep_fp32))
-
-
-checked_options = BuildOptions

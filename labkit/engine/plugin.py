@@ -39,7 +39,7 @@ def load_plugin(library: StrPath | None = None) -> Any:
     registry = backend().trt.get_plugin_registry()
     if library is not None or _creator(registry) is None:
         chosen = library or os.environ.get("LABKIT_PLUGIN") or already_built(PLUGIN_FILE)
-        path = Path(chosen or build_plugin()).absolute()
+        path = Path(chosen or build_plugin()).expanduser().absolute()
         if not hasattr(open_library(path), "getCreators"):
             raise UsageError(f"{path} is the kernel alone. build_plugin makes the plugin.")
         log = Log()

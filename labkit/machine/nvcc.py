@@ -39,7 +39,7 @@ class Target:
 def find_nvcc() -> Path | None:
     """CUDACXX if it is set, as for CMake; else the first on the path, in /usr/local or from pip."""
     if chosen := os.environ.get("CUDACXX"):
-        return Path(chosen) if Path(chosen).is_file() else None
+        return path if (path := Path(chosen).expanduser()).is_file() else None
     on_path = (Path(folder) / "nvcc" for folder in [*os.get_exec_path(), "/usr/local/cuda/bin"])
     found = next(filter(Path.is_file, on_path), None)
     found = found or pathfinder.find_nvidia_binary_utility("nvcc")

@@ -96,6 +96,8 @@ class Timings:
 
     def difference(self, name: str, *, over: str, clock: Clock = "gpu") -> tuple[float, float]:
         """How many milliseconds longer `name` takes, and the noise in that."""
+        if reason := self.speedup(name, over=over, clock=clock).reason:
+            raise UsageError(f"there is no difference to report: {reason}")
         ours, theirs = self[name].clocks[clock], self[over].clocks[clock]
         return ours.median - theirs.median, noise_of(ours.spread, theirs.spread)
 

@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from labkit.models import Warp
 from packaging.version import Version
 
 import labkit
@@ -16,6 +15,7 @@ from labkit.engine.network import Network
 from labkit.engine.store import read_engine, write_engine
 from labkit.errors import EngineRefusedError, PrecisionError, RewriteError, UsageError
 from labkit.graph.model_file import load_model
+from labkit.models import Warp
 from labkit.records.sample import judge_outputs, sample_inputs
 
 IMAGE = "m (float[1,2,6,7] x, float[1,5,4,2] g) => (float[1,2,5,4] y)"

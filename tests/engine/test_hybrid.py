@@ -3,7 +3,6 @@ import onnx
 import pytest
 import torch
 from graphs import warps
-from labkit.models import WarpNet
 
 import labkit
 from labkit.errors import BuildError, UsageError
@@ -12,6 +11,7 @@ from labkit.graph.model_file import load_model, save_model
 from labkit.graph.partition import partition
 from labkit.graph.precision.convert import convert_to_half
 from labkit.graph.shapes import shapes_given
+from labkit.models import WarpNet
 
 # A skip connection and a computed shape both cross the cut, and two refused nodes are in series.
 CROSSING = """m (float[N,5000] x) => (float[N,3841] y, int64[N,3841] i, float[N,5000] skip) {

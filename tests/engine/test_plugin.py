@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from labkit.models import Warp
 from programs import compile_test
 
 import labkit
@@ -19,6 +18,7 @@ from labkit.graph.model_file import load_model
 from labkit.graph.plugin_node import is_plugin
 from labkit.graph.precision.convert import convert_to_fp16
 from labkit.kernel.interface import PADDINGS
+from labkit.models import Warp
 from labkit.records.engine import record_path
 from labkit.runtime.trial import check_in_new_process
 

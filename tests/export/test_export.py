@@ -1,11 +1,11 @@
 import onnx
 import pytest
 import torch
-from labkit.models import TinyBlock
 from torch import nn
 
 import labkit
 from labkit.errors import ExportError, UsageError
+from labkit.models import TinyBlock
 
 A, B = torch.randn(2, 3), torch.randn(2, 3)
 

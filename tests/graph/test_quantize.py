@@ -8,7 +8,7 @@ from rounding import run
 import labkit
 from labkit import attach_contract
 from labkit.engine.build import apply_precision, coarsest_precision
-from labkit.engine.options import checked_options
+from labkit.engine.options import BuildOptions
 from labkit.errors import PrecisionError, UsageError
 from labkit.graph.model_file import load_model
 from labkit.runtime.trial import try_engine
@@ -47,7 +47,7 @@ def quantized(source, precision="int8", batches=BATCHES, **options):
 
 
 def options(precision):
-    return checked_options(precision, True, None, (), (), True)
+    return BuildOptions(precision)
 
 
 @both

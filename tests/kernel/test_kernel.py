@@ -8,13 +8,13 @@ from functools import partial
 
 import pytest
 import torch
-from labkit.models import random_grid, smooth_grid
 from programs import compile_test
 from torch.nn import functional
 
 import labkit
 from labkit.errors import UsageError
 from labkit.kernel.interface import PADDINGS, ROUTES
+from labkit.models import random_grid, smooth_grid
 
 pytestmark = pytest.mark.gpu
 SETTINGS = list(itertools.product(["bilinear", "nearest"], PADDINGS, [False, True]))

@@ -176,5 +176,10 @@ def test_a_replay_that_writes_nothing_does_not_pass_on_an_earlier_result(right):
 
 def test_a_difference_has_the_noise_of_both_sides():
     sides = {"a": Stats(3.0, 3.0, 0.3, 10), "b": Stats(2.0, 2.0, 0.4, 10)}
-    timings = Timings({name: Timing(None, {"gpu": stats}) for name, stats in sides.items()})
+    timings = Timings(
+        {name: Timing(labkit.compare(1.0, 1.0), {"gpu": stats}) for name, stats in sides.items()}
+    )
     assert timings.difference("a", over="b") == pytest.approx((1, 0.5))
+    timings.contenders["a"] = Timing(WRONG, {})
+    with pytest.raises(UsageError, match="a failed its comparison"):
+        timings.difference("a", over="b")

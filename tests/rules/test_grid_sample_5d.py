@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from labkit.models import Warp
 from onnx.backend.test.case.node import collect_testcases
 from rounding import halved, run
 
 import labkit
 from labkit.errors import RewriteError, UsageError
+from labkit.models import Warp
 
 MODES = list(itertools.product(["linear", "nearest"], ["zeros", "border", "reflection"], [0, 1]))
 DYNAMIC = "(float[N,C,D,H,W] x, float[N,P,Q,R,3] g) => (float[N,C,P,Q,R] y)"

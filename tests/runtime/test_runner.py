@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from labkit.models import TinyBlock
 
 import labkit
 from labkit.errors import EngineRefusedError, RunError, UsageError
+from labkit.models import TinyBlock
 from labkit.records.engine import record_path
 from labkit.runtime.trial import build_and_run
 

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from labkit.models import resnet18
 
 import labkit
 from labkit.errors import UnavailableError, UsageError
 from labkit.measure.ceilings import count_flops
+from labkit.models import resnet18
 
 
 @pytest.fixture(scope="module")

@@ -49,26 +49,30 @@ def _fold(node: ir.Node, columns: Term, image_shape: Term, block_shape: Term) ->
     image = image.apply("Pad", writer.constant([0] * (rank + 2) + [1] * rank))
     for i in range(rank):
         sources = _sources(sizes[i], counts[i], block[i], strides[i], dilations[i], pads[i])
-        gathered = image.apply("Gather", sources, axis=i + 1)
-        image = gathered.apply("ReduceSum", writer.constant([i + 1]), keepdims=0)
+        # Additions, not a ReduceSum: with that, blocks that do not overlap took 20 times as long.
+        parts = [image.apply("Gather", source, axis=i + 1) for source in sources]
+        image = sum(parts[1:], start=parts[0])
     return writer.reshape(image, batch, channels, *sizes)
 
 
-def _sources(size: Term, count: Term, block: int, stride: int, dilation: int, pad: int) -> Term:
-    """Along one axis, the entries that add up to each pixel: a table of (overlap, size) indices."""
+def _sources(
+    size: Term, count: Term, block: int, stride: int, dilation: int, pad: int
+) -> list[Term]:
+    """Along one axis, the entries that add up to each pixel: indices for each layer of overlap."""
     writer, boolean = size.writer, ir.DataType.BOOL
     pixel = writer.constant(pad).apply("Range", (size + pad).apply("Squeeze"), 1)
     span = dilation * (block - 1) + 1
     if block < math.ceil(span / stride):  # Try each place in a block, or each block in reach.
-        last, step = pixel, dilation
+        last, offsets = pixel, range(0, span, dilation)
     else:
-        last, step = pixel / stride * stride, stride
-    start = last - writer.reshape(writer.constant(range(0, span, step)), -1, 1)
+        last, offsets = pixel / stride * stride, range(0, span, stride)
+    start = last - writer.reshape(writer.constant(offsets), -1, 1)
     number = (start / stride).clamp(0, count - 1)
     place = ((pixel - start) / dilation).clamp(0, block - 1)
     hit = (number * stride).apply("Equal", start, dtype=boolean)
     hit &= (start + place * dilation).apply("Equal", pixel, dtype=boolean)
-    return hit.apply("Where", place * count + number, count * block, dtype=size.dtype)
+    table = hit.apply("Where", place * count + number, count * block, dtype=size.dtype)
+    return [table.apply("Gather", writer.constant(row)) for row in range(len(offsets))]
 
 
 rule = Rule(

@@ -6,15 +6,13 @@ import os
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from checking import assert_repaired, chain, found, noise
+from checking import abort_on_softsign, assert_repaired, chain, found, noise
 
 import labkit
 from labkit.check import refusals
 from labkit.check.model_under_test import open_model
 from labkit.check.workdir import Workdir
-from labkit.engine.inquiry import ask
 from labkit.files import ROOT
 from labkit.rules import uint8_inside
 from labkit.rules.registry import RULES
@@ -362,12 +360,6 @@ def test_a_range_of_shapes_does_not_end_the_list_early(on_1_4, check, graph_file
     )
     result = check(model, shapes="x:1x1x8x8/2x1x8x8/4x1x8x8,grid:1x6x6x2/2x6x6x2/4x6x6x2")
     assert found(result) == [("resize-antialias", "make_y"), ("grid-sample-misread", "make_z")]
-
-
-def abort_on_softsign(path, *rest):
-    if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
-        os.abort()
-    return ask(path, *rest)
 
 
 def test_an_abort_is_a_finding_at_its_node(check, graph_file, monkeypatch):

@@ -1,25 +1,16 @@
 """Every rule, through its own example, and the manual's page of them."""
 
-import os
-
-import onnx
 import pytest
+from checking import abort_on_softsign
 
 import labkit
 from labkit.check import gpu, refusals
-from labkit.engine.inquiry import ask
 from labkit.errors import PrecisionError
 from labkit.files import ROOT
 from labkit.rules.__main__ import page
 from labkit.rules.registry import MODULES, RULES, explain
 
 NEEDS = {"engine-mismatch": pytest.mark.gpu, "engine-failed": pytest.mark.gpu}
-
-
-def abort_on_softsign(path, *rest):
-    if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
-        os.abort()
-    return ask(path, *rest)
 
 
 # No small graph is known that does these to a real TensorRT, so the fault is put in its way.

@@ -1,17 +1,27 @@
 """What the tests of labkit check share."""
 
 import json
+import os
 
 import numpy as np
 import onnx
 import pytest
 
 import labkit
+from labkit.engine.inquiry import ask
+from labkit.errors import CrashError
 from labkit.isolate import Worker
 
 
 class Lasting(Worker):
     """A worker that outlives each check, since starting one would take most of the time."""
+
+    def call(self, *arguments, **options):
+        try:
+            return super().call(*arguments, **options)
+        except (CrashError, pytest.fail.Exception):  # A late answer must not reach the next test.
+            super().stop()
+            raise
 
     def stop(self):
         if self._process and self._process.poll() is not None:
@@ -37,6 +47,12 @@ def check(tmp_path, monkeypatch, one_worker, this_board):
         return result
 
     return run
+
+
+def abort_on_softsign(path, *rest):
+    if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
+        os.abort()
+    return ask(path, *rest)
 
 
 def found(result):

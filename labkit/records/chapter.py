@@ -13,7 +13,7 @@ from labkit.files import find_workbook, read_data, strict_json, write_text
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
-CHAPTER_NAME = re.compile(r"\d\d_\w+")
+CHAPTER_NAME = re.compile(r"\d+_[^/\x00-\x1f]+")
 UNFINISHED = "the chapter stopped before its end"
 INTERRUPTED = "interrupted"
 UNJUDGED = {"measured": None, "verdict": "not_run", "reason": UNFINISHED}
@@ -36,6 +36,8 @@ class Record:
     not_run: list[Row] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     plots: list[Row] = field(default_factory=list)
+    checks: list[Row] = field(default_factory=list)
+    """The model, precision, status, verdict, findings and page of each check of a model."""
 
     @classmethod
     def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":

@@ -20,6 +20,8 @@ class Finding:
     fix: str
     source: str | None = None
     repaired: bool = False
+    detail: str | None = None
+    """TensorRT's or ONNX Runtime's own words, which pages fold away."""
 
 
 @dataclass
@@ -39,11 +41,17 @@ class CheckResult:
     comparisons: list[Row] = field(default_factory=list)
     timings: list[Row] = field(default_factory=list)
     usage: str | None = None
-    """The lines of Python that build, load and run the engine."""
+    """The lines of Python that build, load and run the engine, from `folder`."""
     files: list[str] = field(default_factory=list)
     environment: Row = field(default_factory=dict)
     started_at: str = ""
     seconds: float = 0.0
+    changes: list[str] = field(default_factory=list)
+    """What the repair changed, a sentence each."""
+    fp32_share: float | None = None
+    """How much of the arithmetic is in fp32, from 0 to 1."""
+    command: str | None = None
+    """The command that repeats the check. A torch module that was passed in Python has none."""
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":

@@ -1,15 +1,17 @@
 """What a stage of the check gives, and how a rule turns what it saw into a finding."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from labkit.measure.parity import Comparison
+from labkit.check.ties import Judged
+from labkit.measure.parity import Comparison, worst
 from labkit.records.check import Finding
 from labkit.records.stored import Row
 from labkit.rules.registry import explain
-from labkit.rules.rule import Stage
+from labkit.rules.rule import Failure, Stage
 
 # The dynamo exporter writes a Python traceback, and the older one "file(line): function".
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
@@ -26,14 +28,32 @@ class Outcome:
     gaps: list[str] = field(default_factory=list)
     """What could not be checked, and why."""
 
+    def record(self, what_ran: str, judged: Sequence[Judged]) -> None:
+        """A comparison for the inputs, for each end of the range, and for the worst between."""
+        for label in dict.fromkeys(each.sample.label(what_ran) for each in judged):
+            alike = (each.comparison for each in judged if each.sample.label(what_ran) == label)
+            self.comparisons[label] = worst(alike)
+        self.notes += [
+            f"{what_ran}{each.sample.where}: {each.note}" for each in judged if each.note
+        ][:1]
+
+    def add_once(self, findings: list[Finding]) -> None:
+        """Add those of a kind that is new. One fault shows at many sizes, and is told once."""
+        for found in findings:
+            if all(found.code != known.code for known in self.findings):
+                self.findings.append(found)
+
 
 def findings_of(stage: Stage, evidence: object, node: ir.Node | None) -> list[Finding]:
     """The finding of the first rule that matches, if any does."""
+    if isinstance(evidence, Failure) and node is not None:
+        evidence = replace(evidence, op_type=node.op_type)
     if (matched := explain(stage, evidence)) is None:
         return []
     rule, message = matched
     name, source = (node.name, source_line(node)) if node is not None else (None, None)
-    return [Finding(rule.code, name, message, rule.fix, source)]
+    detail = evidence.message if isinstance(evidence, Failure) else None
+    return [Finding(rule.code, name, message, rule.fix, source, detail=detail)]
 
 
 def source_line(node: ir.Node) -> str | None:

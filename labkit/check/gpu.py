@@ -1,9 +1,11 @@
-"""Stage 5: the engine on the GPU, held to the reference, then timed or searched for its fault."""
+"""Stage 6: the engine on the GPU, held to the reference, then timed or searched for its fault."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
@@ -12,13 +14,12 @@ from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.precision import growth, tolerance_of
 from labkit.check.reference import Reference, runnable
 from labkit.check.repair import Candidate
-from labkit.check.tracing import JUDGE_ENGINE, Tracer, allowing_for_tf32
-from labkit.check.workdir import Feeds
+from labkit.check.tracing import Tracer
 from labkit.errors import CrashError, LabkitError, RunError
 from labkit.export.onnx_runtime import time_session
-from labkit.measure.parity import Comparison, worst
+from labkit.measure.parity import worst
 from labkit.measure.timings import Clock, Stats, Timings
-from labkit.numerics import Tolerance
+from labkit.numerics import TOLERANCES, Tolerance
 from labkit.records.stored import Row
 from labkit.rules.rule import Difference, Failure
 
@@ -34,37 +35,52 @@ _NO_GRAPH = (
 class GpuRun(Outcome):
     candidate: Candidate
     gpu: str
+    _sizes: str = ""
 
     def run(self) -> "GpuRun":
         try:
             self._run()
         except LabkitError as error:
             self.candidate.tested.workdir.worker.stop()  # CUDA does not recover from some errors.
-            message = f"The engine builds, and running it failed: {error}"
-            failure = Failure("crash" if isinstance(error, CrashError) else "run", None, message)
+            crashed = isinstance(error, CrashError)
+            failure = Failure("crash" if crashed else "run", None, str(error), at=self._sizes)
             self.findings += findings_of("failure", failure, None)
+        if self.findings:
+            reason = "the engine is wrong"
+            self.timings = [_row(row["name"], self.gpu, reason=reason) for row in self.timings]
         return self
 
     def _run(self) -> None:
-        tested, built = self.candidate.tested, self.candidate.built
+        candidate, tested, built = self.candidate, self.candidate.tested, self.candidate.built
         assert built is not None and built.plan is not None
-        verdict = self._race(built.plan, tolerance_of(built.model))
-        if verdict is None:
+        samples, precision = candidate.in_16_bits.samples, candidate.in_16_bits.precision
+        if not samples:
+            self._race(built.plan, None, tolerance_of(built.model))
             return
-        if wider := allowing_for_tf32(verdict, tested):
-            verdict = self._race(built.plan, wider)
-            self.notes.append(wider.reason)
-        assert verdict is not None
-        if not verdict:
-            self._trace(verdict, tested.feeds, "")
-        elif self._corners_are_right(built.plan, verdict.tolerance):
+        tracer, others = Tracer(candidate.repaired, tested, precision, candidate.keep), []
+        for sample in samples:
+            self._sizes = sample.sizes
+            judge = partial(self._race, built.plan) if sample is samples[0] else None
+            judged = tracer.hold(built.plan, built.model, tested.model, sample, judge=judge)
+            others += [] if judge else [judged]
+            self.notes += [f"engine: {judged.note}"] * bool(judge and judged.note)
+            if not judged:
+                node = (boundary := tracer.bisect(judged)).node
+                problem = judged.comparison.problem
+                wrong = Difference(problem, node, precision, sample.where, growth(boundary))
+                self.findings += findings_of("engine", wrong, node)
+                break
+        self.record("engine", others)
+        raised = {found.tolerance for found in self.comparisons.values()} - {*TOLERANCES.values()}
+        self.notes += [max(raised, key=lambda each: each.nrmse).reason] if raised else []
+        if not self.findings:
             self._set_beside_baseline()
 
-    def _race(self, plan: Path, tolerance: Tolerance) -> Comparison | None:
-        """The engine's worst comparison, if there is a reference."""
+    def _race(self, plan: Path, reference: Reference | None, tolerance: Tolerance) -> Any:
+        """Compare and time. Returns the engine's worst Comparison, if there is a reference."""
         tested = self.candidate.tested
         raced: tuple[Timings, dict[str, str]] = tested.workdir.worker.call(
-            _RACE, plan, tested.feeds, tested.reference, tolerance, _pickled(tested)
+            _RACE, plan, tested.feeds, reference, tolerance, _pickled(tested), tested.reference
         )
         timings, absent = raced
         entries = timings.contenders.items()
@@ -78,24 +94,6 @@ class GpuRun(Outcome):
         }
         return worst(self.comparisons.values()) if self.comparisons else None
 
-    def _corners_are_right(self, plan: Path, tolerance: Tolerance) -> bool:
-        tested, workdir = self.candidate.tested, self.candidate.tested.workdir
-        for end, feeds in tested.corners():
-            try:
-                reference = Reference.of(tested.model, feeds, workdir)
-            except RunError as error:
-                self.gaps.append(f"The {end} shapes: ONNX Runtime failed on them ({error}).")
-                continue
-            if reference.with_nan:
-                self.gaps.append(f"The {end} shapes: the reference has NaN there.")
-                continue
-            found: Comparison = workdir.worker.call(JUDGE_ENGINE, plan, feeds, reference, tolerance)
-            self.comparisons[f"engine, {end} shapes"] = found
-            if not found:
-                self._trace(found, feeds, f" at the {end} shapes")
-                return False
-        return True
-
     def _set_beside_baseline(self) -> None:
         if not self._baselines():
             self._time_onnx_runtime()
@@ -107,16 +105,6 @@ class GpuRun(Outcome):
 
     def _baselines(self) -> list[Row]:
         return [row for row in self.timings if row["name"] not in _ENGINES and row["end_to_end_ms"]]
-
-    def _trace(self, verdict: Comparison, feeds: Feeds, where: str) -> None:
-        candidate, precision = self.candidate, self.candidate.in_16_bits.precision
-        tracer = Tracer(candidate.repaired, candidate.tested, precision, candidate.keep, feeds)
-        node = (boundary := tracer.bisect(verdict)).node
-        wrong = Difference(verdict.problem, node, precision, where, growth(boundary))
-        self.findings += findings_of("engine", wrong, node)
-        self.timings = [
-            _row(row["name"], self.gpu, reason="the engine is wrong") for row in self.timings
-        ]
 
     def _time_onnx_runtime(self) -> None:
         tested, workdir = self.candidate.tested, self.candidate.tested.workdir

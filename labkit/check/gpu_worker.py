@@ -17,7 +17,7 @@ from labkit.measure.contenders import Contender, checked_call, checked_graph
 from labkit.measure.parity import Comparison, worst
 from labkit.measure.stopwatch import time_contenders
 from labkit.measure.timings import Timings
-from labkit.numerics import TOLERANCES, Tolerance
+from labkit.numerics import TOLERANCES, Tolerance, to_numpy
 from labkit.runtime.cuda_graph import CudaGraph
 from labkit.runtime.runner import Runner
 
@@ -33,18 +33,25 @@ def judge_engine(
     return worst(each.comparison for each in contenders.values() if each.comparison is not None)
 
 
+def run_engine(plan: Path, feeds: Feeds) -> Feeds:
+    runner = Runner(plan)
+    outputs = runner.run({name: feeds[name] for name in runner.inputs}, convert=True)
+    return {name: to_numpy(output) for name, output in outputs.items()}
+
+
 def race(
     plan: Path,
     feeds: Feeds,
     reference: Reference | None,
     tolerance: Tolerance,
     pickled: bytes | None,
+    for_torch: Reference | None,
 ) -> tuple[Timings, dict[str, str]]:
     """Compare and time the engine, and the `pickled` TorchModel. Also gives what could not run."""
     contenders, absent = _engine_contenders(plan, feeds, reference, tolerance)
     if pickled is not None:
         try:
-            _add_torch(contenders, absent, pickle.loads(pickled), feeds, reference, tolerance)
+            _add_torch(contenders, absent, pickle.loads(pickled), feeds, for_torch, tolerance)
         except Exception as error:  # The user's own code, on a device that it may never have seen.
             absent["torch"] = summary(error)
     started = time.perf_counter()

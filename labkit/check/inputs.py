@@ -26,8 +26,8 @@ def read_inputs(inputs: StrPath | Mapping[str, Any]) -> Feeds:
         return {name: to_numpy(value) for name, value in inputs.items()}
     if not isinstance(inputs, str | os.PathLike):
         raise UsageError(f"give the inputs as a dict by name or an .npz file, not {type(inputs)}")
-    if not (path := Path(inputs)).is_file():
-        raise UsageError(f"{path} is not a file")
+    if not (path := Path(inputs).expanduser()).is_file():
+        raise UsageError(f"{path.absolute()} is not a file")
     with path.open("rb") as file:
         head = file.read(24)
     if head.startswith(b"version https://git-lfs"):
@@ -92,9 +92,17 @@ def spell_declared(value: ir.Value) -> str:
 
 def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """The array cropped or repeated along each axis."""
+    own = tuple(map(slice, array.shape))
     for axis, size in enumerate(shape):
-        if size != array.shape[axis]:
+        if size and not array.shape[axis]:  # There is nothing to repeat, as in an empty cache.
+            array = np.zeros(shape, array.dtype)
+        elif size != array.shape[axis]:
             array = array.take(np.arange(size), axis, mode="wrap")
+    # Exact copies would tie in every sort. Whole numbers may be a mask or codes, and so stay.
+    if array.dtype.kind == "f" and array[own].size < array.size and (array != array.round()).any():
+        factor = 1 - np.random.default_rng(0).random(array.shape, np.float32) / 100
+        factor[own] = 1
+        array = (array * factor).astype(array.dtype)
     return array
 
 

@@ -1,13 +1,15 @@
 """What is too large or too broken to check. It is refused before any work is spent on it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from labkit.errors import UsageError
 from labkit.graph.analysis import fed_inputs, static_shape, subgraphs
 from labkit.graph.model_file import weight_bytes
+from labkit.graph.shapes import folded
+from labkit.shapes import Shape, spell_shape
 
 MOST_NODES = 250_000
 MOST_DEPTH = 24
@@ -59,13 +61,21 @@ def require_whole(model: ir.Model, label: str) -> None:
             )
 
 
-def require_tensors_fit(model: ir.Model) -> None:
-    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+def require_tensors_fit(
+    model: ir.Model, shapes: Mapping[str, Shape], values: Mapping[str, Shape]
+) -> None:
+    """With dynamic inputs of these `shapes`, and these `values` in the inputs that hold sizes."""
+    sizes = ",".join(f"{name}:{spell_shape(x)}" for name, x in {**shapes, **values}.items())
+    graph = folded(model, shapes, values).graph if sizes else model.graph
+    for value in (value for node in graph.all_nodes() for value in node.outputs):
         if isinstance(value.type, ir.TensorType) and (shape := static_shape(value)):
             each = value.type.dtype.itemsize if value.dtype != ir.DataType.STRING else 1
-            require_size(each * math.prod(shape), MOST_TENSOR_BYTES, f"the value {value.name!r}")
+            what = f"{f'at {sizes}, ' * bool(sizes)}the value {value.name!r}"
+            require_size(each * math.prod(shape), MOST_TENSOR_BYTES, what)
 
 
 def require_size(size: float, limit: int, what: str) -> None:
     if size > limit:
-        raise UsageError(f"{what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30}")
+        raise UsageError(
+            f"{what} would take {size / 2**30:,.1f} GiB; the limit is {limit >> 30} GiB"
+        )

@@ -5,11 +5,13 @@ import shutil
 import zipfile
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from labkit.check.reproduce import INPUTS, Recipe
 from labkit.check.workdir import Feeds
 from labkit.errors import UsageError
 from labkit.files import own_folder, strict_json
@@ -17,9 +19,8 @@ from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes
 from labkit.records.check import CheckResult
 from labkit.records.environment import facts
 from labkit.report.pages import render
-from labkit.shapes import Profile
 
-INPUTS, REPAIRED, EXPORTED = "checked_inputs.npz", "repaired.onnx", "exported.onnx"
+REPAIRED, EXPORTED = "repaired.onnx", "exported.onnx"
 _DRAFT = ".check.partial"
 _NAMES = ("report.html", INPUTS, REPAIRED, f"{REPAIRED}.data", EXPORTED, f"{EXPORTED}.data")
 
@@ -39,7 +40,9 @@ def require_free(folder: Path, users_files: Collection[Path]) -> None:
             raise UsageError(f"the check would overwrite {path}. Give another --out.")
 
 
-def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]) -> None:
+def write_results(
+    result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model], recipe: Recipe | None
+) -> None:
     """Every file is complete before any takes its place."""
     folder = result.folder
     with own_folder(folder), ExitStack() as cleanup:
@@ -55,33 +58,11 @@ def write_results(result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model]
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, array, allow_pickle=False)
         result.files = sorted(["report.html", *(path.name for path in draft.iterdir())])
-        page = render("check.html.j2", check=result, facts=facts(result.environment))
+        shown = replace(result, usage=recipe.script(folder, inside=True) if recipe else None)
+        page = render("check.html.j2", check=shown, facts=facts(result.environment))
         for name, text in (("report.html", page), ("check.json", strict_json(result.as_dict()))):
             (draft / name).write_text(text, "utf-8", "backslashreplace")
         for name in set(_NAMES) - set(result.files):
             (folder / name).unlink(missing_ok=True)
         for name in (*result.files, "check.json"):
             (draft / name).replace(folder / name)
-
-
-def usage(onnx: Path, folder: Path, precision: str, keep: Collection[str], profile: Profile) -> str:
-    """Python that gives the engine that was checked, and runs it on the same inputs."""
-    lines = [f"{_quoted(onnx)},", f"{_quoted(folder / 'model.plan')},"]
-    lines += [f"precision={precision!r},"] if precision != "fp32" else []
-    if keep:
-        lines += ["keep_fp32=[", *(f"    {name!r}," for name in sorted(keep)), "],"]
-    if profile:
-        shapes = {n: three if len(set(three)) > 1 else three[0] for n, three in profile.items()}
-        lines += ["profiles={", *(f"    {n!r}: {shape}," for n, shape in shapes.items()), "},"]
-    listed = "".join(f"    {line}\n" for line in lines)
-    return (
-        "import numpy as np\nimport labkit\n\n"
-        f"engine = labkit.build_engine(\n{listed})\n"
-        f"inputs = dict(np.load({_quoted(folder / INPUTS)}))\n"
-        "outputs = labkit.Runner(engine).run(inputs, convert=True)\n"
-    )
-
-
-def _quoted(path: Path) -> str:
-    path = path.absolute()
-    return repr(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

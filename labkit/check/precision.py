@@ -1,8 +1,9 @@
-"""Stage 3: which nodes have to stay in fp32, and why. It is found out on the CPU."""
+"""Stage 4: which nodes have to stay in fp32, and why. It is found out on the CPU."""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -10,7 +11,9 @@ from onnx_ir.passes import common as passes
 from labkit.check.bisection import Boundary, first_wrong
 from labkit.check.findings import Outcome, findings_of
 from labkit.check.model_under_test import ModelUnderTest
-from labkit.check.reference import Reference, runnable
+from labkit.check.reference import Reference, Sample, runnable
+from labkit.check.ties import Judged, allowing_for_ties
+from labkit.check.workdir import Feeds
 from labkit.errors import PrecisionError, RunError
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import (
@@ -24,12 +27,13 @@ from labkit.graph.analysis import (
 )
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
 from labkit.graph.precision.convert import LARGEST, always_fp32, convert_to_half, position_inputs
-from labkit.graph.precision.overflow import overflows
+from labkit.graph.precision.overflow import Overflow, overflows
 from labkit.graph.precision.widen import narrow_nodes, widen
 from labkit.measure.parity import Comparison
 from labkit.numerics import Tolerance, tolerance_for
-from labkit.rules.rule import Difference
+from labkit.rules.rule import Difference, Stage
 
+FP64 = ir.DataType.DOUBLE
 MOST_ROUNDS = 12
 # The mean of squares that overflow may just fit. It would not on slightly louder inputs.
 HEADROOM = 4
@@ -74,43 +78,64 @@ def growth(boundary: Boundary[Comparison]) -> str:
 
 @dataclass
 class PrecisionCheck(Outcome):
-    """`comparison` is of the graph with `keep` in fp32 and every other result rounded."""
+    """`rounding` has, for each sample, the graph with `keep` in fp32 and all else rounded."""
 
     tested: ModelUnderTest
     precision: str
+    samples: list[Sample]
     keep: set[str] = field(default_factory=set)
-    comparison: Comparison | None = None
+    rounding: list[Judged] = field(default_factory=list)
 
     def run(self) -> "PrecisionCheck":
-        model, reference = self.tested.model, self.tested.reference
-        if self.precision not in HALVES and not narrow_floats(model):
-            return self
-        reference = None if reference is None or reference.with_nan else reference
         try:
-            self._find_overflows(reference)
-            if reference is not None:
-                self._find_losses(reference)
-                self._try_rounded_positions(reference)
+            self._try_fp64_as_fp32()
+            if self.precision in HALVES or narrow_floats(self.tested.model):
+                self._find_overflows()
+                self._find_losses()
+                self._try_rounded_positions()
         except RunError as error:
-            self.gaps.append(f"16-bit rounding on the CPU: {error}")
+            self.gaps.append(f"Rounding on the CPU: {error}")
         return self
 
-    def rounded(
-        self, graph: ir.Model, reference: Reference, tolerance: Tolerance | None = None
-    ) -> Comparison:
-        found = self.tested.workdir.run(runnable(graph, rounding=True), self.tested.feeds)
-        return reference.judge(found.outputs, tolerance or tolerance_of(graph))
+    @cached_property
+    def seen(self) -> dict[str, Activation]:
+        """Each value at the size at which it is largest."""
+        seen: dict[str, Activation] = {}
+        for sample in self.samples:
+            own = sample.reference.seen.items()
+            seen |= {name: a for name, a in own if name not in seen or a.peak > seen[name].peak}
+        return seen
 
-    def _find_overflows(self, reference: Reference | None) -> None:
-        model, written = self.tested.model, narrow_nodes(self.tested.model)
+    def rounded(
+        self,
+        graph: ir.Model,
+        sample: Sample,
+        tolerance: Tolerance | None = None,
+        original: ir.Model | None = None,
+    ) -> Judged:
+        """`graph` on the CPU with each result rounded. `original` is the model, or a part of it."""
+        workdir = self.tested.workdir
+
+        def run(variant: ir.Model) -> Feeds:
+            return workdir.run(runnable(variant, rounding=True), sample.feeds).outputs
+
+        judge = partial(
+            Reference.judge, outputs=run(graph), precision=tolerance or tolerance_of(graph)
+        )
+        return allowing_for_ties(judge, sample, original or self.tested.model, graph, run, workdir)
+
+    def _first_failure(self, graph: ir.Model) -> Judged | None:
+        return next((each for s in self.samples if not (each := self.rounded(graph, s))), None)
+
+    def _find_overflows(self) -> None:
+        model, written, seen = self.tested.model, narrow_nodes(self.tested.model), self.seen
         exempt = always_fp32(model) | written
+        found = overflows(model, seen, HEADROOM)
         # A graph that is already fp16 may overflow on purpose, as a mask does. The result tells.
-        suffers = False
-        if reference is not None and ir.DataType.FLOAT16 in narrow_floats(model):
-            suffers = not self.rounded(model, reference)
-        seen = reference.seen if reference else {}
+        in_fp16 = ir.DataType.FLOAT16 in narrow_floats(model)
+        suffers = bool(found) and in_fp16 and self._first_failure(model) is not None
         inputs = "generated inputs" if self.tested.generated else "inputs"
-        for overflow in overflows(model, seen, HEADROOM):
+        for overflow in found:
             names = {node.name or "" for node in overflow.nodes}
             at_risk = {node.name for node in overflow.nodes if not _harmless(node, seen)}
             converted = self.precision == "fp16" and bool(at_risk - exempt)
@@ -118,62 +143,94 @@ class PrecisionCheck(Outcome):
             if self.precision == "fp16" or as_written:
                 self.keep |= names if as_written else names - written
             if converted or as_written:
-                found = replace(overflow, inputs=inputs)
-                self.findings += findings_of("overflow", found, next(iter(overflow.nodes)))
+                told = replace(self._at_first_size(overflow, inputs), converted=not as_written)
+                self.findings += findings_of("overflow", told, next(iter(overflow.nodes)))
 
-    def _find_losses(self, reference: Reference) -> None:
+    def _at_first_size(self, overflow: Overflow, inputs: str) -> Overflow:
+        """As it is on the inputs as they came, unless it takes another size to bring it out."""
+        for sample in self.samples:
+            own = sample.reference.seen.get(overflow.origin.name or "")
+            if own and own.peak > LARGEST:
+                return replace(overflow, peak=own.peak, inputs=f"{inputs}{sample.where}")
+        return replace(overflow, inputs=inputs)
+
+    def _find_losses(self) -> None:
         """While rounding fails the tolerance, keep the node where it does, then its sources."""
-        model, reach = self.tested.model, dict[ir.Node, int]()
-        for round_ in range(MOST_ROUNDS + 1):
-            graph = lowered(model, self.precision, self.keep)
+        model, reach, rounds = self.tested.model, dict[ir.Node, int](), 0
+        while len(self.rounding) < len(self.samples):
+            graph, sample = (
+                lowered(model, self.precision, self.keep),
+                self.samples[len(self.rounding)],
+            )
             if not narrow_floats(graph):
-                self.comparison = None
+                self.rounding = []
                 return
-            self.comparison = self.rounded(graph, reference)
-            if self.comparison or round_ == MOST_ROUNDS:
-                return
-            boundary = self._bisect(self.comparison)
+            if (judged := self.rounded(graph, sample)) or (rounds := rounds + 1) > MOST_ROUNDS:
+                self.rounding.append(judged)
+                continue
+            boundary = self._bisect(judged.comparison, sample)
             node = boundary.node
             # A loss beside a node that is already kept is the same one, moving on.
             if not self.findings or (node and self.keep.isdisjoint(_with_sources(node, 1))):
-                problem, kind = self.comparison.problem, coarsest_arithmetic(graph) or ""
-                loss = Difference(problem, node, kind, growth=growth(boundary))
+                problem, kind = judged.comparison.problem, coarsest_arithmetic(graph) or ""
+                loss = Difference(problem, node, kind, sample.where, growth(boundary))
                 self.findings += findings_of("rounded graph", loss, node)
             if node is None:
                 return
             reach[node] = 3 * reach.get(node, 0) + 1
             self.keep |= _with_sources(node, reach[node] - 1)
 
-    def _bisect(self, whole: Comparison) -> Boundary[Comparison]:
+    def _bisect(self, whole: Comparison, sample: Sample) -> Boundary[Comparison]:
         tested, keep = self.tested, kept_in_parts(self.tested.model, self.keep)
 
         def judge(part: ir.Model) -> Comparison | None:
             try:
-                reference = Reference.of(part, tested.feeds, tested.workdir)
-                return self.rounded(lowered(part, self.precision, keep), reference, whole.tolerance)
+                own = Sample(sample.feeds, Reference.of(part, sample.feeds, tested.workdir))
+                graph = lowered(part, self.precision, keep)
+                return self.rounded(graph, own, whole.tolerance, part).comparison
             except RunError:
                 return None
 
         return first_wrong(tested.model, whole, judge)
 
-    def _try_rounded_positions(self, reference: Reference) -> None:
+    def _try_rounded_positions(self) -> None:
         """labkit never rounds coordinates. It is a finding if doing so would show."""
         if self.precision not in HALVES:
             return
-        graph, readers = self.tested.model.clone(), list[ir.Node]()
+        graph = self.tested.model.clone()
         fixed = set(graph.graph) - set(variable_nodes(graph))  # Arithmetic on sizes, for one.
-        for node in list(graph.graph.all_nodes()):
-            for value in position_inputs(node):
-                variable = constant(value) is None and value.producer() not in fixed
-                if variable or node.op_type == "GridSample":
-                    narrow = cast_before(node, value, HALVES[self.precision])
-                    slot = node.inputs.index(value)
-                    node.replace_input_with(slot, cast_before(node, narrow, FP32))
-                    readers.append(node)
+        places = [
+            (node, value)
+            for node in graph.graph.all_nodes()
+            for value in position_inputs(node)
+            if node.op_type == "GridSample"
+            or (constant(value) is None and value.producer() not in fixed)
+        ]
+        self._try_rounding("rounded positions", graph, places, HALVES[self.precision])
+
+    def _try_fp64_as_fp32(self) -> None:
+        graph = self.tested.model.clone()
+        reading = ((node, value) for node in graph.graph.all_nodes() for value in node.inputs)
+        places = [(node, v) for node, v in reading if v and v.type == ir.TensorType(FP64)]
+        if places:
+            self.notes.append(
+                f"The graph has fp64 inside, first at node {places[0][0].name!r}. TensorRT has no "
+                "fp64, and runs it as fp32."
+            )
+        self._try_rounding("fp64", graph, places, FP32)
+
+    def _try_rounding(
+        self, stage: Stage, graph: ir.Model, places: list[tuple[ir.Node, ir.Value]], to: ir.DataType
+    ) -> None:
+        """A finding, if the result is wrong once each of these nodes reads its value rounded."""
+        for node, value in places:
+            back = cast_before(node, cast_before(node, value, to), value.dtype or FP32)
+            node.replace_input_with(node.inputs.index(value), back)
         passes.NameFixPass()(graph)
-        if readers and (problem := self.rounded(graph, reference).problem):
-            loss = Difference(problem, readers[0], self.precision)
-            self.findings += findings_of("rounded positions", loss, readers[0])
+        if places and (failure := self._first_failure(graph)) is not None:
+            node, where = places[0][0], failure.sample.where
+            loss = Difference(failure.comparison.problem, node, self.precision, where)
+            self.findings += findings_of(stage, loss, node)
 
 
 def _harmless(node: ir.Node, seen: Mapping[str, Activation]) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from labkit.check.workdir import Workdir
+from labkit.check.workdir import Feeds, Workdir
 from labkit.graph.activation_ranges import Activation, finite_peak
 from labkit.graph.analysis import constant, is_standard
 from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.graph.precision.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
-from labkit.numerics import Tolerance, to_numpy, tolerance_for
+from labkit.numerics import PEAK_FACTOR, Tolerance, to_numpy, tolerance_for
 
 _CHOICES = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -44,6 +44,8 @@ class _Decision:
         places = [side.astype(np.int64).reshape(shape) for side in (got, want)]
         valid = np.clip(places[0], 0, first.shape[self.axis] - 1)
         ours, theirs = (np.take_along_axis(first, p, self.axis) for p in (valid, places[1]))
+        # A score that is masked with -1e9 must not make a tie of all the others.
+        margin = min(margin, limit * PEAK_FACTOR * finite_peak(theirs))
         return ((np.abs(ours - theirs) <= margin) & (valid == places[0])).reshape(want.shape)
 
 
@@ -59,7 +61,7 @@ class Reference:
     def of(cls, model: ir.Model, feeds: Mapping[str, np.ndarray], workdir: Workdir) -> "Reference":
         exact = runnable(model)
         outputs = {value.name or "": value for value in exact.graph.outputs}
-        deciders = {name: node for name, value in outputs.items() if (node := _decider(value))}
+        deciders = {name: node for name, value in outputs.items() if (node := decider(value))}
         evidence = dict.fromkeys(value for node in deciders.values() for value in _evidence(node))
         exact.graph.outputs.extend([value for value in evidence if not value.is_graph_output()])
         found = workdir.run(exact, feeds)
@@ -86,18 +88,35 @@ class Reference:
         return compare(actual, expected, precision)
 
 
+@dataclass(frozen=True)
+class Sample:
+    """Inputs and the right answer. `kind` and `sizes` are empty for the inputs as they came."""
+
+    feeds: Feeds
+    reference: Reference
+    kind: str = ""
+    sizes: str = ""
+
+    @property
+    def where(self) -> str:
+        return f" at {self.sizes}" if self.sizes else ""
+
+    def label(self, what_ran: str) -> str:
+        return f"{what_ran}, {self.kind}" if self.kind else what_ran
+
+
 def runnable(model: ir.Model, *, rounding: bool = False) -> ir.Model:
     """A copy for ONNX Runtime: `in_fp32`, with ONNX's operator in place of labkit's plugin."""
     return in_fp32(without_plugin(model) if uses_plugin(model) else model, rounding=rounding)
 
 
-def _decider(value: ir.Value) -> ir.Node | None:
+def decider(value: ir.Value) -> ir.Node | None:
     node = value.producer()
     first = node.inputs[0] if node and is_standard(node) and node.inputs else None
     if node is None or first is None:
         return None
     if first.dtype is None or not first.dtype.is_floating_point():
-        return _decider(first) if node.op_type in ("Cast", "Identity") else None
+        return decider(first) if node.op_type in ("Cast", "Identity") else None
     picks = node.op_type in _CHOICES and value is node.outputs[-1]
     truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
     decides = picks or truncates or node.op_type in _COMPARISONS

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from labkit.check.bisection import first_wrong
 from labkit.check.findings import findings_of
 from labkit.check.model_under_test import ModelUnderTest
+from labkit.check.shapes_option import spell_sizes
 from labkit.engine.inquiry import Answer, ask
 from labkit.errors import CrashError, LabkitError, RunError
 from labkit.graph.activation_ranges import Activation
@@ -27,8 +28,14 @@ MOST_ROUNDS = 30
 # about pieces of the second wherever no engine is needed.
 MOST_AT_ONCE, PIECE = 2000, 400
 _ALONE = "labkit_lone_node"
+_UNKNOWN_SIZE = "Some nodes after a refused one: the size of its result is not known."
 # Where in NVIDIA's own source an error arose says nothing to a user.
 _NVIDIAS_SOURCE = re.compile(r"\s+In \w+ at \S+:\d+|\[\w+\.cpp::\w+::\d+\] ")
+# How BuildError begins. A finding names the node itself.
+_OUR_BEGINNING = re.compile(r"^TensorRT\S* \S+ (refused|could not \w+) (the graph|node '.*?'.*?): ")
+_INCONSISTENT = re.compile(
+    r"Profile k(MIN|OPT|MAX) values are not self-consistent\. (?:\w+ (\S+): )?"
+)
 
 
 @dataclass
@@ -44,6 +51,8 @@ class Inquiry:
     """Why there is none, if nothing was refused."""
     profile: Profile = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """TensorRT's own, from the build of the whole graph."""
     _refused: set[str] = field(default_factory=set)
     _alone: dict[str, list[Failure]] = field(default_factory=dict)
 
@@ -54,6 +63,7 @@ class Inquiry:
             answer = self.ask(self.model, self.tested.profile, plan)
             self.plan = plan if plan.exists() else None
         self.profile, self.unbuilt = answer.profile, answer.unbuilt
+        self.warnings = [_NVIDIAS_SOURCE.sub("", warning) for warning in answer.warnings]
         graph = self.model
         for _ in range(MOST_ROUNDS):
             for misreading in answer.misreadings:
@@ -62,7 +72,7 @@ class Inquiry:
                 break
             graph = without(self._pinned, self._refused, self._seen)
             if len(graph.graph) + len(self._refused) < len(self.model.graph) and not self._seen:
-                self.gaps = ["Some nodes after a refused one: the size of its result is not known."]
+                self.gaps += [_UNKNOWN_SIZE] * (_UNKNOWN_SIZE not in self.gaps)
             if not graph.graph.outputs:
                 break
             answer = self._try(graph, build=True) or Answer()
@@ -74,15 +84,23 @@ class Inquiry:
         return self
 
     def ask(self, graph: ir.Model, profile: Profile, plan: Path | None) -> Answer:
-        small = {n: a for n, a in self.tested.feeds.items() if a.dtype.kind == "i" and a.size < 9}
-        values = {name: tuple(array.ravel().tolist()) for name, array in small.items()}
         with self.tested.workdir.written(graph) as path:
             try:
-                return self.tested.workdir.worker.call(ask, path, profile, values, plan)
+                return self.tested.workdir.worker.call(ask, path, profile, self.tested.values, plan)
             except CrashError as error:
-                return Answer([Failure("crash", None, f"TensorRT crashed: {error}")])
+                return Answer([Failure("crash", None, str(error))])
             except RunError as error:  # The bindings raise what they do not log.
-                return Answer([Failure("builder", None, f"TensorRT failed: {error}")])
+                return Answer([Failure("builder", None, str(error))])
+
+    def inconsistencies(self) -> list[Finding]:
+        """The ends of the range at which TensorRT has seen that the sizes do not add up."""
+        findings = []
+        for said in filter(None, map(_INCONSISTENT.match, self.warnings)):
+            node, end = self._nodes.get(said[2]), ("MIN", "OPT", "MAX").index(said[1])
+            sizes = spell_sizes({name: three[end] for name, three in self.profile.items()})
+            failure = Failure("size", said[2], said.string, sizes, "profile")
+            findings += findings_of("failure", failure, node)
+        return findings
 
     @cached_property
     def _nodes(self) -> dict[str | None, ir.Node]:
@@ -138,11 +156,12 @@ class Inquiry:
         return len(self._refused) > before
 
     def _note(self, refusal: Failure) -> None:
-        node, said = self._nodes.get(refusal.node), _NVIDIAS_SOURCE.sub("", refusal.message)
+        node = self._nodes.get(refusal.node)
+        said = _OUR_BEGINNING.sub("", _NVIDIAS_SOURCE.sub("", refusal.message))
+        refusal = replace(refusal, message=said)
         known = findings_of("refusal", node, node) if node and refusal.stage != "crash" else []
-        known = [replace(found, message=f"{found.message} {said}") for found in known]
-        for found in known or findings_of("failure", replace(refusal, message=said), node):
-            self.findings[found.code, found.node] = found
+        for found in known or findings_of("failure", refusal, node):
+            self.findings[found.code, found.node] = replace(found, detail=said)
             self._refused |= {found.node} if found.node else set()
 
     def _note_misreading(self, wrong: Misreading) -> None:
@@ -160,7 +179,9 @@ class Inquiry:
 
         boundary = first_wrong(graph, False, builds)
         name = boundary.node.name if boundary.node else None
-        return Failure(refusal.stage, name, f"{refusal.message}{boundary.doubt}")
+        if boundary.doubt:
+            self.gaps.append(f"Whether the fault is at {name!r} or just before.{boundary.doubt}")
+        return replace(refusal, node=name)
 
     def _alike(self, kinds: Collection[tuple[str, str, str]]) -> Iterator[Failure]:
         """Try alone each node that may fail alike, to spare a round for every one of them.
@@ -177,7 +198,9 @@ class Inquiry:
             part.graph[0].name = _ALONE
             if (key := _signature(part.graph[0])) not in self._alone:
                 answer = self._try(part, build=trap is not None)
-                self._alone[key] = answer.refusals[:1] if answer else []
+                first = answer.refusals[:1] if answer else []
+                # A parser that names no node has taken it, and objects to the outputs of the cut.
+                self._alone[key] = [r for r in first if r.node or r.stage != "parser"]
             for refusal in self._alone[key]:
                 if trap or (node.op_type, refusal.stage, _gist(refusal)) in kinds:
                     message = refusal.message.replace(_ALONE, node.name or "")

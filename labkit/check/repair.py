@@ -1,6 +1,6 @@
-"""Stage 4: repairing a graph, and proving it. A repair has to match the original and to build."""
+"""Stage 5: repairing a graph, and proving it. A repair has to match the original and to build."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -12,6 +12,8 @@ from labkit.check.reference import runnable
 from labkit.check.refusals import Inquiry
 from labkit.errors import RewriteError, RunError
 from labkit.graph.analysis import flatten, narrow_floats, node_names
+from labkit.numerics import TOLERANCES
+from labkit.records.check import Finding
 from labkit.rules.registry import RULES
 
 
@@ -66,6 +68,7 @@ class Candidate(Outcome):
             graph = lowered(self.repaired, precision, self.keep)
             self.built = Inquiry(graph, self.tested).run(whole=whole or bool(self.findings))
             if not (refusals := list(self.built.findings.values())):
+                self.findings = [self._only_in_16_bits(found) for found in self.findings]
                 return self.built
             self.findings += [found for found in refusals if found not in self.findings]
             self.keep |= {found.node for found in refusals if found.node}
@@ -73,19 +76,26 @@ class Candidate(Outcome):
                 break
         raise RewriteError(f"TensorRT refuses the graph as it would be built in {precision}")
 
+    def _only_in_16_bits(self, found: Finding) -> Finding:
+        """It was refused in 16 bits, and has now built in fp32."""
+        node = next((n for n in self.repaired.graph.all_nodes() if n.name == found.node), None)
+        what, precision = f"this {node.op_type}" if node else "it", self.in_16_bits.precision
+        return replace(
+            found,
+            message=f"TensorRT builds {what} in fp32, and not in {precision}.",
+            fix=f"Let this node stay in fp32, with the rest in {precision}.",
+        )
+
     def _verify(self, graph: ir.Model, codes: set[str]) -> None:
-        tested, reference = self.tested, self.tested.reference
-        rounded = self.in_16_bits.comparison
+        samples, rounded = self.in_16_bits.samples, self.in_16_bits.rounded
+        rounding = self.in_16_bits.rounding
         if codes or self.findings:
-            if reference is None:
-                raise RewriteError(f"nothing could verify one: {tested.no_reference}")
-            rounded = None
-            if self.repaired is not tested.model or not narrow_floats(graph):
-                outputs = self.tested.workdir.run(runnable(self.repaired), tested.feeds).outputs
-                self.comparisons["rewritten graph, CPU"] = reference.judge(outputs, "fp32")
-            if narrow_floats(graph):
-                rounded = self.in_16_bits.rounded(graph, reference)
-        if rounded is not None:
-            self.comparisons["16-bit rounding, CPU"] = rounded
+            if not samples:
+                raise RewriteError(f"nothing could verify one: {self.tested.no_reference}")
+            if self.repaired is not self.tested.model or not narrow_floats(graph):
+                exact, tolerance = runnable(self.repaired), TOLERANCES["fp32"]
+                self.record("rewritten graph, CPU", [rounded(exact, s, tolerance) for s in samples])
+            rounding = [rounded(graph, sample) for sample in samples if narrow_floats(graph)]
+        self.record("16-bit rounding, CPU", rounding)
         if problem := next(filter(None, (c.problem for c in self.comparisons.values())), None):
             raise RewriteError(f"the best attempt differs from the original ({problem})")

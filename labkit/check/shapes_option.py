@@ -1,14 +1,46 @@
 """Reading --shapes: trtexec's spelling, with ranges."""
 
 import fnmatch
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+import onnx_ir as ir
+
+from labkit.check.inputs import require_shapes
+from labkit.check.limits import MOST_INPUT_BYTES, require_size
 from labkit.errors import UsageError
-from labkit.shapes import Profile, ProfileSpec, ShapeRange, read_profile, spell_shape
+from labkit.graph.analysis import declared_shape
+from labkit.shapes import Profile, ProfileSpec, Shape, ShapeRange, fits, read_profile, spell_shape
 
 _HOW = "Write NAME:1x3x224x224, or NAME:MIN/OPT/MAX for a range, with commas between inputs"
 _FLAG = re.compile(r"(?:^|[\s;,])-{0,2}(?:(min|opt|max)(?:Shapes)?|shapes)[= ]\s*")
+
+
+def read_ranges(spec: str | ProfileSpec | None, inputs: list[ir.Value]) -> tuple[Profile, Profile]:
+    """The ranges of shapes, and those of values: as in trtexec, for an input that holds sizes."""
+    by_name = {value.name or "": value for value in inputs}
+    asked = read_shapes(spec, by_name) if spec else {}
+    values = {
+        name: asked.pop(name) for name in list(asked) if _bounds_values(asked[name], by_name[name])
+    }
+    for index in range(3):
+        shapes = {name: three[index] for name, three in asked.items()}
+        require_shapes(shapes, inputs, "--shapes gives")
+        size = 4 * sum(map(math.prod, shapes.values()))
+        require_size(size, MOST_INPUT_BYTES, "inputs of these --shapes")
+    return asked, values
+
+
+def _bounds_values(three: ShapeRange, value: ir.Value) -> bool:
+    """They do if the input is a few integers, and they could be its values but not its shape."""
+    declared, integers = (
+        declared_shape(value),
+        value.dtype in (ir.DataType.INT32, ir.DataType.INT64),
+    )
+    if not integers or declared not in ((), (-1,), (len(three[0]),)):
+        return False
+    return 0 < len(three[0]) <= (8 if declared else 1) and not all(fits(x, declared) for x in three)
 
 
 def read_shapes(spec: str | ProfileSpec, inputs: Collection[str]) -> Profile:
@@ -27,6 +59,10 @@ def read_shapes(spec: str | ProfileSpec, inputs: Collection[str]) -> Profile:
 def spell(profile: Profile) -> str:
     """The --shapes that would give this profile."""
     return ",".join(f"{name}:{spell_range(three)}" for name, three in profile.items())
+
+
+def spell_sizes(shapes: Mapping[str, Shape]) -> str:
+    return spell({name: (shape, shape, shape) for name, shape in shapes.items()})
 
 
 def spell_range(three: ShapeRange) -> str:

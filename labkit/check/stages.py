@@ -1,5 +1,6 @@
 """A check, stage by stage. This file has the stages in the order in which they run."""
 
+import os
 import time
 from datetime import datetime, timezone
 from functools import cached_property
@@ -12,9 +13,12 @@ from labkit.check.as_written import AsWritten
 from labkit.check.findings import Outcome
 from labkit.check.gpu import GpuRun
 from labkit.check.model_under_test import open_model
+from labkit.check.original import Original
 from labkit.check.output import require_free, write_results
 from labkit.check.precision import PrecisionCheck
 from labkit.check.repair import Candidate
+from labkit.check.reproduce import INPUTS, command
+from labkit.check.shapes_option import spell
 from labkit.check.tracing import trace_as_written
 from labkit.check.verdict import comparison_rows, conclude
 from labkit.check.workdir import Workdir
@@ -62,6 +66,7 @@ class ModelCheck:
             raise UsageError(f"cannot check {precision!r}. Choose from: {', '.join(PRECISIONS)}")
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
         self._precision, self._out = precision, Path(out).expanduser() if out else None
+        self._given = model, inputs
         self._given_board, self._workdir = board, Workdir(worker)
         # 1. Read the model and its inputs, and compute the reference.
         try:
@@ -88,25 +93,30 @@ class ModelCheck:
     def _board(self) -> Board:
         return self._given_board or describe_board_in(self._workdir.worker)
 
-    # 2. Ask TensorRT about the graph as written.
+    # 2. Run the model as it is, over the range.
+    @cached_property
+    def _original(self) -> Original:
+        return Original(self._tested).run()
+
+    # 3. Ask TensorRT about the graph as written.
     @cached_property
     def _as_written(self) -> AsWritten:
-        return AsWritten(self._tested).run(self._board.lacks("tensorrt"))
+        return AsWritten(self._tested, self._original).run(self._board.lacks("tensorrt"))
 
     def ask_tensorrt(self) -> pd.DataFrame:
-        """The known traps, and every node that the parser or the builder refuses or misreads."""
+        """What fails in the range, and every node that TensorRT refuses or misreads."""
         return _findings_table(self._as_written)
 
-    # 3. Find what has to stay in fp32.
+    # 4. Find what has to stay in fp32.
     @cached_property
     def _in_16_bits(self) -> PrecisionCheck:
-        return PrecisionCheck(self._tested, self._precision).run()
+        return PrecisionCheck(self._tested, self._precision, self._original.samples).run()
 
     def check_precision(self) -> pd.DataFrame:
         """What overflows or is lost in 16 bits."""
         return _findings_table(self._in_16_bits)
 
-    # 4. Repair the graph, build it, and verify it on the CPU.
+    # 5. Repair the graph, build it, and verify it on the CPU.
     @cached_property
     def _candidate(self) -> Candidate:
         candidate = Candidate(self._tested, self._as_written, self._in_16_bits)
@@ -116,7 +126,7 @@ class ModelCheck:
         """The repaired graph against the original, on the CPU."""
         return pd.DataFrame(comparison_rows(self._candidate.comparisons))
 
-    # 5. Compare the engine on the GPU, and time it or trace its fault.
+    # 6. Compare the engine on the GPU, and time it or trace its fault.
     @cached_property
     def _on_gpu(self) -> GpuRun | None:
         if self._candidate.obstacle or self._board.lacks("gpu") or self._board.gpu is None:
@@ -127,17 +137,32 @@ class ModelCheck:
         """The engine against the reference. `finish()` has the timings."""
         return pd.DataFrame(comparison_rows(self._on_gpu.comparisons if self._on_gpu else {}))
 
-    # 6. Give the verdict, and write it.
+    # 7. Give the verdict, and write it.
     @cached_property
     def _result(self) -> CheckResult:
         folder = self._out or new_run_folder("checks")
-        result, graphs = conclude(self._candidate, self._on_gpu, self._board, folder)
+        result, graphs, recipe = conclude(self._candidate, self._on_gpu, self._board, folder)
         result.started_at = self._started.isoformat(timespec="seconds")
         result.seconds = round(time.monotonic() - self._clock, 1)
+        result.usage = recipe.script(folder) if recipe else None
+        result.command = self._command(folder)
         require_free(result.folder, self._tested.files)
-        write_results(result, self._tested.feeds, graphs)
+        write_results(result, self._tested.feeds, graphs, recipe)
         self._workdir.worker.stop()
         return result
+
+    def _command(self, folder: Path) -> str | None:
+        model, inputs = self._given
+        if not isinstance(model, str | os.PathLike):
+            return None
+        file = self._tested.files[-1] if isinstance(inputs, str | os.PathLike) else folder / INPUTS
+        ranges = spell(self._tested.asked | self._tested.asked_values)
+        return command(os.fspath(model), None if inputs is None else file, self._precision, ranges)
+
+    def findings(self) -> pd.DataFrame:
+        """All that the steps which have run so far have found."""
+        stages = map(vars(self).get, ("_as_written", "_in_16_bits", "_candidate", "_on_gpu"))
+        return _findings_table(*filter(None, stages))
 
     def finish(self) -> CheckResult:
         """Run what is left, and write check.json, report.html and any verified repair."""
@@ -153,5 +178,6 @@ class ModelCheck:
         return pd.DataFrame(trace_as_written(self._tested, self._precision, self._in_16_bits.keep))
 
 
-def _findings_table(outcome: Outcome) -> pd.DataFrame:
-    return pd.DataFrame(map(vars, outcome.findings), columns=["code", "node", "message", "source"])
+def _findings_table(*outcomes: Outcome) -> pd.DataFrame:
+    rows = [vars(found) for outcome in outcomes for found in outcome.findings]
+    return pd.DataFrame(rows, columns=["code", "node", "message", "source", "fix"])

@@ -23,6 +23,7 @@ from labkit.numerics import to_numpy
 from labkit.shapes import Profile
 
 _HOW = "It should return the model and its example inputs: return model, {'x': x}"
+_imported: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class TorchModel(torch.nn.Module):
         super().__init__()
         self.model, self.training = model, False
         self.example: dict[str, torch.Tensor] = {}
+        self.thresholds: tuple[int, ...] = ()
         self.arguments: tuple[list[Any], dict[str, Any]]
         if isinstance(example, Mapping):
             self.arguments = [], {name: self._slots(name, v) for name, v in example.items()}
@@ -75,23 +77,24 @@ class TorchModel(torch.nn.Module):
             raise UsageError(f"the model does not run on its inputs: {summary(error)}") from error
 
     def export(self, feeds: Feeds, profile: Profile, path: Path) -> None:
-        """Axes that have a range are dynamic, and those with the same range are taken for one."""
+        """Axes that have a range are dynamic. The exporter finds which of them must be equal."""
         dynamic: dict[str, dict[int, str]] = {}
         example = dict(feeds)
         for name, three in profile.items():
             axes = list(zip(*three, strict=True))
             if varying := {i: sizes for i, sizes in enumerate(axes) if sizes[0] != sizes[2]}:
-                dynamic[name] = {i: "size_{}_{}_{}".format(*sizes) for i, sizes in varying.items()}
+                dynamic[name] = {axis: f"size_{len(dynamic)}_{axis}" for axis in varying}
                 # The exporter takes an axis of size 1 for a fixed one.
                 shape = [max(best, 2) if i in varying else best for i, best in enumerate(three[1])]
                 example[name] = resized(feeds[name], shape)
         printed = StringIO()  # On a failure the exporter prints the whole graph so far.
         with self.evaluating(), redirect_stdout(printed), redirect_stderr(printed):
             try:
-                export_onnx(self, self.tensors(example), path, dynamic=dynamic, check=False)
+                done = export_onnx(self, self.tensors(example), path, dynamic=dynamic, check=False)
             except ExportError as error:
                 name = type(self.model).__name__
                 raise ExportError(str(error).replace(type(self).__name__, name)) from error
+        self.thresholds = done.thresholds
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -121,25 +124,35 @@ def load_torch_model(target: str) -> TorchModel:
     home, _, name = target.rpartition(":")
     file = Path(home).expanduser()
     if file.suffix == ".py" and not file.is_file():
-        raise UsageError(f"{file} is not a file")
+        raise UsageError(f"{file.absolute()} is not a file")
     folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), home)
     if str(folder.absolute()) not in sys.path:
         sys.path.insert(0, str(folder.absolute()))
-    usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    # A training script may parse its arguments as it is imported, and must not get labkit's.
+    usual = sys.dont_write_bytecode, sys.argv
+    sys.dont_write_bytecode, sys.argv = True, [home]
     try:
-        loaded = importlib.import_module(module)
+        if module in _imported:  # In a notebook, its file may have been edited since.
+            sys.modules.pop(module, None)
+        fresh, loaded = module not in sys.modules, importlib.import_module(module)
         if file.suffix == ".py" and not file.samefile(loaded.__file__ or ""):
             raise UsageError(f"another module is already called {module}. Rename {file}.")
+        _imported.update([module] * fresh)
         function = getattr(loaded, name, None)
         if not callable(function) or isinstance(function, torch.nn.Module):
             raise UsageError(f"{home} has no function {name!r}. {_HOW}")
         result = function()
     except UsageError:
         raise
-    except (Exception, SystemExit) as error:
+    except SystemExit as error:
+        raise UsageError(
+            f"{target} exited as it ran with no arguments. Put the script's own work, and "
+            "parse_args(), under: if __name__ == '__main__':"
+        ) from error
+    except Exception as error:
         raise UsageError(f"{target} failed: {summary(error)}") from error
     finally:
-        sys.dont_write_bytecode = usual
+        sys.dont_write_bytecode, sys.argv = usual
     match result:
         case (torch.nn.Module() as model, *example) if example:
             return TorchModel(model, example[0] if len(example) == 1 else example)

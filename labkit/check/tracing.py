@@ -1,16 +1,20 @@
-"""An engine that is off: is it only TF32, and if not, at which node does it begin?"""
+"""An engine that is off: is it only TF32 or a near-tie, and if not, at which node does it begin?"""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import onnx_ir as ir
 
 from labkit.check.bisection import Boundary, first_wrong
 from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.precision import kept_in_parts, lowered, tolerance_of
-from labkit.check.reference import Reference, runnable
+from labkit.check.reference import Reference, Sample, runnable
 from labkit.check.refusals import Inquiry
-from labkit.check.workdir import Feeds
+from labkit.check.ties import Judged, allowing_for_ties
+from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import LabkitError, UsageError
 from labkit.graph.analysis import variable_nodes
 from labkit.graph.precision.tf32 import with_operands_cut
@@ -21,16 +25,18 @@ from labkit.records.stored import Row
 # Past this, TF32 spoils the model whatever the reason, and the user has to know.
 _MOST_ALLOWED = 3e-2
 # By name, so that only the worker loads torch.
-JUDGE_ENGINE = "labkit.check.gpu_worker:judge_engine"
+_JUDGE, _RUN = "labkit.check.gpu_worker:judge_engine", "labkit.check.gpu_worker:run_engine"
 
 
-def allowing_for_tf32(verdict: Comparison, tested: ModelUnderTest) -> Tolerance | None:
+def allowing_for_tf32(
+    verdict: Comparison, model: ir.Model, sample: Sample, workdir: Workdir
+) -> Tolerance | None:
     """A wider tolerance, if kernels that cut their operands would explain this failed verdict."""
-    usual, reference = TOLERANCES["tf32"], tested.reference
-    if verdict or verdict.intermittent or verdict.tolerance != usual or reference is None:
+    usual = TOLERANCES["tf32"]
+    if verdict or verdict.intermittent or verdict.tolerance != usual:
         return None
-    cut = tested.workdir.run(with_operands_cut(runnable(tested.model)), tested.feeds)
-    error = reference.judge(cut.outputs, usual).nrmse
+    cut = workdir.run(with_operands_cut(runnable(model)), sample.feeds)
+    error = sample.reference.judge(cut.outputs, usual).nrmse
     if error is None or not usual.nrmse / 2 < error < _MOST_ALLOWED:
         return None
     reason = (
@@ -42,46 +48,77 @@ def allowing_for_tf32(verdict: Comparison, tested: ModelUnderTest) -> Tolerance 
 
 @dataclass
 class Tracer:
-    """Builds prefixes of `model` as the whole is built, and runs them on `feeds`."""
+    """Holds engines to the reference, and builds prefixes of `model` as the whole is built."""
 
     model: ir.Model
     tested: ModelUnderTest
     precision: str
     keep: Collection[str]
-    feeds: Feeds
 
     def __post_init__(self) -> None:
         self.keep = kept_in_parts(self.model, self.keep)
 
-    def bisect(self, whole: Comparison) -> Boundary[Comparison]:
-        return first_wrong(self.model, whole, lambda part: self.judge(part, whole.tolerance))
+    def hold(
+        self,
+        plan: Path,
+        graph: ir.Model,
+        original: ir.Model,
+        sample: Sample,
+        tolerance: Tolerance | None = None,
+        judge: Callable[[Reference, Tolerance], Comparison] | None = None,
+    ) -> Judged:
+        """The engine of `graph` against `original`. A `tolerance` that is given is never raised."""
+        workdir = self.tested.workdir
+        compare = judge or partial(workdir.worker.call, _JUDGE, plan, sample.feeds)
 
-    def judge(self, part: ir.Model, tolerance: Tolerance) -> Comparison | None:
+        def run(variant: ir.Model) -> Feeds | None:
+            with self._built(variant) as other:
+                return workdir.worker.call(_RUN, other, sample.feeds) if other else None
+
+        def within(limit: Tolerance) -> Judged:
+            return allowing_for_ties(
+                lambda x: compare(x, limit), sample, original, graph, run, workdir
+            )
+
+        judged = within(tolerance or tolerance_of(graph))
+        wider = not tolerance and allowing_for_tf32(judged.comparison, original, sample, workdir)
+        return within(wider) if wider else judged
+
+    def bisect(self, whole: Judged) -> Boundary[Comparison]:
+        feeds, tolerance = whole.sample.feeds, whole.comparison.tolerance
+
+        def judge(part: ir.Model) -> Comparison | None:
+            judged = self.judge(part, feeds, tolerance)
+            return None if judged is None else judged.comparison
+
+        return first_wrong(self.model, whole.comparison, judge)
+
+    def judge(self, part: ir.Model, feeds: Feeds, tolerance: Tolerance | None) -> Judged | None:
         """None if the part gives no engine that runs."""
-        workdir, plan = self.tested.workdir, self.tested.workdir.new_path(".plan")
         try:
-            reference = Reference.of(part, self.feeds, workdir)
-            graph = lowered(part, self.precision, self.keep)
-            if Inquiry(graph, self.tested).ask(graph, self.tested.profile, plan).refusals:
-                return None
-            return workdir.worker.call(JUDGE_ENGINE, plan, self.feeds, reference, tolerance)
+            sample = Sample(feeds, Reference.of(part, feeds, self.tested.workdir))
+            with self._built(graph := lowered(part, self.precision, self.keep)) as plan:
+                return self.hold(plan, graph, part, sample, tolerance) if plan else None
         except LabkitError:
-            workdir.worker.stop()
+            self.tested.workdir.worker.stop()
             return None
+
+    @contextmanager
+    def _built(self, graph: ir.Model) -> Iterator[Path | None]:
+        plan = self.tested.workdir.new_path(".plan")
+        try:
+            refused = Inquiry(graph, self.tested).ask(graph, self.tested.profile, plan).refusals
+            yield None if refused else plan
         finally:
             plan.unlink(missing_ok=True)
 
 
 def trace_as_written(tested: ModelUnderTest, precision: str, keep: Collection[str]) -> list[Row]:
     """Each prefix that was tried: only the whole graph, if that is right."""
-    model, nodes = tested.model, variable_nodes(tested.model)
-    tracer = Tracer(model, tested, precision, keep, tested.feeds)
-    whole = tracer.judge(model, tolerance_of(lowered(model, precision, keep)))
-    if whole is not None and (wider := allowing_for_tf32(whole, tested)):
-        whole = tracer.judge(model, wider)
-    if whole is None:
+    tracer, nodes = Tracer(tested.model, tested, precision, keep), variable_nodes(tested.model)
+    if (judged := tracer.judge(tested.model, tested.feeds, None)) is None:
         raise UsageError("cannot trace a fault: the graph as written gives no engine that runs")
-    boundary = None if whole else tracer.bisect(whole)
+    whole, boundary = judged.comparison, None if judged else tracer.bisect(judged)
     return [
         {"nodes": count, "last": nodes[count - 1].name, "nrmse": found.nrmse}
         | {"passed": found.passed, "first_wrong": boundary is not None and count == boundary.bad}

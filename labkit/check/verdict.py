@@ -1,4 +1,4 @@
-"""Stage 6: putting what the stages found together into one result."""
+"""Stage 7: putting what the stages found together into one result."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,15 +6,19 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from labkit.check import facts
 from labkit.check.gpu import GpuRun
-from labkit.check.output import EXPORTED, REPAIRED, usage
+from labkit.check.output import EXPORTED, REPAIRED
+from labkit.check.precision import lowered
 from labkit.check.repair import Candidate
+from labkit.check.reproduce import Recipe
 from labkit.graph.analysis import narrow_floats, subgraphs
 from labkit.graph.precision.convert import fp32_nodes
 from labkit.machine.board import Board
 from labkit.measure.parity import Comparison
 from labkit.records.check import CheckResult
 from labkit.records.stored import Row
+from labkit.shapes import spell_shape
 
 _GENERATED = (
     "Real inputs. These were generated, which proves less: real data may overflow, or take "
@@ -24,8 +28,8 @@ _GENERATED = (
 
 def conclude(
     candidate: Candidate, on_gpu: GpuRun | None, board: Board, folder: Path
-) -> tuple[CheckResult, dict[str, ir.Model]]:
-    """The result, and the graphs to write beside it, by file name."""
+) -> tuple[CheckResult, dict[str, ir.Model], Recipe | None]:
+    """The result, the graphs to write beside it by file name, and how to build any engine."""
     tested, precision = candidate.tested, candidate.in_16_bits.precision
     result = CheckResult(tested.label, precision, folder, environment=board.as_dict())
     result.inputs, result.notes = tested.describe_inputs(), list(tested.notes)
@@ -37,37 +41,63 @@ def conclude(
         result.not_checked += stage.gaps
         comparisons |= stage.comparisons
     result.not_checked += _other_gaps(candidate, on_gpu, board)
+    result.comparisons = comparison_rows(comparisons)
     obstacle = candidate.obstacle
     if on_gpu and on_gpu.findings:
         obstacle = "the fault shows only in the engine, on the GPU"
-    result.comparisons = comparison_rows(comparisons)
-    result.settle(obstacle, ran=bool(on_gpu and on_gpu.comparisons))
+    _add_facts(result, candidate)
+    ran, whole_range = (
+        bool(on_gpu and on_gpu.comparisons),
+        candidate.as_written.original.whole_range,
+    )
+    result.settle(obstacle, ran=ran, whole_range=whole_range)
 
     graphs = {EXPORTED: tested.model} if tested.torch is not None else {}
-    result.kept_fp32 = sorted(candidate.in_16_bits.keep)
     if (obstacle and result.findings) or candidate.built is None:
-        return result, graphs
+        return result, graphs, None
     graph, profile, keep = candidate.built.model, candidate.built.profile, candidate.keep
-    if precision != "fp32" or keep:
-        result.kept_fp32 = fp32_nodes(graph)
-    if precision != "fp32" and not narrow_floats(graph):
-        result.notes.append(
-            f"No node of this graph can run in {precision}, so it is built in fp32."
-        )
-        precision, keep = "fp32", set()
     if result.findings:
         result.findings = [replace(found, repaired=True) for found in result.findings]
-        graphs[REPAIRED] = graph
-        result.usage = usage(folder / REPAIRED, folder, "fp32", (), profile)
-    else:
-        if keep:
-            result.notes.append(
-                f"{len(keep)} node(s) hold a value past fp16's range where it does no harm on "
-                "these inputs. keep_fp32 names them."
+        result.changes = facts.rewrites(tested.model, candidate.repaired)
+        if keep or result.fp32_share != 1:
+            kept = [f"Kept in fp32: {facts.listed(result.kept_fp32)}."] * bool(result.kept_fp32)
+            result.changes += kept + [f"The rest is in {result.applied}."] * bool(
+                narrow_floats(graph)
             )
-        source = folder / EXPORTED if graphs else tested.files[0]
-        result.usage = usage(source, folder, precision, keep, profile)
-    return result, graphs
+        return result, graphs | {REPAIRED: graph}, Recipe(folder / REPAIRED, "fp32", (), profile)
+    if precision not in result.applied:
+        precision, keep = "fp32", set()
+    if keep:
+        result.notes.append(
+            f"{len(keep)} node(s) hold a value past fp16's range where it does no harm on "
+            "these inputs. keep_fp32 names them."
+        )
+    source = folder / EXPORTED if graphs else tested.files[0]
+    return result, graphs, Recipe(source, precision, keep, profile)
+
+
+def _add_facts(result: CheckResult, candidate: Candidate) -> None:
+    """Of the graph that was built, or else of the one that would have been."""
+    model, asked, seen = candidate.tested.model, result.precision, candidate.in_16_bits.seen
+    graph = candidate.built.model if candidate.built else lowered(model, asked, candidate.keep)
+    # A finding was met in the precision that was asked for, even if its repair leaves none of that.
+    tried = asked if narrow_floats(graph) or result.findings else "fp32"
+    result.applied = facts.precision_of(model, tried)
+    if asked != "fp32" and asked not in result.applied:
+        reason = (
+            f"is already in {result.applied}" if narrow_floats(model) else "has to stay in fp32"
+        )
+        result.notes.append(f"{asked} was not applied: all of this graph {reason}.")
+    if asked != "fp32" or candidate.keep:
+        result.kept_fp32 = fp32_nodes(graph)
+    own = candidate.tested.reference.seen if candidate.tested.reference else {}
+    result.fp32_share = facts.fp32_share(model, graph, own)
+    if largest := facts.largest_in_fp16(model, graph, seen):
+        result.fp16_peak = largest[0]
+        result.notes.append(facts.headroom_note(*largest))
+    if inquiry := candidate.built or candidate.as_written.inquiry:
+        result.tensorrt_warnings = inquiry.warnings
+        result.notes += facts.plain_warnings(inquiry.warnings)
 
 
 def comparison_rows(comparisons: Mapping[str, Comparison]) -> list[Row]:
@@ -82,6 +112,7 @@ def comparison_rows(comparisons: Mapping[str, Comparison]) -> list[Row]:
         }
         for name, comparison in comparisons.items()
         for output, found in comparison.outputs.items()
+        if found.problem or found.low is not None  # An empty output has not been compared.
     ]
 
 
@@ -96,8 +127,16 @@ def _other_gaps(candidate: Candidate, on_gpu: GpuRun | None, board: Board) -> li
         gaps.append(f"Any output, and the activations' range: {tested.no_reference}.")
     if tested.generated:
         gaps.append(_GENERATED)
-    if tested.profile.keys() - tested.asked.keys():
-        gaps.append("Other sizes of the dynamic inputs. Pass a range: --shapes NAME:MIN/OPT/MAX.")
+    inquiry = candidate.built or candidate.as_written.inquiry
+    for name, three in (tested.profile | (inquiry.profile if inquiry else {})).items():
+        if name not in tested.asked | tested.asked_values:
+            only = spell_shape(three[1])
+            what = "sizes" if name in tested.profile else "values"
+            why = "is dynamic" if name in tested.profile else "holds sizes"
+            gaps.append(
+                f"Other {what} of {name!r}: it {why}, and was tried and built at {only} only. "
+                f"Pass a range: --shapes {name}:MIN/{only}/MAX."
+            )
     if any(map(subgraphs, tested.model.graph)):
         gaps.append("The results of any branch or loop that these inputs do not enter.")
     return gaps

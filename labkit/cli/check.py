@@ -76,8 +76,10 @@ def _show(result: CheckResult) -> None:
                 say(line, 2)
         if len(findings) > _MOST_SHOWN:
             say(f"and {len(findings) - _MOST_SHOWN} more of these, in the report", 2)
-        say(f"Fix: {findings[0].fix}", 2)
+        for fix in dict.fromkeys(found.fix for found in findings):
+            say(f"Fix: {fix}", 2)
     sections = {
+        "What the repair changed": result.changes,
         "Against the reference": list(map(_comparison, result.comparisons)),
         "Median times": list(map(_timing, result.timings)),
         "Notes": result.notes,

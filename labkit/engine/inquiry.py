@@ -1,10 +1,10 @@
 """All that TensorRT has to say about one file, as plain data that can leave a process."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from labkit.engine.build import build_plan
+from labkit.engine.log import Log
 from labkit.engine.misreadings import CHECKS, misread_layers, misread_types
 from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions
@@ -16,7 +16,7 @@ from labkit.graph.model_file import load_model
 from labkit.graph.plugin_node import is_plugin
 from labkit.machine.gpu import gpu_from_driver
 from labkit.rules.rule import Failure, Misreading
-from labkit.shapes import Profile, Shape
+from labkit.shapes import Profile
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,15 @@ class Answer:
     """As it was built: with the values of the inputs that hold sizes."""
     unbuilt: str | None = None
     """Why there is no plan, although nothing was refused."""
+    warnings: list[str] = field(default_factory=list)
 
 
-def ask(onnx: Path, profile: Profile, values: Mapping[str, Shape], plan: Path | None) -> Answer:
+def ask(onnx: Path, profile: Profile, values: Profile, plan: Path | None) -> Answer:
     """Parse a flattened graph, and with a `plan` build it there, uncorrected, as any builder would.
 
-    `values` are those of the small inputs, in case the parser takes one of them for sizes.
+    `values` bound those of the small inputs, in case the parser takes one of them for sizes.
     """
-    model = load_model(onnx)
+    model, log = load_model(onnx), Log()
     plugin_nodes = list(filter(is_plugin, model.graph.all_nodes()))
     try:  # Parsing without the plugin may abort the process.
         require_plugins([PLUGIN] if plugin_nodes else [], "the graph")
@@ -52,7 +53,7 @@ def ask(onnx: Path, profile: Profile, values: Mapping[str, Shape], plan: Path | 
     for name in (tensor.name for tensor in network.inputs() if tensor.is_shape_tensor):
         if name not in values:
             raise UnavailableError(f"{name!r} holds sizes, and their values are not known")
-        ranges[name] = (values[name],) * 3
+        ranges[name] = values[name]
     if plan is not None:
         options = BuildOptions(profiles=[ranges] if ranges else [], guard=False)
         try:
@@ -61,4 +62,4 @@ def ask(onnx: Path, profile: Profile, values: Mapping[str, Shape], plan: Path | 
             if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
                 return Answer([], misreadings, ranges, "TensorRT needs a GPU to build this graph")
             return Answer([Failure("builder", error.node, str(error))], misreadings)
-    return Answer([], misreadings, ranges)
+    return Answer([], misreadings, ranges, warnings=log.warnings())

@@ -75,9 +75,11 @@ class Network:
         for error in map(self._parser.get_error, range(self._parser.num_errors)):
             lines = [line for line in error.desc().splitlines() if line.strip()]
             causes = [line for line in lines if not line.startswith("Invalid Node")]
-            node = error.node_name() or None
+            node, cause = error.node_name() or None, [*causes, logged][0]
+            if cause.strip() == "false":  # That is the whole of its message.
+                cause = "it gives no reason, as when it lacks an operator"
             what = f"node {node!r} ({error.node_operator()})" if node else "the graph"
-            yield BuildError(f"{self.backend.label} refused {what}: {[*causes, logged][0]}", node)
+            yield BuildError(f"{self.backend.label} refused {what}: {cause}", node)
 
 
 def node_of(layer: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import operator
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +30,8 @@ class Export:
     outputs: tuple[str, ...]
     check: dict[str, Deviation] | None
     """ONNX Runtime against torch for each output; None when the check was turned off."""
+    thresholds: tuple[int, ...] = ()
+    """Sizes of a dynamic axis at which forward may take a branch that the export does not hold."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -105,7 +108,18 @@ def export_onnx(
         deviations = _check(draft, inputs, expected, _precision(model, inputs)) if check else None
         for file in sorted(Path(scratch).iterdir(), key=lambda file: file == draft):
             file.replace(path.with_name(file.name))
-    return Export(path, tuple(inputs), tuple(expected), deviations)
+    return Export(path, tuple(inputs), tuple(expected), deviations, _thresholds(program))
+
+
+def _thresholds(program: Any) -> tuple[int, ...]:
+    """Just outside each bound that the trace assumed, and each number that a size was held to."""
+    traced = program.exported_program
+    bounds = [
+        edge for r in traced.range_constraints.values() for edge in (r.lower - 1, r.upper + 1)
+    ]
+    tests = [node for node in traced.graph.nodes if node.target in (operator.eq, operator.ne)]
+    numbers = [given for node in tests for given in node.args if isinstance(given, int)]
+    return tuple(sorted({*numbers, *(int(edge) for edge in bounds if edge.is_Integer)}))
 
 
 def _require_eval(model: torch.nn.Module) -> None:

@@ -113,7 +113,10 @@ def _declared(name: str, value: np.ndarray | list[np.ndarray]) -> onnx.ValueInfo
     if isinstance(value, list):  # A sequence whose type the graph does not state.
         dtype = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else TensorProto.FLOAT
         return helper.make_tensor_sequence_value_info(name, dtype, None)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    # Without the length of a list of sizes, ONNX infers that it is empty and refuses the node.
+    # Any other shape is left out, since a branch that is not taken may not fit it.
+    shape = value.shape if value.dtype.kind == "i" and value.ndim == 1 else None
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
 def _step(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +12,7 @@ from labkit.export.onnx_runtime import run_onnx
 from labkit.graph.analysis import fed_inputs, flatten, is_standard, static_shape
 from labkit.graph.model_file import as_file
 from labkit.graph.precision.widen import in_fp32
+from labkit.shapes import Shape
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -26,6 +28,27 @@ def pinned(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> ir.Model:
             if static_shape(value) is None:
                 value.shape = None
     flatten(copy)
+    return copy
+
+
+def folded(model: ir.Model, inputs: Mapping[str, Shape], values: Mapping[str, Shape]) -> ir.Model:
+    """`pinned`, with these `values` in the inputs that hold sizes, and sums on sizes worked out.
+
+    ONNX's own inference loses track at the first size that is divided or compared.
+    """
+    copy = pinned(model, inputs)
+    for value in [value for value in copy.graph.inputs if value.name in values]:
+        array = np.array(values[value.name or ""]).reshape(-1 if value.shape else ())
+        value.const_value = ir.tensor(array.tolist(), value.dtype, value.name)
+        copy.graph.inputs.remove(value)
+        copy.graph.register_initializer(value)
+    if any(static_shape(value) is None for node in copy.graph for value in node.outputs):
+        from onnxscript.optimizer import fold_constants  # It takes a while to load.
+
+        with suppress(Exception):  # It is for valid graphs, and a fault is another step's to tell.
+            fold_constants(
+                copy, onnx_shape_inference=True, input_size_limit=64, output_size_limit=64
+            )
     return copy
 
 

@@ -8,6 +8,16 @@ from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
 PRECISIONS = ("fp32", "fp16", "bf16")
+# The keys that a reader of this format cannot count on.
+_OPTIONAL = {
+    "detail",
+    "changes",
+    "fp32_share",
+    "command",
+    "applied",
+    "fp16_peak",
+    "tensorrt_warnings",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class CheckResult:
     comparisons: list[Row] = field(default_factory=list)
     timings: list[Row] = field(default_factory=list)
     usage: str | None = None
-    """The lines of Python that build, load and run the engine, from `folder`."""
+    """The lines of Python that build, load and run the engine."""
     files: list[str] = field(default_factory=list)
     environment: Row = field(default_factory=dict)
     started_at: str = ""
@@ -52,6 +62,11 @@ class CheckResult:
     """How much of the arithmetic is in fp32, from 0 to 1."""
     command: str | None = None
     """The command that repeats the check. A torch module that was passed in Python has none."""
+    applied: str = ""
+    """The precision that was checked. `precision` is the one that was asked for."""
+    fp16_peak: float | None = None
+    """The largest activation in fp16."""
+    tensorrt_warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
@@ -71,11 +86,11 @@ class CheckResult:
         return self.verdict
 
     def as_dict(self) -> Row:
-        stored = asdict(self)
+        stored = asdict(self, dict_factory=_without_empty_extras)
         del stored["folder"]
         return {"format": FORMAT, **stored}
 
-    def settle(self, obstacle: str | None, ran: bool) -> None:
+    def settle(self, obstacle: str | None, ran: bool, whole_range: bool = True) -> None:
         """Set the status and the verdict. `ran` is whether an engine was held to the reference."""
         environment, count = self.environment, len(self.findings)
         tensorrt = "{flavour} {version}".format(**environment["tensorrt"])
@@ -84,7 +99,9 @@ class CheckResult:
             if ran
             else "No engine was compared on a GPU, so its numbers are still unproven."
         )
-        problems = f"{count} problem{'s' * (count != 1)} in {self.precision}"
+        proof += "" if whole_range else " Part of the range could not be checked."
+        precision = self.applied or self.precision
+        problems = f"{count} problem{'s' * (count != 1)} in {precision}"
         if self.findings and obstacle:
             self.status = "failed"
             self.verdict = f"Not ready: {problems}. There is no repaired model, as {obstacle}."
@@ -98,7 +115,15 @@ class CheckResult:
             self.status = "partial"
             self.verdict = f"No problem was found, but no engine was built: {obstacle}."
         else:
-            self.status = "passed" if ran else "partial"
-            self.verdict = (
-                f"No problem was found in {self.precision}: it builds on {tensorrt}. {proof}"
-            )
+            self.status = "passed" if ran and whole_range else "partial"
+            self.verdict = f"No problem was found in {precision}: it builds on {tensorrt}. {proof}"
+        if (share := self.fp32_share) is not None:
+            rounded = "Under 1%" if share < 0.01 else "Over 99%" if share > 0.99 else f"{share:.0%}"
+            part = {0.0: "None", 1.0: "All"}.get(share, rounded)
+            self.verdict += f" {part} of the arithmetic stays in fp32."
+
+
+def _without_empty_extras(items: list[tuple[str, object]]) -> Row:
+    return {
+        key: value for key, value in items if key not in _OPTIONAL or value not in (None, "", [])
+    }

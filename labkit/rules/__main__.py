@@ -12,7 +12,7 @@ finding has a repair, and the result matches the original. This page is \
 [generated from the rules](code.md#add-a-rule)."""
 _SECTIONS = {
     "Nodes that TensorRT is known to refuse": ("refusal",),
-    "Any other failure of TensorRT": ("failure",),
+    "Any other failure to build or run": ("failure",),
     "Settings that TensorRT accepts and misreads": ("misreading",),
     "Faults of the model, on any TensorRT": ("graph",),
     "Values too large for fp16": ("overflow",),

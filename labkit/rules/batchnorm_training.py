@@ -10,7 +10,9 @@ def match(node: ir.Node) -> str | None:
     if not is_standard(node, "BatchNormalization"):
         return None
     training = node.attributes.get_int("training_mode") or len(node.outputs) > 1
-    return "BatchNormalization was exported in training mode." if training else None
+    return (
+        "This BatchNormalization is in training mode, which TensorRT lacks." if training else None
+    )
 
 
 rule = Rule(

@@ -3,12 +3,19 @@
 A node that fails only in 16 bits is repaired by keeping it in fp32.
 """
 
-from labkit.rules.rule import IN_TORCH, Rule
+from labkit.rules.rule import IN_TORCH, Failure, Rule
+
+
+def match(found: Failure) -> str | None:
+    return (
+        found.sentence(f"TensorRT cannot build {found.place}") if found.stage == "builder" else None
+    )
+
 
 rule = Rule(
     code="build-failed",
     stage="failure",
-    match=lambda failure: failure.message if failure.stage == "builder" else None,
+    match=match,
     fix=f"Write the step in another way, or try other shapes or types. {IN_TORCH}",
     example="""g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[1,2,10,10] y)
         { y = ConvTranspose(x, w) }""",

@@ -17,7 +17,8 @@ MOST_AXES = 3  # Each takes two in the rewrite, and TensorRT's tensors have eigh
 
 
 def match(node: ir.Node) -> str | None:
-    return "Col2Im adds blocks into an image." if is_standard(node, "Col2Im") else None
+    message = "TensorRT has no Col2Im, which adds blocks into an image."
+    return message if is_standard(node, "Col2Im") else None
 
 
 def repair(model: ir.Model) -> None:

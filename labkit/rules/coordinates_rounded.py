@@ -11,7 +11,7 @@ def match(found: Difference) -> str | None:
         return None
     return (
         f"This {found.node.op_type} reads positions. If the graph's positions are rounded to "
-        f"{found.precision}, the result is wrong ({found.problem})."
+        f"{found.precision}, the result is wrong{found.where} ({found.problem})."
     )
 
 

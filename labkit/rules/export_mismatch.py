@@ -18,8 +18,8 @@ def example() -> Any:
 rule = Rule(
     code="export-mismatch",
     stage="export",
-    match=lambda found: f"The export does not give what the torch model gives: {found.problem}.",
+    match=lambda found: f"The export differs from the torch model{found.where}: {found.problem}.",
     fix="Look for Python control flow, state or random numbers in forward, which an export "
-    "freezes.",
+    "freezes. For a branch on a size, export each side with its own range.",
     example=example,
 )

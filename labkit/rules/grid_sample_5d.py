@@ -26,7 +26,8 @@ def rewrite_grid_sample_5d(source: StrPath, destination: StrPath) -> list[str]:
 
 def match(node: ir.Node) -> str | None:
     volume = node.inputs[0] if is_standard(node, "GridSample") and node.inputs else None
-    return "GridSample samples a volume." if volume and len(volume.shape or ()) == 5 else None
+    message = "This GridSample samples a volume, and TensorRT samples only images."
+    return message if volume and len(volume.shape or ()) == 5 else None
 
 
 def repair(model: ir.Model) -> list[str]:

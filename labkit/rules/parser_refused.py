@@ -3,12 +3,21 @@
 A node that fails only in 16 bits is repaired by keeping it in fp32.
 """
 
-from labkit.rules.rule import IN_TORCH, Rule
+from labkit.rules.rule import IN_TORCH, Failure, Rule
+
+
+def match(found: Failure) -> str | None:
+    return (
+        found.sentence(f"TensorRT's parser refuses {found.place}")
+        if found.stage == "parser"
+        else None
+    )
+
 
 rule = Rule(
     code="parser-refused",
     stage="failure",
-    match=lambda failure: failure.message if failure.stage == "parser" else None,
+    match=match,
     fix=f"Write the step in another way, or try a newer TensorRT. {IN_TORCH}",
     example="g (float[2,3,3] x) => (float[2] y) { y = Det(x) }",
 )

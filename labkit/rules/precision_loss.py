@@ -8,7 +8,7 @@ from labkit.rules.rule import KEEP_FP32, Difference, Rule
 
 def match(found: Difference) -> str:
     where = f" at this {found.node.op_type}" if found.node else ""
-    return f"{found.precision} error first passes the tolerance{where}. {found.growth}"
+    return f"{found.precision} error first passes the tolerance{where}{found.where}. {found.growth}"
 
 
 rule = Rule(

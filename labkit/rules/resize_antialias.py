@@ -8,7 +8,7 @@ from labkit.rules.rule import Rule
 
 def match(node: ir.Node) -> str | None:
     asks = is_standard(node, "Resize") and node.attributes.get_int("antialias")
-    return "Resize asks for antialiasing." if asks else None
+    return "This Resize asks for antialiasing, which TensorRT lacks." if asks else None
 
 
 rule = Rule(

@@ -1,15 +1,22 @@
 """What a rule is, and the evidence that it is shown."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import onnx_ir as ir
 
-Compared = Literal["reference", "export", "rounded positions", "rounded graph", "engine"]
+Compared = Literal["reference", "export", "fp64", "rounded positions", "rounded graph", "engine"]
 Stage = Literal["refusal", "graph", "guard", "failure", "misreading", "overflow", Compared]
+Subject = Literal["torch", "export", "graph", "profile"]
 KEEP_FP32: Literal["keep fp32"] = "keep fp32"
 IN_TORCH = "labkit.build_hybrid can leave the node to torch."
+# What TensorRT and ONNX Runtime put before a cause, and the signs of one that only they can read.
+_PREAMBLE = re.compile(
+    r"^.*(Assertion failed: .*?: |Error Code \d+: [\w ]+\(|Status Message: |\[\w+Error\] )"
+)
+_CODE = re.compile(r"::|__|->|==|&&|\|\||\.cpp|\.cc|\.h:|Myelin|[{}]|^[^(]*\)|\([^)]*$")
 
 
 @dataclass(frozen=True)
@@ -39,16 +46,33 @@ class Rule:
     """A graph in ONNX's text syntax at opset 20, or a function that gives a model and inputs."""
     precision: str = "fp32"
     """The precision in which the example shows the fault."""
+    shapes: str | None = None
+    """The range over which it does."""
     layer: LayerCheck | None = None
 
 
 @dataclass(frozen=True)
 class Failure:
-    """TensorRT's own words, and the node if it names one."""
+    """`message` is a library's own words, and `node` the node if they name one."""
 
-    stage: Literal["parser", "builder", "run", "crash"]
+    stage: Literal["parser", "builder", "run", "crash", "size"]
     node: str | None
     message: str
+    at: str = ""
+    """The sizes at which it failed, if they are not the inputs' own."""
+    subject: Subject = "graph"
+    op_type: str | None = None
+
+    def sentence(self, beginning: str) -> str:
+        """`beginning`, and the cause too if the message has one in plain words."""
+        said = _PREAMBLE.sub("", self.message.strip().partition("\n")[0])
+        cause = re.split(r"[.!](?:\s|$)", said)[0].strip()
+        plain = " " in cause and len(cause) <= 160 and not _CODE.search(cause)
+        return f"{beginning}: {cause}." if plain else f"{beginning}."
+
+    @property
+    def place(self) -> str:
+        return f"this {self.op_type}" if self.op_type else "the graph"
 
 
 @dataclass(frozen=True)

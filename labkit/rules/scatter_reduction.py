@@ -10,7 +10,8 @@ def match(node: ir.Node) -> str | None:
     if not is_standard(node, "ScatterND", "ScatterElements"):
         return None
     reduction = node.attributes.get_string("reduction", "none")
-    return None if reduction == "none" else f"{node.op_type} reduces by {reduction}."
+    message = f"This {node.op_type} reduces by {reduction}, which TensorRT lacks."
+    return None if reduction == "none" else message
 
 
 rule = Rule(

@@ -3,12 +3,17 @@
 A node that fails only in 16 bits is repaired by keeping it in fp32.
 """
 
-from labkit.rules.rule import Rule
+from labkit.rules.rule import Failure, Rule
+
+
+def match(found: Failure) -> str | None:
+    return found.sentence(f"TensorRT crashed on {found.place}") if found.stage == "crash" else None
+
 
 rule = Rule(
     code="tensorrt-crashed",
     stage="failure",
-    match=lambda failure: failure.message if failure.stage == "crash" else None,
+    match=match,
     fix="Write the step in another way, or try another TensorRT release. If the process was "
     "killed, it may have run out of memory.",
     example="g (float[4] x) => (float[4] y) { y = Softsign(x) }",

@@ -109,7 +109,7 @@ def test_a_range_is_compared_at_both_ends_and_the_baseline_names_its_device(
     model = graph_file("g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=noise(64, 64))
     result = check(model, shapes="x:1x64/4x64/32x64")
     assert result.status == "passed"
-    ends = {"engine, smallest shapes", "engine, largest shapes"}
+    ends = {"engine, smallest shapes", "engine, largest shapes", "engine, shapes between"}
     assert {row["name"] for row in result.comparisons} == {"engine", "engine + graph", *ends}
     rows = {row["name"]: row for row in result.timings}
     assert rows["engine + graph"]["gpu_ms"] > 0 and rows["engine"]["over"] == "ONNX Runtime"

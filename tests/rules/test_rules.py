@@ -31,13 +31,14 @@ def test_a_rules_example_shows_it_and_its_repair_holds(rule, check, graph_file, 
     model, inputs = rule.example() if callable(rule.example) else (graph_file(rule.example), None)
     if rule.stage == "guard":
         return assert_guarded(rule, model)
-    result = check(model, inputs, precision=rule.precision)
+    result = check(model, inputs, precision=rule.precision, shapes=rule.shapes)
     ours = [finding for finding in result.findings if finding.code == rule.code]
     if not ours and not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
         assert rule.stage in ("refusal", "failure", "misreading") or rule.code in NEEDS
         pytest.skip("this TensorRT does not have the fault")
     assert ours, result.findings
-    assert all(finding.message and finding.fix == rule.fix for finding in ours)
+    assert all(finding.message and finding.fix for finding in ours)
+    assert all(finding.fix == rule.fix or "stay in fp32" in finding.fix for finding in ours)
     if rule.repair:
         assert result.status == "repaired", result.verdict
     elif rule.precision == "fp32":

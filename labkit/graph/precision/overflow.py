@@ -27,6 +27,8 @@ class Overflow:
     """In running order, each with the largest value that it makes or reads."""
     inputs: str = "inputs"
     """What the graph was run on."""
+    converted: bool = False
+    """Whether the nodes are fp32 in the file, so that another 16-bit type could be chosen."""
 
     @property
     def is_constant(self) -> bool:

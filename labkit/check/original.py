@@ -1,0 +1,119 @@
+"""Stage 2: the model as it is, on the CPU, at the inputs' sizes and over the range."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.check.findings import Outcome, findings_of
+from labkit.check.model_under_test import ModelUnderTest, blames_inputs
+from labkit.check.precision import tolerance_of
+from labkit.check.reference import Reference, Sample
+from labkit.check.shapes_option import spell_sizes
+from labkit.check.sizes import Size
+from labkit.check.workdir import Feeds
+from labkit.errors import RunError, UsageError
+from labkit.graph.analysis import reads
+from labkit.rules.rule import Difference, Failure, Subject
+
+_OUT_OF_MEMORY = ("allocate", "bad_alloc")
+
+
+@dataclass
+class Original(Outcome):
+    """`samples` are all that later stages compare on: first the inputs, then other sizes."""
+
+    tested: ModelUnderTest
+    samples: list[Sample] = field(default_factory=list)
+    whole_range: bool = True
+    """False if a size that the range promises could not be compared."""
+    _refused: list[str] = field(default_factory=list)
+
+    def run(self) -> "Original":
+        tested, reference = self.tested, self.tested.reference
+        if reference is None:
+            return self
+        if names := reference.with_nan:
+            node = _first_nan(tested.model, names[0], reference)
+            inputs = "every kind of generated input" if tested.generated else "these inputs"
+            nan = Difference(f"{names[0]!r} has NaN", node, where=inputs)
+            self.findings = findings_of("reference", nan, node)
+            return self
+        self._add(Sample(tested.feeds, reference), self._torch(tested.feeds))
+        for size in tested.sizes():
+            self._try(size)
+        if empty := [name for name, array in reference.outputs.items() if not array.size]:
+            self.gaps.append(f"The values of {empty}: on these inputs there are none.")
+        if tried := [sample.sizes for sample in self.samples[1:]]:
+            self.notes.append(f"The inputs were also cropped or repeated to {'; '.join(tried)}.")
+        if self._refused and not self.findings:
+            self.notes.append(
+                f"The model itself does not run at {'; '.join(self._refused)}, inside the range. "
+                "Give the engine only sizes that the model takes."
+            )
+        return self
+
+    def _try(self, size: Size) -> None:
+        tested, sizes = self.tested, spell_sizes(size.shapes)
+        for feeds in tested.resized_feeds(size.shapes):
+            answer, fault = None, None
+            try:
+                answer = self._torch(feeds)
+                reference = Reference.of(tested.model, feeds, tested.workdir)
+                break
+            except (UsageError, RunError) as error:
+                fault = error
+        if fault is not None:
+            self._failed(size, fault, torch_ran=answer is not None)
+        elif reference.with_nan and not (answer and all(np.isfinite(a).all() for a in answer)):
+            self._skip(size, f"{reference.with_nan[0]!r} has NaN there, even in fp32")
+        else:
+            self._add(Sample(feeds, reference, size.kind, sizes), answer)
+
+    def _torch(self, feeds: Feeds) -> list[np.ndarray] | None:
+        return None if self.tested.torch is None else self.tested.torch.answer(feeds)
+
+    def _add(self, sample: Sample, answer: list[np.ndarray] | None) -> None:
+        """`answer` is torch's, if the model is a torch model."""
+        if answer is not None:
+            outputs: Feeds = dict(zip(sample.reference.outputs, answer, strict=True))
+            found = sample.reference.judge(outputs, tolerance_of(self.tested.model))
+            if not found:
+                self.add_once(
+                    findings_of("export", Difference(found.problem, where=sample.where), None)
+                )
+        if not sample.reference.with_nan:
+            self.samples.append(sample)
+
+    def _failed(self, size: Size, fault: Exception, *, torch_ran: bool) -> None:
+        said, sizes = str(fault), spell_sizes(size.shapes)
+        in_torch = isinstance(fault, UsageError)
+        if any(sign in said for sign in _OUT_OF_MEMORY):
+            self._skip(size, "the CPU ran out of memory")
+        elif not (in_torch or blames_inputs(fault)):
+            self._skip(size, f"ONNX Runtime failed ({said})")
+        elif size.promised or torch_ran:
+            nodes = self.tested.model.graph.all_nodes()
+            named = (n for n in nodes if f"'{n.name}'" in said or f"({n.name})" in said)
+            node = next(named, None)
+            who: Subject = "torch" if in_torch else "export" if torch_ran else "graph"
+            failure = Failure("size", node.name if node else None, said, sizes, who)
+            self.add_once(findings_of("failure", failure, node))
+        else:
+            self._refused.append(sizes)
+
+    def _skip(self, size: Size, reason: str) -> None:
+        self.gaps.append(f"The sizes {spell_sizes(size.shapes)}: {reason}.")
+        self.whole_range &= not size.promised
+
+
+def _first_nan(model: ir.Model, output: str, reference: Reference) -> ir.Node | None:
+    """Follow the NaN back from the output, to the node that makes it from numbers."""
+    node = next(value for value in model.graph.outputs if value.name == output).producer()
+    while node is not None:
+        seen = ((value, reference.seen.get(value.name or "")) for value in reads(node))
+        source = next((value.producer() for value, found in seen if found and found.has_nan), None)
+        if source is None:
+            break
+        node = source
+    return node

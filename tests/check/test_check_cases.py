@@ -1,0 +1,61 @@
+"""The table of cases in LABKIT_CHECK_CASES: each one's exit code, and the reason that it gives."""
+
+import csv
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from checking import found
+
+import labkit
+from labkit.errors import UsageError
+from labkit.files import ROOT
+
+pytestmark = pytest.mark.tensorrt
+
+CASES = Path(os.environ.get("LABKIT_CHECK_CASES", ROOT.parent / "shared/check-cases"))
+TABLE = CASES / "expected.tsv"
+ROWS = (
+    list(csv.DictReader(TABLE.read_text().splitlines(), delimiter="\t")) if TABLE.exists() else []
+)
+# These are found, and no rule repairs them.
+UNREPAIRED = {"maxpool_indices", "sequence", "dft", "contrib_fused", "dynamic_quant", "zero_point"}
+REASONS = {
+    "baked_batch": lambda r: found(r) == [("fails-in-range", "y_node")],
+    "range_overflow": lambda r: r.kept_fp32 == ["s_node", "y_node"],
+    "branch_on_size": lambda r: "at x:1x64" in r.findings[0].message,
+    "best_boxes": lambda r: r and r.fp32_share < 0.01 and "conv" not in str(r.kept_fp32),
+    "shape_input": lambda r: any("'length'" in x and "at 5 only" in x for x in r.not_checked),
+    "double": lambda r: any("fp64" in note and "runs it as fp32" in note for note in r.notes),
+    "transposed_conv": lambda r: "stay in fp32" in r.findings[0].fix and r.findings[0].detail,
+    "zero_point": lambda r: found(r) == [("parser-refused", "y_node")],
+}
+
+
+def name_of(row):
+    return row["model"].removesuffix(".onnx").rpartition(":")[2]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=name_of)
+def test_a_case_ends_as_the_table_says(check, row, monkeypatch):
+    if not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
+        pytest.skip("other releases refuse other things")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    words, feeds = shlex.split(row["arguments"]), CASES / f"{name_of(row)}.feeds.npz"
+    options = {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    arguments = str(CASES / row["model"]), feeds if feeds.exists() else None
+    if row["exit"] == "2":
+        with pytest.raises(UsageError, match="holds no value"):
+            check(*arguments, **options)
+        return
+    result = check(*arguments, **options)
+    assert row["exit"] in ("any", str(int(not result))), found(result)
+    if row["repaired"] != "optional" and name_of(row) not in UNREPAIRED:
+        assert (result.repaired is not None) == (row["repaired"] == "yes"), result.verdict
+    assert REASONS.get(name_of(row), lambda _: True)(result)
+    assert "of the arithmetic stays in fp32" in result.verdict
+    for finding in result.findings:
+        assert len(finding.message) < 250 and "Myelin" not in finding.message
+        assert not finding.message.rstrip(".").endswith("false")

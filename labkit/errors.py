@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 
 
+def _message_alone(error: Exception) -> list[str]:
+    """What a notebook shows in place of a traceback, whose frames would explain nothing."""
+    return f"{type(error).__name__}: {error}".splitlines()
+
+
 class LabkitError(Exception):
     """Base of every error that labkit raises on purpose."""
 
@@ -10,9 +15,13 @@ class LabkitError(Exception):
 class UsageError(LabkitError, ValueError):
     """An argument, a tensor or a file cannot be used as given."""
 
+    _render_traceback_ = _message_alone
+
 
 class UnavailableError(LabkitError):
     """This machine lacks something that the call needs, such as a GPU or TensorRT."""
+
+    _render_traceback_ = _message_alone
 
 
 class ExportError(LabkitError):
@@ -21,6 +30,8 @@ class ExportError(LabkitError):
 
 class PrecisionError(LabkitError):
     """The precision that was asked for cannot be honoured."""
+
+    _render_traceback_ = _message_alone
 
 
 class RewriteError(LabkitError):
@@ -47,6 +58,8 @@ class CompileError(LabkitError):
 
 class EngineRefusedError(LabkitError):
     """An engine file is foreign, stale or damaged."""
+
+    _render_traceback_ = _message_alone
 
 
 class RunError(LabkitError):

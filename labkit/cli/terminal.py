@@ -7,14 +7,23 @@ from textwrap import shorten
 
 import click
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Column, Table
 from rich.text import Text
 
 from labkit.records.chapter import Record
+from labkit.records.check_rows import as_lines
+from labkit.report.faults import faults
 from labkit.trtexec.figures import TrtexecRun
 
-_COLOURS = {"passed": "green", "partial": "yellow", "failed": "red"}
+_COLOURS = {"passed": "green", "partial": "yellow", "repaired": "yellow", "failed": "red"}
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -31,7 +40,8 @@ def say(line: str, *, err: bool = False) -> None:
 def cell_progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar for each chapter on a terminal, and a line for each in a log."""
     console = plain_console(stderr=True)
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    name = TextColumn("{task.description}", markup=False)
+    columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     tasks: dict[str, TaskID] = {}
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
@@ -41,9 +51,9 @@ def cell_progress() -> Iterator[Callable[[str, int, int], None]]:
             if chapter not in tasks:
                 for earlier in tasks.values():
                     bars.stop_task(earlier)
-                tasks[chapter] = bars.add_task(chapter, total=count)
+                tasks[chapter] = bars.add_task(printable(chapter), total=count)
                 if not console.is_terminal:
-                    console.print(f"running {chapter} ({count} cells)")
+                    console.print(printable(f"running {chapter} ({count} cells)"))
             bars.update(tasks[chapter], completed=index + 1)
 
         yield on_cell
@@ -57,17 +67,37 @@ def print_verdicts(records: Sequence[Record]) -> None:
             say(f"  fix: {problem['fix']}")
         for warning in record.warnings:
             say(f"warning: {record.chapter}: {warning}")
-        if record.error and not record.problems:
-            for line in f"error: {record.chapter}: {record.error}".splitlines():
+        for fault in faults(record):
+            say(f"found: {record.chapter}: {fault.subject} {fault.outcome}")
+        for check in record.checks:
+            verdict, *findings = as_lines(check, brief=True)
+            for line in (f"check: {record.chapter}: {verdict}", *findings):
                 say(line)
-    columns = ("Status", "Published claims", "Time", "Not run for")
-    table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
-    for record in records:
-        status = Text(record.status, _COLOURS[record.status])
-        note = "" if record.error else shorten(record.note(), 60, placeholder=" …")
-        table.add_row(record.chapter, status, record.verdicts(), f"{record.seconds:.0f} s", note)
+        error = record.error or ""
+        for problem in record.problems:  # Those have been shown, with their fixes.
+            error = error.replace(problem["message"], "").strip()
+        for line in f"error: {record.chapter}: {error}".splitlines() if error else ():
+            say(line)
+    rows = list(map(_summary_row, records))
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)] if rows else []
+    columns = (Column(heading, no_wrap=heading in ("Chapter", "Time")) for heading in headings)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(row[heading] for heading in headings))
     console.print()
     console.print(table)
+
+
+def _summary_row(record: Record) -> dict[str, str | Text]:
+    model, note = record.model_verdict(), "" if record.error else printable(record.note())
+    return {
+        "Chapter": printable(record.chapter),
+        "Status": Text(record.status, _COLOURS[record.status]),
+        "Model": Text(model[1], _COLOURS[model[0]]) if model else "",
+        "Published claims": record.verdicts(),
+        "Time": f"{record.seconds:.0f} s",
+        "Not run for": shorten(note, 60, placeholder=" …"),
+    }
 
 
 def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from labkit.errors import UsageError, summary
 from labkit.files import find_workbook, read_data, strict_json, write_text
+from labkit.records.check_rows import STATUSES, problems_counted, unrecorded_checks
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
@@ -53,13 +54,23 @@ class Record:
                 f"data/published.json has a claim of {chapter} that is incomplete, or whose "
                 f"source is not listed ({summary(error)})"
             ) from error
+        for claim in claims:
+            if not isinstance(claim.get("required", False), bool):
+                raise UsageError(
+                    f"a claim of {chapter} in data/published.json has {claim['required']!r} for "
+                    '"required". Write true or false, without quotes.'
+                )
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         return cls(chapter, environment, parameters, started_at=now, claims=claims)
 
     @classmethod
     def load(cls, path: Path) -> "Record":
         with reading(path, FORMAT, "is damaged, or is not a chapter's record") as stored:
-            return from_known_keys(cls, stored)
+            record = from_known_keys(cls, stored)
+            record.checks = record.checks or unrecorded_checks(
+                vars(record), lambda name: (path.parent / name).read_bytes()
+            )
+            return record
 
     def save(self, folder: Path) -> None:
         write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
@@ -69,6 +80,12 @@ class Record:
         errors = [p["message"] for p in self.problems if p["severity"] == "error"]
         errors += [
             f"claim {c['id']} was never judged" for c in self.claims if c["reason"] == UNFINISHED
+        ]
+        errors += [
+            f"The required claim {c['id']} differs: published {c['published']}, measured "
+            f"{'no number' if c['measured'] is None else c['measured']} ({c['reason']})."
+            for c in self.claims
+            if c.get("required") and c["verdict"] == "differs"
         ]
         incomplete = self.not_run or any(c["verdict"] == "not_run" for c in self.claims)
         self.status = "failed" if errors else "partial" if incomplete else "passed"
@@ -80,11 +97,29 @@ class Record:
         counts = {verdict: given.count(verdict) for verdict in ("reproduced", "differs", "not_run")}
         return ", ".join(f"{n} {verdict.replace('_', ' ')}" for verdict, n in counts.items() if n)
 
+    def model_verdict(self) -> tuple[str, str] | None:
+        """The status of the worst check, and words such as "not ready: 2 problems"."""
+        if self.checks:
+            status = min((check["status"] for check in self.checks), key=list(STATUSES).index)
+            count = sum(len(check["findings"]) for check in self.checks)
+        else:
+            count, unrepaired = problems_counted(self.measurements) or (0, 0)
+            if not count:
+                return None
+            status = "failed" if unrepaired else "repaired"
+        problems = f"{count} problem{'s' * (count > 1)}" if count else "no problem found"
+        return status, f"{STATUSES[status]}: {problems}"
+
     def note(self) -> str:
         """Why the status is not "passed"."""
         unjudged = [claim for claim in self.claims if claim["verdict"] == "not_run"]
         reasons = (row["reason"].rstrip(".") for row in (*self.not_run, *unjudged))
         return self.error or "; ".join(dict.fromkeys(reasons))
+
+
+def by_number(chapter: str) -> tuple[int, str]:
+    """The key that sorts 3_mine before 10_yours."""
+    return int(chapter.partition("_")[0]), chapter
 
 
 def check_board_name(name: str) -> None:

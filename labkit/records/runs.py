@@ -3,7 +3,7 @@
 import json
 import warnings
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -12,8 +12,9 @@ import jsonschema  # type: ignore[import-untyped]
 import pandas as pd
 
 from labkit.errors import UsageError
-from labkit.files import StrPath, read_data
-from labkit.records.chapter import CHAPTER_NAME, FORMAT, INTERRUPTED, UNFINISHED, Record
+from labkit.files import SHIPPED, StrPath
+from labkit.records.chapter import CHAPTER_NAME, FORMAT, INTERRUPTED, UNFINISHED, Record, by_number
+from labkit.records.check_rows import unrecorded_checks
 from labkit.records.environment import differences, facts, flatten
 from labkit.records.journal import JOURNAL_FILE
 from labkit.records.measurements import labels_of
@@ -35,7 +36,7 @@ class Run:
 
     @property
     def chapters(self) -> list[str]:
-        return sorted([*self.records, *self.unreadable, *self.never_reached])
+        return sorted([*self.records, *self.unreadable, *self.never_reached], key=by_number)
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -74,10 +75,12 @@ class Run:
 def read_run(folder: Path) -> Run:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder")
-    paths = sorted(path for path in folder.glob("*.json") if CHAPTER_NAME.fullmatch(path.stem))
+    paths = [path for path in folder.glob("*.json") if CHAPTER_NAME.fullmatch(path.stem)]
+    paths.sort(key=lambda path: by_number(path.stem))
     if not paths:
         raise UsageError(f"{folder} holds no chapter records. Give a folder that labkit run wrote.")
-    run = Run(folder, {}, {}, sorted(_planned(folder) - {path.stem for path in paths}))
+    never_reached = _planned(folder) - {path.stem for path in paths}
+    run = Run(folder, {}, {}, sorted(never_reached, key=by_number))
     for path in paths:
         try:
             run.records[path.stem] = _record(path)
@@ -160,6 +163,10 @@ def _record(path: Path) -> Record:
         claim["reason"] = claim["reason"] or ""
         claim.setdefault("source", {"title": "No source", "hardware": "no hardware named"})
     stored.setdefault("error", None)
+    if not stored.get("checks"):
+        checks = unrecorded_checks(stored, partial(read_inside, path.parent))
+        if checks and _validator().is_valid(stored | {"measurements": [], "checks": checks}):
+            stored["checks"] = checks
     return from_known_keys(Record, stored)
 
 
@@ -169,4 +176,6 @@ def _refuse(constant: str) -> None:
 
 @cache
 def _validator() -> Any:
-    return jsonschema.Draft202012Validator(read_data("record.schema.json"))
+    """Of the shipped schema: a workbook's copy may be from an earlier release."""
+    schema = json.loads((SHIPPED / "data" / "record.schema.json").read_bytes())
+    return jsonschema.Draft202012Validator(schema)

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from labkit.files import read_data
 from labkit.records.chapter import Record
+from labkit.records.check_rows import STATUSES
+from labkit.records.measurements import Measurement, labels_of
 from labkit.records.runs import Run
 from labkit.records.stored import Row
+from labkit.report.faults import faults
 
 _TRAPS = "03_silent_traps"
 _CLOCKS = {"host": "host time", "end_to_end": "end to end"}
@@ -21,6 +24,8 @@ class Headline:
     sides: str
     value: float | None
     remark: str
+    withheld: bool = False
+    """Whether it has no value because a side is wrong, or does not build or run."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +40,21 @@ class Trap:
 def title(chapter: str) -> str:
     """Such as "02 TinyBlock"."""
     number, words = chapter.split("_", 1)
-    known = read_data("report.json")["titles"]
-    return f"{number} {known.get(chapter, words.replace('_', ' ').capitalize())}"
+    words = read_data("report.json")["titles"].get(chapter, words.replace("_", " "))
+    return f"{number} {words[0].upper()}{words[1:]}"
+
+
+def checks(run: Run) -> list[tuple[str, int, Row]]:
+    """Every check with its chapter and its place there, the worst first."""
+    found = [(name, *each) for name, r in run.records.items() for each in enumerate(r.checks)]
+    return sorted(found, key=lambda each: list(STATUSES).index(each[2]["status"]))
 
 
 def headlines(run: Run) -> list[Headline]:
     """The speed-ups that data/report.json picks, and the first of any chapter that it does not."""
     picks, found = read_data("report.json")["headlines"], []
     for chapter, record in run.records.items():
-        first = {"subject": title(chapter)[3:], "row": {"name": "speedup"}}
+        first = {"subject": title(chapter).partition(" ")[2], "row": {"name": "speedup"}}
         for pick in picks.get(chapter, [first]):
             if row := _row_like(record, pick["row"]):
                 pair = " over ".join(str(row[key]) for key in ("contender", "over") if key in row)
@@ -51,7 +62,10 @@ def headlines(run: Run) -> list[Headline]:
                 if (clock := str(row.get("clock", "gpu"))) != "gpu":
                     sides += f", {_CLOCKS.get(clock, clock)}"
                 remark = row.get("reason", "")
-                found.append(Headline(chapter, pick["subject"], sides, row["value"], remark))
+                value, subject = row["value"], pick["subject"]
+                stored = Measurement(row["name"], row["unit"], labels_of(row), value, remark)
+                withheld = value is None and any(f.explains(stored) for f in faults(record))
+                found.append(Headline(chapter, subject, sides, value, remark, withheld))
     return found
 
 

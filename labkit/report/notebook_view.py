@@ -15,6 +15,7 @@ from labkit.errors import UsageError, summary
 from labkit.records.chapter import Record
 from labkit.records.runs import read_inside
 from labkit.records.stored import Row
+from labkit.report.pages import CHECK_METADATA, EMPTY_TABLE
 from labkit.report.safe_html import clean, from_markdown, from_python
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
@@ -23,7 +24,10 @@ _MOST_LINES = 200
 
 @dataclass(frozen=True)
 class Block:
-    """`kind` is "prose", "code", "text", "log", "traceback", "image" or "notice"."""
+    """`kind` is "prose", "code", "text", "log", "traceback", "image", "notice" or "check".
+
+    The content of a check is its place in the record.
+    """
 
     kind: str
     content: str
@@ -32,7 +36,7 @@ class Block:
 
 
 def chapter_blocks(folder: Path, record: Record) -> list[Block]:
-    """Plots that the notebook does not show follow it. A damaged notebook leaves only them."""
+    """Checks and plots that the notebook does not show follow it, even if it is damaged."""
     plots = [_plot(folder, plot) for plot in {p["file"]: p for p in record.plots}.values()]
     name, blocks = f"{record.chapter}.ipynb", []
     try:
@@ -43,10 +47,12 @@ def chapter_blocks(folder: Path, record: Record) -> list[Block]:
         blocks = [Block("notice", str(error))]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         blocks = [Block("notice", f"{name} is damaged, so it is left out ({summary(error)}).")]
+    checks = [Block("check", str(index)) for index in range(len(record.checks))]
+    blocks = [block for block in blocks if block.kind != "check" or block in checks]
     stored = {plot.content: plot for plot in plots}
     shown, once = set(), []
-    for block in (*blocks, *plots):
-        if block.kind != "image":
+    for block in (*blocks, *checks, *plots):
+        if block.kind not in ("image", "check"):
             once.append(block)
         elif block.content not in shown:
             shown.add(block.content)
@@ -102,6 +108,10 @@ def _output(output: Row) -> Block:
         lines = output["traceback"] or [f"{output['ename']}: {output['evalue']}"]
         return Block("traceback", _plain("\n".join(lines)))
     data = output["data"]
+    if CHECK_METADATA in output.get("metadata", {}):  # Drawn anew, with a link that works.
+        return Block("check", str(output["metadata"][CHECK_METADATA]))
+    if "".join(data.get("text/plain", "")).startswith("Empty DataFrame"):
+        return Block("prose", from_markdown(EMPTY_TABLE))
     for kind in ("image/png", "image/jpeg"):
         if kind in data:
             alt = output.get("metadata", {}).get(kind, {}).get("alt", "")

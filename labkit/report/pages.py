@@ -1,12 +1,18 @@
 """Filling in the HTML templates. Whatever goes into one stays text, and names nobody."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from labkit.records.check_rows import STATUSES, grouped
 from labkit.records.measurements import Measurement
 from labkit.report.privacy import anonymise_page
+
+EMPTY_TABLE = "This step has nothing to list."
+# In a notebook's output, the place in the record of the check that it shows.
+CHECK_METADATA = "labkit_check"
 
 
 def render(template: str, **context: Any) -> str:
@@ -17,9 +23,15 @@ def render(template: str, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(figure=figure, quantity=quantity)
+    pages.filters.update(figure=figure, quantity=quantity, grouped=grouped)
+    pages.globals.update(statuses_in_words=STATUSES)
     page = anonymise_page(pages.get_template(template).render(**context))
     return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.
+
+
+def link(file: Path, folder: Path) -> str | None:
+    """The way to the file from a page in that folder, if the file is there."""
+    return os.path.relpath(file.resolve(), folder.resolve()) if file.is_file() else None
 
 
 def figure(value: Any) -> str:

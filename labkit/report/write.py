@@ -8,11 +8,13 @@ from labkit.errors import UsageError
 from labkit.files import write_text
 from labkit.records.environment import facts, finer_facts
 from labkit.records.measurements import measurements_of
-from labkit.records.runs import Run, read_runs
+from labkit.records.runs import Run, read_inside, read_runs
+from labkit.records.stored import Row
 from labkit.report import highlights
 from labkit.report.comparison import RunComparison
+from labkit.report.faults import faults, unmeasured
 from labkit.report.notebook_view import chapter_blocks
-from labkit.report.pages import render
+from labkit.report.pages import link, render
 
 
 def write_report(folder: Path, destination: Path | None = None) -> Path:
@@ -21,9 +23,17 @@ def write_report(folder: Path, destination: Path | None = None) -> Path:
 
 
 def write_run_report(run: Run, destination: Path | None = None) -> Path:
-    records = run.records
+    records, destination = run.records, destination or run.folder / "report.html"
+
+    def page_of(check: Row) -> str | None:
+        try:
+            read_inside(run.folder, check.get("page") or "")
+        except UsageError:
+            return None
+        return link(run.folder / check["page"], destination.parent)
+
     return _write(
-        destination or run.folder / "report.html",
+        destination,
         "report.html.j2",
         run=run,
         statuses={chapter: run.status(chapter) for chapter in run.chapters},
@@ -31,6 +41,10 @@ def write_run_report(run: Run, destination: Path | None = None) -> Path:
         facts=facts(run.environment),
         finer_facts=finer_facts(run.environment),
         headlines=highlights.headlines(run),
+        checks=highlights.checks(run),
+        page_of=page_of,
+        faults={name: faults(record) for name, record in records.items()},
+        unmeasured=unmeasured,
         traps=highlights.traps(run),
         blocks={name: chapter_blocks(run.folder, record) for name, record in records.items()},
         measurements={name: measurements_of(record) for name, record in records.items()},

@@ -18,8 +18,11 @@ from labkit.machine.board import NEEDS
 from labkit.machine.diagnosis import Problem
 from labkit.measure.parity import Comparison
 from labkit.measure.timings import CLOCKS, Clock, Speedup, Timings
+from labkit.records.check import CheckResult
+from labkit.records.check_rows import PAGE, check_row
 from labkit.records.stored import Row
 from labkit.report.pages import figure as shown
+from labkit.workbook.display import ShownCheck, set_up_tables
 from labkit.workbook.plots import save_png
 from labkit.workbook.session import open_session
 
@@ -41,7 +44,8 @@ class Chapter:
         self.board, self.folder, self.work = session.board, session.folder, session.work
         self.record = session.record
         self._session.save()
-        pd.set_option("display.max_colwidth", None)  # A verdict or a command must not be cut short.
+        self._required_by_call: set[str] = set()
+        set_up_tables()
 
     def versions(self) -> pd.DataFrame:
         return pd.Series(self.board.summary(), name="this machine").to_frame()
@@ -86,7 +90,9 @@ class Chapter:
         self._session.save()
 
     def record_comparison(self, comparison: Comparison, **labels: Any) -> None:
+        """The report lists one that fails, unless a `trap` or `mistake` label says it should."""
         self._add_comparison(comparison, **labels)
+        self._add("matches", comparison.passed, **{**labels, "reason": comparison.problem})
         self._session.save()
 
     def record_timings(
@@ -137,12 +143,43 @@ class Chapter:
         self.record.problems = [asdict(problem) for problem in problems]
         self._session.save()
 
-    def claim(self, name: str, measured: Any, reason: str | None = None) -> None:
-        """Set this board's result beside a claim in data/published.json. None needs a `reason`."""
+    def record_check(self, result: CheckResult) -> ShownCheck:
+        """Store a check's verdict and findings, and return them to be shown. They fail nothing."""
+        if not isinstance(result, CheckResult):
+            raise UsageError(
+                "record_check takes the result of check_model() or of ModelCheck.finish(), not a "
+                f"{type(result).__name__}"
+            )
+        checks, folder = self.record.checks, self.folder.resolve()
+        file = result.folder.resolve() / PAGE
+        page = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
+        row = check_row(result.as_dict(), page)
+        outcome = row.keys() - {"model", "precision", "page"}
+        self._session.put(checks, row, tuple(outcome) if page else ())
+        for other in checks:
+            if other is not row and other["page"] == page:
+                other["page"] = None  # This check has written over it.
+        self._session.save()
+        return ShownCheck(row, checks.index(row), file, folder if self._session.batch else None)
+
+    def claim(
+        self, name: str, measured: Any, reason: str | None = None, *, required: bool = False
+    ) -> None:
+        """Set this board's result beside a claim in data/published.json. None needs a `reason`.
+
+        A claim that is `required`, here or in that file, fails the chapter if it differs.
+        """
         claim, measured = self._claim(name), _plain(measured)
+        if name in self._required_by_call:  # The cell runs again, and may have been edited.
+            self._required_by_call.remove(name)
+            claim.pop("required", None)
+        if required and not claim.get("required"):
+            self._required_by_call.add(name)
+            claim["required"] = True
         if isinstance(measured, float) and not math.isfinite(measured):
-            measured, reason = None, f"the result was {measured}"
-        if measured is None:
+            verdict = "differs" if claim.get("required") else "not_run"
+            self._set_verdict(claim, None, verdict, f"the result was {measured}")
+        elif measured is None:
             if not reason:
                 raise UsageError(f"claim {name!r} has no result, so it needs a reason")
             self._set_verdict(claim, None, "not_run", reason)
@@ -172,13 +209,17 @@ class Chapter:
         record.seconds = round(time.monotonic() - self._session.started, 1)
         self._session.save()
         print(f"{record.chapter}: {record.status}. {record.note()}".strip())
+        if model := record.model_verdict():
+            print(f"Model {model[1]}.")
         if not self._session.batch:
             print(f"Saved in {Path(*self.folder.parts[-3:])}")
         rows = [
             (row["statement"], shown(row["published"]), shown(row["measured"]), row["verdict"])
             for row in record.claims
         ]
-        return pd.DataFrame(rows, columns=["statement", "published", "measured", "verdict"])
+        table = pd.DataFrame(rows, columns=["statement", "published", "measured", "verdict"])
+        table.attrs["empty"] = "This chapter has no published claims."
+        return table
 
     def _add(
         self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any

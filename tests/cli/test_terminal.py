@@ -18,3 +18,11 @@ def test_a_long_reason_ends_at_a_word_and_leaves_the_chapters_name_whole(capsys,
 def test_an_error_cannot_steer_the_terminal(capsys):
     print_verdicts([Record("01_a", {}, {}, error="first \x1b[2J\nsecond", seconds=1.0)])
     assert "first \\x1b[2J\nsecond" in capsys.readouterr().out
+
+
+def test_a_warning_does_not_hide_why_the_chapter_failed(capsys):
+    record = Record("01_[red]", {}, {}, error="The required claim a differs.", seconds=1.0)
+    record.problems = [{"severity": "warning", "message": "It is old.", "fix": "Update."}]
+    print_verdicts([record])
+    said = capsys.readouterr().out
+    assert "error: 01_[red]: The required claim a differs.\n" in said and "01_[red]  failed" in said

@@ -1,6 +1,7 @@
 """The report of one run."""
 
 import io
+import json
 import re
 
 import numpy as np
@@ -189,3 +190,19 @@ def test_a_plot_that_a_notebook_draws_gets_the_shared_style_and_names_nobody(tmp
     save_png(axes.figure, tmp_path / "plot.png")
     assert not axes.spines["top"].get_visible()
     assert axes.get_title() == "weights from ~/resnet.pth"
+
+
+def test_chapters_of_any_name_are_ordered_by_number_and_can_be_reached(run):
+    names = ["3_mine", "11_my-model", "12_my CNN #2", "100_größe"]
+    record = json.loads((run / "02_tinyblock.json").read_bytes())
+    for name in names:
+        plots = [{"file": f"plots/{name}_a.png", "description": f"A plot of {name}."}]
+        (run / plots[0]["file"]).write_bytes((run / PLOT).read_bytes())
+        (run / f"{name}.json").write_text(json.dumps(record | {"chapter": name, "plots": plots}))
+    page = page_of(run)
+    titles = re.findall(r'<h2 id="\d[^" ]*">(.*?):', page)
+    assert titles[2:4] == ["03 Silent traps", "3 Mine"]
+    assert titles[-3:] == ["11 My-model", "12 My CNN #2", "100 Größe"]
+    assert set(re.findall(r'href="#(.*?)"', page)) <= set(re.findall(r' id="(.*?)"', page))
+    assert all(f'alt="A plot of {name}."' in page for name in names)
+    assert "4.41× Mine engine" in words(page) and "4.41× Größe engine" in words(page)

@@ -1,11 +1,23 @@
 """Both kinds of report in Chromium, with the network off."""
 
+import shutil
+
 import pandas as pd
 import pytest
 from browser import SCREENS, opened, page_faults
-from sample_runs import MARKUP, SAMPLE, add_notebook, copy_run, displayed, editing, printed
+from sample_runs import (
+    MARKUP,
+    SAMPLE,
+    add_check,
+    add_notebook,
+    copy_run,
+    displayed,
+    editing,
+    printed,
+)
 
 from labkit.files import ROOT
+from labkit.records.check import Finding
 from labkit.records.runs import read_runs
 from labkit.report.comparison import RunComparison
 from labkit.report.write import write_comparison, write_report
@@ -24,6 +36,7 @@ def awkward(tmp_path):
     with editing(run) as record:
         record.update(status="failed", error=LONG, warnings=[LONG], parameters={LONG: LONG})
         record["measurements"].append({"name": LONG, "value": None, "unit": "", "reason": LONG})
+    add_check(run, Finding(LONG, LONG, LONG, LONG, LONG, detail=LONG), model=LONG, notes=[LONG])
     (run / "03_silent_traps.json").write_text("{")
     table = pd.DataFrame([range(40)]).to_html()
     markdown = f"# {LONG}\n\n![far](chart.png) `{LONG}`\n\n$$\n{' + '.join('x' * 90)}\n$$"
@@ -39,6 +52,7 @@ def test_the_reference_report_has_no_fault(tmp_path):
 @pytest.mark.slow
 def test_an_awkward_report_has_no_fault(awkward):
     assert page_faults(write_report(awkward)) == []
+    assert page_faults(awkward / "check/report.html") == []
 
 
 @pytest.mark.slow
@@ -65,3 +79,16 @@ def test_a_faulty_page_is_found_out(tmp_path):
     for expected in ("failed: file:", "script error", "console:", "dead link", "no alt text"):
         assert expected in faults
     assert faults.count("scrolls sideways") == 1 and "when unfolded" in faults
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("screen", SCREENS)
+def test_the_first_screen_holds_the_models_node_and_the_boards_faults(tmp_path, screen):
+    run = shutil.copytree(REFERENCE, tmp_path / "run")
+    add_check(run, chapter="09_your_model")
+    with opened(write_report(run), screen) as (page, _):
+        for text in ("/head/Trilu", "Not ready: 1 problem.", "fp8 is wrong", "int8 does not build"):
+            box = page.locator("header").get_by_text(text).first.bounding_box()
+            assert box["y"] + box["height"] <= SCREENS[screen][1]
+        page.get_by_role("link", name="check/report.html").click()
+        assert page.locator("h1").inner_text() == "Check of net.onnx in fp16"

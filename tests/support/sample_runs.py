@@ -13,6 +13,9 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from labkit.cli import main
+from labkit.records.check import CheckResult, Finding
+from labkit.records.check_rows import check_row
+from labkit.report.pages import render
 
 # Frozen: every later release must open these files as they are.
 SAMPLE = Path(__file__).parents[1] / "released" / "run"
@@ -67,3 +70,20 @@ def report_command(monkeypatch, capsys, *arguments):
         main()
     except SystemExit as stop:
         return stop.code, "".join(capsys.readouterr())
+
+
+def check_result(folder, *findings, status="failed", **fields):
+    """A check as it is left in `folder`. Without findings, its engine is wrong on the GPU."""
+    wrong = Finding("engine-mismatch", "/head/Trilu", "It is wrong.", "Do not ship it.")
+    given = {"model": "net.onnx", "precision": "fp16", "verdict": "Not ready: 1 problem."} | fields
+    result = CheckResult(folder=folder, status=status, findings=[*findings] or [wrong], **given)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "check.json").write_text(json.dumps(result.as_dict()))
+    (folder / "report.html").write_text(render("check.html.j2", check=result, facts={}), "utf-8")
+    return result
+
+
+def add_check(folder, *findings, chapter="02_tinyblock", **fields):
+    result = check_result(folder / "check", *findings, **fields)
+    with editing(folder, chapter) as record:
+        record.setdefault("checks", []).append(check_row(result.as_dict(), "check/report.html"))

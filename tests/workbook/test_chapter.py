@@ -1,11 +1,14 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from boards import NO_GPU, RTX_5060_TI
+from sample_runs import check_result, words
 
 import labkit
 from labkit.errors import UsageError
+from labkit.files import read_data
 from labkit.machine.diagnosis import Problem
 from labkit.measure.timings import Stats, Timing, Timings
 from labkit.records.measurements import measurements_of
@@ -172,3 +175,76 @@ def test_a_speedups_noise_is_stored_as_a_figure(begin):
         row.pop("reason", None)
     (speedup,) = measurements_of(lab.record).values()
     assert (speedup.value, speedup.noise) == (2, pytest.approx(0.05))
+
+
+@pytest.mark.parametrize("marked_in", ["the call", "the file"])
+@pytest.mark.parametrize(
+    ("measured", "status", "error"),
+    [
+        (0.0016, "passed", ""),
+        (None, "partial", ""),
+        (0.5, "failed", "The required claim fp16_nrmse differs: published 0.0016, measured 0.5 ("),
+        (float("nan"), "failed", "measured no number (the result was nan)."),
+    ],
+)
+def test_a_required_claim_fails_only_if_it_differs(begin, marked_in, measured, status, error):
+    publish(required=marked_in == "the file")
+    lab = begin()
+    reason = "no GPU" if measured is None else None
+    lab.claim("fp16_nrmse", measured, reason, required=marked_in == "the call")
+    lab.finish()
+    result = stored(lab)
+    assert result["status"] == status and error in (result["error"] or "")
+    assert [claim["required"] for claim in result["claims"]] == [True]
+
+
+def publish(required):
+    """Make the current folder a workbook in which the test chapter has one claim."""
+    published = read_data("published.json")
+    claim = published["claims"]["02_tinyblock"][1] | {"required": required}
+    for folder in ("notebooks", "data"):
+        Path(folder).mkdir()
+    Path("data/published.json").write_text(json.dumps(published | {"claims": {"99_test": [claim]}}))
+
+
+def test_a_claim_is_no_longer_required_once_its_call_stops_saying_so(begin):
+    publish(required=False)
+    lab = begin()
+    lab.claim("fp16_nrmse", 0.5, required=True)
+    lab.finish()
+    lab.claim("fp16_nrmse", 0.5)
+    assert stored(lab)["status"] == "passed"
+
+
+def test_required_must_be_true_or_false(begin):
+    publish(required="false")
+    with pytest.raises(UsageError, match="Write true or false"):
+        begin()
+
+
+def test_a_check_is_stored_and_shown_and_fails_nothing(begin, capsys):
+    lab = begin()
+    result = check_result(lab.folder / "my check", changes=["Kept it in fp32."])
+    lab.record_check(result)
+    shown = lab.record_check(result)
+    lab.finish()
+    (row,) = stored(lab)["checks"]
+    assert (row["status"], row["page"]) == ("failed", "my check/report.html")
+    assert row["findings"] == result.as_dict()["findings"]
+    assert stored(lab)["status"] == "passed"
+    assert "Model not ready: 1 problem." in capsys.readouterr().out
+    markup = shown._repr_mimebundle_()[0]["text/html"]
+    assert "/head/Trilu . It is wrong. Fix: Do not ship it. What the repair" in words(markup)
+    assert f'href="results/rtx-5060-ti/{lab.folder.name}/my%20check/report.html"' in markup
+    assert "engine-mismatch at node /head/Trilu" in repr(shown)
+
+
+def test_a_check_keeps_its_verdict_when_it_has_no_page_in_the_run(begin, tmp_path):
+    lab = begin()
+    lab.record_check(check_result(lab.folder / "check", precision="fp16"))
+    lab.record_check(check_result(lab.folder / "check", precision="bf16"))
+    lab.record_check(check_result(tmp_path / "elsewhere", precision="fp32"))
+    pages = [(row["precision"], row["page"]) for row in stored(lab)["checks"]]
+    assert pages == [("fp16", None), ("bf16", "check/report.html"), ("fp32", None)]
+    with pytest.raises(UsageError, match=r"ModelCheck.finish\(\), not a str"):
+        lab.record_check("net.onnx")

@@ -78,26 +78,17 @@ def print_verdicts(records: Sequence[Record]) -> None:
             error = error.replace(problem["message"], "").strip()
         for line in f"error: {record.chapter}: {error}".splitlines() if error else ():
             say(line)
-    rows = list(map(_summary_row, records))
-    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)] if rows else []
-    columns = (Column(heading, no_wrap=heading in ("Chapter", "Time")) for heading in headings)
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(row[heading] for heading in headings))
+    columns = ("Status", "Verdicts", "Time", "Not run for")
+    table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
+    for record in records:
+        status, verdicts = Text(record.status, _COLOURS[record.status]), Text(record.verdicts())
+        if model := record.model_verdict():
+            said = Text(f"model {model[1]}", _COLOURS[model[0]])
+            verdicts = Text("; ").join(filter(None, (said, verdicts)))
+        note = "" if record.error else shorten(printable(record.note()), 60, placeholder=" …")
+        table.add_row(printable(record.chapter), status, verdicts, f"{record.seconds:.0f} s", note)
     console.print()
     console.print(table)
-
-
-def _summary_row(record: Record) -> dict[str, str | Text]:
-    model, note = record.model_verdict(), "" if record.error else printable(record.note())
-    return {
-        "Chapter": printable(record.chapter),
-        "Status": Text(record.status, _COLOURS[record.status]),
-        "Model": Text(model[1], _COLOURS[model[0]]) if model else "",
-        "Published claims": record.verdicts(),
-        "Time": f"{record.seconds:.0f} s",
-        "Not run for": shorten(note, 60, placeholder=" …"),
-    }
 
 
 def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:

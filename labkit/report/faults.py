@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from labkit.records.chapter import Record
 from labkit.records.check_rows import problems_counted
 from labkit.records.measurements import Measurement, measurements_of
+from labkit.records.stored import Row
 
 WRONG = "is wrong"
 _PLAINLY_WRONG = 0.25  # The widest tolerance of any precision.
@@ -36,24 +37,23 @@ class Fault:
         return self.row.reason or (f"nRMSE {self.row.value:.3g}" if is_error else "")
 
     def explains(self, row: Measurement) -> bool:
-        """Whether the row tells of the same thing, or lacks its value because of this."""
+        """Whether the row lacks its value because of this."""
         labels = self.row.labels
-        if row.labels == labels or (row.reason and row.reason == self.row.reason):
+        if row.reason and row.reason == self.row.reason:
             return True
         as_baseline = row.labels | {"contender": row.labels.get("over")}
         if row.name == "speedup" and "contender" in labels:  # It has not its contenders' labels.
             sides = (row.labels, as_baseline)
             return any(all(side.get(k, v) == v for k, v in labels.items()) for side in sides)
-        return bool(labels) and labels.items() <= row.labels.items()
+        needs_a_result = row.name.endswith(("_time", "nrmse", "max_error"))
+        return needs_a_result and _covers(labels, row.labels)
 
 
 def faults(record: Record) -> list[Fault]:
     """One for each thing at fault, however many rows tell of it."""
     found: list[Fault] = []
     for fault in _evidence(record):
-        earlier = (each.row.labels for each in found)
-        labels = fault.row.labels
-        if not any(old == labels or (old and old.items() <= labels.items()) for old in earlier):
+        if not any(_covers(each.row.labels, fault.row.labels) for each in found):
             found.append(fault)
     return found
 
@@ -69,6 +69,10 @@ def unmeasured(record: Record) -> list[Measurement]:
     for row in nulls:
         first.setdefault(row.reason, row)
     return [row for reason, row in first.items() if reason not in told]
+
+
+def _covers(labels: Row, others: Row) -> bool:
+    return labels.items() <= others.items() if labels else not others
 
 
 def _attempted(record: Record) -> list[Measurement]:

@@ -44,7 +44,7 @@ def test_a_wrong_contender_is_one_fault_and_its_times_are_no_gap(lab):
     lab.record_timings(timings, clocks=["gpu"], batch=8)
     lab.record_speedup(timings, "engine", over="eager")
     lab.record_speedup(timings, "eager", over="engine")
-    lab.measure("power", None, "W", reason="no sensor")
+    lab.measure("power", None, "W", reason="no sensor", contender="engine", batch=8)
     assert told(lab.record) == ["engine (batch: 8) is wrong"]
     assert [row.name for row in unmeasured(lab.record)] == ["power"]
     glance = words(write_report(lab.folder).read_text().split("</header>")[0])

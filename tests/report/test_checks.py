@@ -94,7 +94,7 @@ def test_a_model_that_is_wrong_on_the_gpu_shows_its_node_everywhere(run, capsys)
     assert "not ready . engine-mismatch at /head/Trilu . Not ready: 1 problem." in glance
     assert "02 TinyBlock passed model not ready: 1 problem" in glance
     assert "at node /head/Trilu (not repaired) It is wrong. Fix: Do not ship it." in said
-    assert "02_tinyblock passed not ready: 1 problem" in said
+    assert "02_tinyblock passed model not ready: 1 problem" in said
 
 
 def test_the_worst_check_comes_first_and_gives_the_row_its_words(run):

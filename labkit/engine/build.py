@@ -67,9 +67,9 @@ def build_engine(
     `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
     """
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
-    source = Path(onnx)
+    source, path = Path(onnx).expanduser(), None if path is None else Path(path).expanduser()
     model = load_model(source)
-    if path is not None and Path(path).resolve() == source.resolve():
+    if path is not None and path.resolve() == source.resolve():
         raise UsageError(f"the engine would overwrite its own graph, {source}")
     if options.precision == "fp16-flag" and not backend().has_fp16_flag:
         raise PrecisionError(
@@ -87,7 +87,7 @@ def build_engine(
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:
-        slot = Path(path)
+        slot = path
         onnx_file, *others = (
             os.path.relpath(file.resolve(), slot.resolve().parent) for file in (source, *weights)
         )

@@ -26,7 +26,7 @@ class CacheFile:
     """
 
     def __init__(self, path: StrPath, kind: str) -> None:
-        self.path, self.kind = Path(path), kind
+        self.path, self.kind = Path(path).expanduser(), kind
         self._title = f"labkit {kind} cache\n".encode()
         self._maker = f"{backend().label} on {gpu_label() or 'no GPU'}"
         self._stored = b""

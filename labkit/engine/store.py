@@ -34,8 +34,9 @@ def gpu_label() -> str | None:
     return gpu.label if gpu else None
 
 
-def write_engine(path: Path, plan: bytes, record: EngineRecord) -> None:
+def write_engine(path: StrPath, plan: bytes, record: EngineRecord) -> None:
     """Both files are complete before either takes its place; the hash ties one to the other."""
+    path = Path(path).expanduser()
     with replacing(record_path(path)) as new_record, replacing(path) as new_plan:
         new_record.write_text(strict_json(asdict(record)), encoding="utf-8")
         new_plan.write_bytes(plan)
@@ -46,7 +47,7 @@ def read_engine(path: StrPath, *, allow_foreign: bool = False) -> tuple[bytes, E
 
     `allow_foreign` lets through an engine from another GPU or release, or one with no record.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
     plan, record = path.read_bytes(), read_record(path)

@@ -70,7 +70,7 @@ def export_onnx(
     `constants` are arguments to freeze on purpose. `dynamic` names the axes that may vary:
     `{"x": {0: "batch"}}`. Weights go to `<path>.data` on request, and when they near 2 GB.
     """
-    path, constants = Path(path), constants or {}
+    path, constants = Path(path).expanduser(), constants or {}
     _require_eval(model)
     _require_bindable(model, inputs, constants)
     axes = _dynamic_axes(inputs, dynamic or {})

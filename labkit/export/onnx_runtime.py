@@ -31,7 +31,8 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     # Q/DQ has to run as written. The optimiser's integer kernels saturate on some processors,
     # and it drops a Relu that comes before an FP8 QuantizeLinear.
     arrays = {name: to_numpy(value) for name, value in inputs.items()}
-    return run_arrays(path, arrays, optimise=not _is_quantized(Path(path)))
+    path = Path(path).expanduser()
+    return run_arrays(path, arrays, optimise=not _is_quantized(path))
 
 
 def run_arrays(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, Any]:

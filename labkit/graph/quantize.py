@@ -57,7 +57,7 @@ def quantize_onnx(
     """
     model = load_model(source)
     _require_quantizable(model, precision)
-    if Path(source).resolve() == Path(destination).resolve():
+    if Path(source).expanduser().resolve() == Path(destination).expanduser().resolve():
         raise UsageError(f"writing {destination} would overwrite its source. Choose another name.")
     flatten(model)
     chosen = _chosen_nodes(model, exclude)

@@ -16,9 +16,10 @@ _PTX, _NATIVE = 1, 2
 
 def gpu_code(library: StrPath) -> dict[Target, int]:
     """The bytes of GPU code for each target, as they are stored."""
-    if not Path(library).is_file():
-        raise UsageError(f"{Path(library)} is not a file")
-    data = Path(library).read_bytes()
+    library = Path(library).expanduser()
+    if not library.is_file():
+        raise UsageError(f"{library} is not a file")
+    data = library.read_bytes()
     sizes: Counter[Target] = Counter()
     at = 0
     while 0 <= (at := data.find(_SIGNATURE, at)) <= len(data) - _CONTAINER.size:

@@ -34,7 +34,7 @@ def open_library(path: StrPath) -> ctypes.CDLL:
 def _open(path: str) -> ctypes.CDLL:
     pointer, size, problem = ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(Problem)
     try:
-        library = ctypes.CDLL(str(Path(path).absolute()))
+        library = ctypes.CDLL(str(Path(path).expanduser().absolute()))
         signatures: list[tuple[Any, Any, Any]] = [
             (library.gs5d_check, ctypes.c_int, [problem]),
             (library.gs5d_workspace_bytes, size, [problem]),

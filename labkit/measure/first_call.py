@@ -15,9 +15,9 @@ def first_call_seconds(library: StrPath, driver_cache: StrPath) -> float:
 
     The driver keeps what it compiles in the folder `driver_cache`; an empty one is a cold start.
     """
-    variables = {"CUDA_CACHE_PATH": str(Path(driver_cache).absolute()), "CUDA_CACHE_DISABLE": "0"}
-    with Worker(variables) as worker:
-        return worker.call(_first_call, Path(library).absolute())
+    file, cache = (Path(path).expanduser().absolute() for path in (library, driver_cache))
+    with Worker({"CUDA_CACHE_PATH": str(cache), "CUDA_CACHE_DISABLE": "0"}) as worker:
+        return worker.call(_first_call, file)
 
 
 def _first_call(library: Path) -> float:

@@ -55,7 +55,8 @@ def try_engine(
     known = inspect.signature(build_engine).parameters.keys() - _NOT_OPTIONS
     if refused := sorted(options.keys() - known):
         raise UsageError(f"a trial does not take {refused}, only {sorted(known)}")
-    kernels = Path(kernel_cache).absolute() if kernel_cache else None
+    onnx, path = Path(onnx).expanduser(), Path(path).expanduser()
+    kernels = Path(kernel_cache).expanduser().absolute() if kernel_cache else None
     build = partial(build_engine, cache=False, progress=False, timing_cache=kernels, **options)
     engine = outputs = layers = error = None
     seconds: dict[str, float] = {}
@@ -64,9 +65,8 @@ def try_engine(
         Worker({"CUDA_CACHE_PATH": cold}, timeout) as worker,
     ):
         try:
-            files = Path(onnx).absolute(), Path(path).absolute()
-            built, seconds["build"] = worker.call(_timed, build, *files)
-            engine = Engine(Path(path), built.record)
+            built, seconds["build"] = worker.call(_timed, build, onnx.absolute(), path.absolute())
+            engine = Engine(path, built.record)
             if inputs is not None:
                 tensors = {name: torch.as_tensor(x).detach().cpu() for name, x in inputs.items()}
                 _, seconds["load"] = worker.call(_timed, _load, built, kernels, tensors)
@@ -83,7 +83,7 @@ def check_in_new_process(engine: StrPath) -> dict[str, Deviation]:
     """Load an engine that carries a sample where nothing is loaded yet, and run its self-check."""
     try:
         with Worker() as worker:
-            return worker.call(_self_check, Path(engine).absolute())
+            return worker.call(_self_check, Path(engine).expanduser().absolute())
     except LabkitError as error:
         raise EngineRefusedError(f"in a new process, {error}") from error
 

@@ -107,7 +107,7 @@ def attach_contract(source: StrPath, destination: StrPath, contract: Statement) 
     if not isinstance(contract, InputContract):
         contract = InputContract.from_dict(contract)
     rewrite_file(source, destination, contract.store_in)
-    return Path(destination)
+    return Path(destination).expanduser()
 
 
 def _preprocess(

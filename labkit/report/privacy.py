@@ -14,6 +14,14 @@ from labkit.files import read_data
 _NAME = r"\w(?:[\w.@-]*\w)?"
 _PATH_START = r"(?:(?<![\w.~-])|(?<=-[IL]))"
 _HOME = re.compile(rf"(?:/home/|/Users/|\b[A-Z]:\\+Users\\+)({_NAME})|{_PATH_START}/root(?![\w-])")
+_IN_PATH = r"[\w.@+~$%/\\-]"
+# It has a root, or ends as a folder or a file does. So min/opt/max and ./lab are not paths.
+_PATH = re.compile(
+    r"(?P<link>https?://\S+)"
+    rf"|(?<![\w.)\]/-])(?:(?:-[IL]|~|\.\.|\.(?=/\w+/)|\$\w+)?/|[A-Z]:\\){_IN_PATH}+"
+    rf"(?: \w[\w.-]*/{_IN_PATH}*)*"  # A folder's name may hold a space.
+    rf"|(?<!{_IN_PATH}){_IN_PATH}+(?:/|\.[a-z]\w*)(?![\w/(])"
+)
 # Where a word is a user's or a host's name, whatever else it may mean.
 _BEFORE_A_USER = (
     r"(?:pytest-of-|torchinductor_|/(?:media|scratch|users)/|~"
@@ -60,10 +68,14 @@ def scrubber(evidence: str = "") -> Callable[[str], str]:
     hosts = {socket.gethostname(), *_STATED_HOST.findall(evidence)}
     hosts.update(re.findall(rf"{_START}(?:{_any_of(users)})@({_NAME})", evidence))
     hosts = (hosts | {host.split(".")[0] for host in hosts}) - {"", "localhost"}
-    rules = [
-        (rf"{_PATH_START}(?:{_any_of(set(homes))})(?![\w-])", "~"),
+    folders = _any_of((users | {Path(home).name for home in homes}) - {"root"})
+    # The last part keeps its case, or the user max would take the node /pool/Max along.
+    part = re.compile(rf"(?<![^/\\ ])(?:(?i:{folders})(?=[/\\])|(?:{folders})(?=\.*(?: |$)))")
+    rules: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+        (rf"{_PATH_START}(?:{_any_of(set(homes))})(?![\w-]|\.\w)", "~"),
         (rf"(?<=\w)(?<!-[IL])(?:{_HOME.pattern})", "/~"),  # As in /mnt/nfs/home/NAME.
         (_HOME.pattern, "~"),
+        (_PATH.pattern, lambda path: path["link"] or part.sub("[user]", path[0])),
         (rf"({_BEFORE_A_HOST})(?:{_any_of(hosts)}){_END}", r"\1[host]"),
         (rf"{_START}(?:{_any_of(users)})(?=@)", "[user]"),
         (rf"({_BEFORE_A_USER})(?:{_any_of(users)}){_END}", r"\1[user]"),

@@ -1,11 +1,17 @@
 """No page names a home folder, a user or a host, and no ordinary word suffers for that."""
 
+from dataclasses import replace
+
 import pytest
 from nbformat.v4 import new_output
 from sample_runs import SAMPLE, add_notebook, copy_run, displayed, editing, printed, words
 
+from labkit.records.check import CheckResult
+from labkit.records.runs import read_runs
+from labkit.report.comparison import RunComparison
+from labkit.report.pages import render
 from labkit.report.privacy import anonymise_page, scrubber
-from labkit.report.write import write_report
+from labkit.report.write import write_comparison, write_report
 
 
 @pytest.fixture
@@ -54,6 +60,61 @@ def test_names_leave_every_part_of_a_report(tmp_path, become, rewritten_elsewher
 def test_a_name_goes_where_it_is_used_as_one(become, text, expected):
     become("lab", "jetson", home="/srv/people/jd")
     assert scrubber(text)(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/data/{}/net.onnx is not a file",
+        "saved in /mnt/projects/{}.",
+        "File '/nfs/a/{}/b/{}/net.py', line 3",
+        "--out=/data/{} -I/opt/{}/include PATH=/a/{}:/b/{}",
+        "file:///data/{}/x box:/srv/{} $SCRATCH/{} ~/backup/{}",
+        "../{}/run ./{}/run {}/net.onnx models/{}/net.py:make results/{}/",
+        "/mnt/My Drive/{}/run",
+        "D:\\data\\{}\\run",
+    ],
+)
+@pytest.mark.parametrize("name", ["max", "jd"])
+def test_the_name_of_a_user_or_of_their_home_leaves_any_path(become, text, name):
+    become("max", "kestrel", home="/srv/people/jd")
+    assert scrubber()(text.replace("{}", name)) == text.replace("{}", "[user]")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "max error, the max. x.max() max(a)/max(b) err/max $\\max_i$ max/ref.std()",
+        "min/opt/max, min/max/mean, max/min. --shapes x:MIN/OPT/MAX",
+        "/data/max_pool.onnx /data/maxwell/max.py /data/climax/ and the node /pool/Max",
+        "https://example.org/docs/max/index.html",
+    ],
+)
+def test_a_name_that_is_a_word_stays_outside_paths(become, text):
+    become("max", "kestrel")
+    assert scrubber()(text) == text
+
+
+def test_a_command_stays_usable(become):
+    become("max", "kestrel")
+    command = "labkit check {0}/net.py:make --inputs '{0}/my data/x.npz' --out {0}"
+    assert scrubber()(command.format("/home/max")) == command.format("~")
+
+
+def test_a_path_loses_the_name_on_every_kind_of_page(tmp_path, become):
+    become("max", "kestrel")
+    run, path = copy_run(tmp_path / "run"), "/data/max/net.onnx"
+    with editing(run) as record:
+        record["parameters"]["model"] = path
+        record["warnings"] = [f"{path} is old"]
+    check = replace(CheckResult.load(SAMPLE.with_name("check")), model=path)
+    comparison = RunComparison(read_runs(SAMPLE, run))
+    for page in (
+        write_report(run).read_text(),
+        write_comparison(comparison, tmp_path / "both.html").read_text(),
+        render("check.html.j2", check=check, facts={}),
+    ):
+        assert "/data/[user]/net.onnx" in page and "/max/" not in page
 
 
 @pytest.mark.parametrize(

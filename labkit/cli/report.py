@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import shorten
 
@@ -12,7 +14,7 @@ from labkit.cli.terminal import say
 from labkit.errors import UsageError
 from labkit.records.runs import read_runs
 from labkit.report.changes import TOLERANCE
-from labkit.report.comparison import RunComparison
+from labkit.report.comparison import Regression, RunComparison
 from labkit.report.write import write_comparison, write_run_report
 
 _MOST_REGRESSIONS = 10
@@ -53,6 +55,8 @@ def report(
         _summarise(comparison)
         say(f"Report: {page}")
         if fail_on_regression and comparison.regressions:
+            if all(found.run in comparison.other_boards for found in comparison.regressions):
+                say("Exit 1: differences in A's favour count, even between boards.")
             sys.exit(1)
     if any(run.unreadable for run in runs):
         sys.exit(2)
@@ -65,12 +69,32 @@ def _summarise(comparison: RunComparison) -> None:
         say(f"{label}: {' | '.join(value or 'none' for value in values)}")
     for warning in comparison.warnings():
         say(f"warning: {warning}", err=True)
-    for index, letter in enumerate(comparison.letters[1:], 1):
-        tally = ", ".join(f"{n} {verdict}" for verdict, n in comparison.tally(index).items() if n)
-        say(f"GPU times of {letter} against A: {tally or 'none in common'}")
+    for index, letter in comparison.later:
+        speeds = comparison.speeds(index)
+        counts = sum((speed.tally for speed in speeds.values()), Counter[str]())
+        tally = ", ".join(f"{n} {verdict}" for verdict, n in sorted(counts.items()))
+        say(f"Times of {letter} against A: {tally or 'none in common'}")
+        for chapter, speed in speeds.items():
+            if winner := {"faster": letter, "slower": "A"}.get(speed.change.verdict):
+                say(f"  {chapter}: {winner} is {speed.change.factor} faster")
+    for letter, chapter, model in comparison.models:
+        if model.verdict != "worse":
+            say(f"{model.verdict.capitalize()} in {letter}: {chapter} {model.what}")
     say(f"Verdicts that flipped: {len(comparison.flips)}")
-    say(f"Regressions: {len(comparison.regressions)}")
-    for found in comparison.regressions[:_MOST_REGRESSIONS]:
-        say(f"  {found.run}: {found.chapter} {shorten(found.what, 200, placeholder=' …')}")
-    if (more := len(comparison.regressions) - _MOST_REGRESSIONS) > 0:
+    others = comparison.other_boards
+    if len(others) < len(comparison.later):
+        _list("Regressions", [r for r in comparison.regressions if r.run not in others])
+    if others:
+        heading = "Differences between boards, in A's favour"
+        _list(heading, [r for r in comparison.regressions if r.run in others])
+
+
+def _list(heading: str, regressions: Sequence[Regression]) -> None:
+    say(f"{heading}: {len(regressions)}")
+    for one in regressions[:_MOST_REGRESSIONS]:
+        say(f"  {one.run}: {one.chapter} {shorten(one.what, 200, placeholder=' …')}")
+        for found in one.findings:
+            place = f" at {found['node']}" if found.get("node") else ""
+            say(f"    {found['code']}{place}: {shorten(found['message'], 200, placeholder=' …')}")
+    if (more := len(regressions) - _MOST_REGRESSIONS) > 0:
         say(f"  and {more} more in the report")

@@ -10,6 +10,7 @@ from labkit.records.stored import Row
 
 _NOT_LABELS = ("name", "value", "unit", "reason")
 _MEDIAN = ("statistic", "median")
+_SHORT_TIMES = ("ms", "µs", "us", "ns")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Measurement:
     @property
     def key(self) -> str:
         return json.dumps([self.name, self.unit, self.labels], sort_keys=True)
+
+    @property
+    def is_time(self) -> bool:
+        """A median or a lone time of a call. A p99 is too unsteady, and a build takes seconds."""
+        return self.unit in _SHORT_TIMES and self.labels.get("statistic") != "p99"
 
     @property
     def label_text(self) -> str:

@@ -19,7 +19,6 @@ _LONE_NOISE = 0.5
 _ERROR_GROWTH, _ROUNDING, _PLAINLY_WRONG = 3.0, 1e-5, 0.25
 
 _HOST_CLOCKS = ("host_time", "end_to_end_time")
-_SHORT_TIMES = ("ms", "µs", "us", "ns")
 # Every other yes or no is a check that passes with yes.
 _YES_IS_BAD = ("trap_is_live", "product_left_in_torch")
 
@@ -32,6 +31,14 @@ class Change:
     verdict: str = ""
     noise: float | None = None
     regression: bool = False
+
+    @property
+    def factor(self) -> str:
+        """To go before the verdict: half the time is "2.00×" faster, and never "0.50×"."""
+        ratio = self.ratio or 0
+        if self.verdict in ("faster", "lower", "better") and ratio:
+            ratio = 1 / ratio
+        return f"{ratio:.2f}×" if 0.1 <= ratio < 100 else f"{float(f'{ratio:.2g}'):g}×"
 
 
 def is_check(measurement: Measurement) -> bool:
@@ -65,7 +72,7 @@ def judge(old: Measurement, new: Measurement, tolerance: float, lone_times_count
         # A speed-up also falls when its baseline gets faster, so only the times can regress.
         noise = noise_of(old.noise or 0, new.noise or 0, at_least=DRIFT)
         return Change(ratio, beyond_noise(ratio, noise, "higher", "lower"), noise)
-    if lone_times_count and old.unit in _SHORT_TIMES and old.labels.get("statistic") != "p99":
+    if lone_times_count and old.is_time:
         verdict = beyond_noise(ratio, _LONE_NOISE, "slower", "faster")
         return Change(ratio, verdict, _LONE_NOISE, ratio > 1 + _LONE_NOISE + tolerance)
     return Change(ratio)

@@ -1,15 +1,20 @@
 """Runs side by side: what counts as a regression, and what the command says and returns."""
 
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
+from browser import SCREENS, opened
 from sample_runs import EARLIER, MARKUP, SAMPLE, copy_run, editing, report_command, rows, words
 
+from labkit.files import ROOT
 from labkit.isolate import child_environment
-from labkit.records.runs import read_runs
+from labkit.records.runs import Run, read_runs
 from labkit.report.comparison import RunComparison
+from labkit.report.write import write_comparison
 
 
 @pytest.fixture
@@ -161,6 +166,114 @@ def test_the_page_and_the_summary_say_what_differs(run, tmp_path, report):
     assert "1.50× slower noise 3% regression" in words(page)
     assert "or more. 02 TinyBlock reproduced 4.406 differs 2.1" in words(page)
     assert f"packages.triton none {MARKUP}" in words(page)
+
+
+@pytest.mark.parametrize(
+    ("required", "now", "expected"),
+    [
+        (True, "differs", ["required claim speedup_vs_eager was reproduced, and differs: why"]),
+        (True, "not_run", ["required claim speedup_vs_eager was reproduced, and is not run: why"]),
+        (True, "reproduced", []),
+        (False, "differs", []),
+    ],
+)
+def test_a_required_claim_must_stay_reproduced(run, required, now, expected):
+    with editing(run) as record:
+        record["claims"][0].update(required=required, verdict=now, reason="why")
+    assert regressions(SAMPLE, run) == expected
+    assert regressions(run, SAMPLE) == regressions(run, run) == []
+
+
+@pytest.mark.parametrize(("now", "flips"), [("not_run", 0), ("differs", 1)])
+def test_a_claim_that_was_not_run_has_not_flipped(run, now, flips):
+    with editing(run) as record:
+        record["claims"][0].update(verdict=now, reason="why")
+    assert len(RunComparison(read_runs(SAMPLE, run)).flips) == flips
+
+
+def move(run, **environment):
+    for path in run.glob("*.json"):
+        with editing(run, path.stem) as record:
+            record["environment"] |= environment
+
+
+def test_another_board_differs_and_does_not_regress(run, tmp_path, report):
+    move(run, board="orin", gpu={"name": "Orin"})
+    scale(run, 2, name="gpu_time")
+    scale(run, 0.8, "08_precision", name="gpu_time", statistic="median")
+    code, output = report(SAMPLE, run, "--fail-on-regression")
+    page = words((tmp_path / "comparison.html").read_text())
+    assert code == 1 and "regression" not in (output + page).replace(str(tmp_path), "").lower()
+    assert (
+        "02_tinyblock: A is 2.00× faster" in output and "08_precision: B is 1.25× faster" in output
+    )
+    assert "h200 (A) is faster than B in 1 of 3 chapters , by 2.00×." in page
+    assert "02 TinyBlock h200 (A) is 2.00× faster" in page
+    assert "08 Precision orin (B) is 1.25× faster" in page
+
+
+@pytest.mark.parametrize(
+    ("environment", "others"),
+    [({"board": "spare"}, ["B"]), ({"gpu": {"name": "Orin"}}, ["B"]), ({"gpu": None}, [])],
+)
+def test_a_board_is_known_by_its_name_and_gpu_even_if_it_loses_that(run, environment, others):
+    move(run, **environment)
+    assert RunComparison(read_runs(SAMPLE, run)).other_boards == others
+
+
+def test_no_ratio_under_one_is_called_faster(run, tmp_path, report):
+    scale(run, 0.95, name="gpu_time")
+    scale(run, 0.5, name="speedup")
+    said = report(SAMPLE, run)[1] + words((tmp_path / "comparison.html").read_text())
+    assert set(re.findall(r"([\d.]+)× faster", said)) == {"1.05"} and "2.00× lower" in said
+
+
+@pytest.mark.parametrize("in_baseline", [False, True])
+def test_a_time_that_one_run_lacks_is_in_the_open_with_the_reason(run, tmp_path, in_baseline):
+    with editing(run) as record:
+        timed = rows(record, name="gpu_time", contender="engine fp16")
+        record["measurements"] = [row for row in record["measurements"] if row not in timed]
+        null = {"name": "gpu_time", "value": None, "unit": "ms", "reason": "it is wrong"}
+        record["measurements"].append(null | {"contender": "engine fp16"})
+    (run / "08_precision.json").unlink()
+    runs = read_runs(*((run, SAMPLE) if in_baseline else (SAMPLE, run)))
+    page = write_comparison(RunComparison(runs), tmp_path / "page.html").read_text()
+    unfolded = words(re.sub(r"(?s)<details>.*?</details>", "", page))
+    row = re.search(r"gpu_time \(engine fp16, io: fp32\) (.*?) gpu_time", unfolded)[1]
+    assert "64.99 µs" in row and "not measured it is wrong" in row
+    assert "not measured the chapter is absent" in unfolded
+    assert "gpu_time (engine fp16)" not in page and "\N{EN DASH}" not in page
+
+
+def test_a_run_without_a_gpu_says_so_beside_each_time(run, tmp_path, report):
+    move(run, board="laptop", gpu=None)
+    for path in run.glob("*.json"):
+        with editing(run, path.stem) as record:
+            record["measurements"] = []
+    report(SAMPLE, run)
+    page = words((tmp_path / "comparison.html").read_text())
+    assert "no timing in common with A: B has no GPU" in page
+    assert "02 TinyBlock Timed only in A (B: no GPU)" in page
+    assert re.search(r"\(engine fp16, io: fp32\) 64.99 µs ± \S+ not measured no GPU", page)
+
+
+def test_chapters_are_in_the_order_of_their_numbers_and_any_name_has_a_link(tmp_path):
+    record = read_runs(SAMPLE)[0].records["02_tinyblock"]
+    names = ["3_mine", "11_my-model", "12_my model"]
+    run = Run(tmp_path, {name: replace(record, chapter=name) for name in sorted(names)}, {}, [])
+    page = write_comparison(RunComparison([run, run]), tmp_path / "page.html").read_text()
+    headings = re.findall(r'<h3 id="(\S+)">(.*?)</h3>', page)
+    assert [text for _, text in headings] == ["3 Mine", "11 My-model", "12 My model"]
+    assert all(f'<a href="#{anchor}">{text}</a>' in page for anchor, text in headings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("screen", SCREENS)
+def test_the_first_screen_says_which_is_faster_at_what(tmp_path, screen):
+    comparison = RunComparison(read_runs(*ROOT.glob("results/*/reference"), SAMPLE))
+    with opened(write_comparison(comparison, tmp_path / "page.html"), screen) as (page, _):
+        box = page.locator(".speeds").bounding_box()
+        assert box["y"] + box["height"] <= SCREENS[screen][1]
 
 
 def test_only_a_regression_fails_the_nightly_job(run, report):

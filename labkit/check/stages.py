@@ -28,6 +28,7 @@ from labkit.isolate import Worker
 from labkit.machine.board import Board, describe_board_in
 from labkit.records.chapter import new_run_folder
 from labkit.records.check import PRECISIONS, CheckResult
+from labkit.records.stored import Row
 from labkit.shapes import ProfileSpec
 
 
@@ -105,7 +106,9 @@ class ModelCheck:
 
     def ask_tensorrt(self) -> pd.DataFrame:
         """What fails in the range, and every node that TensorRT refuses or misreads."""
-        return _findings_table(self._as_written)
+        return _findings_table(
+            "Nothing fails, and TensorRT refuses and misreads nothing.", self._as_written
+        )
 
     # 4. Find what has to stay in fp32.
     @cached_property
@@ -114,7 +117,7 @@ class ModelCheck:
 
     def check_precision(self) -> pd.DataFrame:
         """What overflows or is lost in 16 bits."""
-        return _findings_table(self._in_16_bits)
+        return _findings_table("Rounding does no harm on these inputs.", self._in_16_bits)
 
     # 5. Repair the graph, build it, and verify it on the CPU.
     @cached_property
@@ -124,7 +127,10 @@ class ModelCheck:
 
     def repair(self) -> pd.DataFrame:
         """The repaired graph against the original, on the CPU."""
-        return pd.DataFrame(comparison_rows(self._candidate.comparisons))
+        return _table(
+            comparison_rows(self._candidate.comparisons),
+            self._why_not("There is nothing to repair."),
+        )
 
     # 6. Compare the engine on the GPU, and time it or trace its fault.
     @cached_property
@@ -135,7 +141,12 @@ class ModelCheck:
 
     def run_on_gpu(self) -> pd.DataFrame:
         """The engine against the reference. `finish()` has the timings."""
-        return pd.DataFrame(comparison_rows(self._on_gpu.comparisons if self._on_gpu else {}))
+        rows = comparison_rows(self._on_gpu.comparisons if self._on_gpu else {})
+        return _table(rows, self._why_not("No engine was compared."))
+
+    def _why_not(self, otherwise: str) -> str:
+        obstacle = self._candidate.obstacle
+        return f"There is no graph to ship, as {obstacle}." if obstacle else otherwise
 
     # 7. Give the verdict, and write it.
     @cached_property
@@ -159,11 +170,6 @@ class ModelCheck:
         ranges = spell(self._tested.asked | self._tested.asked_values)
         return command(os.fspath(model), None if inputs is None else file, self._precision, ranges)
 
-    def findings(self) -> pd.DataFrame:
-        """All that the steps which have run so far have found."""
-        stages = map(vars(self).get, ("_as_written", "_in_16_bits", "_candidate", "_on_gpu"))
-        return _findings_table(*filter(None, stages))
-
     def finish(self) -> CheckResult:
         """Run what is left, and write check.json, report.html and any verified repair."""
         return self._result
@@ -178,6 +184,12 @@ class ModelCheck:
         return pd.DataFrame(trace_as_written(self._tested, self._precision, self._in_16_bits.keep))
 
 
-def _findings_table(*outcomes: Outcome) -> pd.DataFrame:
-    rows = [vars(found) for outcome in outcomes for found in outcome.findings]
-    return pd.DataFrame(rows, columns=["code", "node", "message", "source", "fix"])
+def _findings_table(if_empty: str, outcome: Outcome) -> pd.DataFrame:
+    rows = list(map(vars, outcome.findings))
+    return _table(rows, if_empty, ["code", "node", "message", "source", "fix"])
+
+
+def _table(rows: list[Row], if_empty: str, columns: list[str] | None = None) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=columns)
+    table.attrs["empty"] = if_empty  # What a notebook shows in its place.
+    return table

@@ -11,7 +11,8 @@ from rich.padding import Padding
 from labkit.cli import PATH
 from labkit.cli.terminal import plain_console, printable
 from labkit.isolate import Worker
-from labkit.records.check import PRECISIONS, CheckResult, Finding
+from labkit.records.check import PRECISIONS, CheckResult
+from labkit.records.check_rows import grouped
 
 # Of findings with one code. The report has them all.
 _MOST_SHOWN = 5
@@ -43,7 +44,7 @@ def check(
         )
         held.enter_context(steps)
         for doing, step in {
-            "asking TensorRT": steps.ask_tensorrt,
+            "trying any range, and asking TensorRT": steps.ask_tensorrt,
             f"checking {precision}": steps.check_precision,
             "building what would be shipped": steps.repair,
             "comparing and timing, if there is a GPU": steps.run_on_gpu,
@@ -64,20 +65,16 @@ def _show(result: CheckResult) -> None:
         else:
             console.print(" " * indent + printable(text), soft_wrap=True)
 
-    by_code: dict[str, list[Finding]] = {}
-    for found in result.findings:
-        by_code.setdefault(found.code, []).append(found)
-    for code, findings in by_code.items():
+    for group in grouped(result.as_dict()["findings"]):
         console.print()
-        for found in findings[:_MOST_SHOWN]:
-            place = f" at node {found.node}" if found.node else ""
-            say(f"{code}{place}{' (repaired)' * found.repaired}", style="bold")
-            for line in filter(None, (found.source, found.message)):
+        for found in group[:_MOST_SHOWN]:
+            place = f" at node {found['node']}" if found["node"] else ""
+            say(f"{found['code']}{place}{' (repaired)' * found['repaired']}", style="bold")
+            for line in filter(None, (found["source"], found["message"])):
                 say(line, 2)
-        if len(findings) > _MOST_SHOWN:
-            say(f"and {len(findings) - _MOST_SHOWN} more of these, in the report", 2)
-        for fix in dict.fromkeys(found.fix for found in findings):
-            say(f"Fix: {fix}", 2)
+        if len(group) > _MOST_SHOWN:
+            say(f"and {len(group) - _MOST_SHOWN} more of these, in the report", 2)
+        say(f"Fix: {group[0]['fix']}", 2)
     sections = {
         "What the repair changed": result.changes,
         "Against the reference": list(map(_comparison, result.comparisons)),

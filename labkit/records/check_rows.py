@@ -22,6 +22,7 @@ STATUSES = {
 def check_row(check: Row, page: str | None) -> Row:
     """`check` is what check.json holds, and `page` is relative to the run's folder."""
     row = {key: check[key] for key in ("model", "precision", "status", "verdict", "findings")}
+    row["precision"] = check.get("applied") or row["precision"]
     return row | {"page": page} | {key: list(check.get(key, ())) for key in _LISTS}
 
 

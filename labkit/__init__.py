@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from labkit.measure.shape_set import ShapeSetRunner
     from labkit.measure.stopwatch import time_contenders
     from labkit.numerics import Tolerance
+    from labkit.operators.cases import node_tests
+    from labkit.operators.outcomes import map_operators
     from labkit.records.input_contract import InputContract
     from labkit.records.runs import load_runs
     from labkit.rules.grid_sample_5d import rewrite_grid_sample_5d

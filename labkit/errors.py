@@ -1,6 +1,6 @@
 """labkit's errors and warnings. Each message names the cause and, where there is one, the fix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def _message_alone(error: Exception) -> list[str]:
@@ -16,6 +16,12 @@ class UsageError(LabkitError, ValueError):
     """An argument, a tensor or a file cannot be used as given."""
 
     _render_traceback_ = _message_alone
+
+
+class NoRangeError(UsageError):
+    """A profile lacks the `input`, which is dynamic or holds sizes."""
+
+    input = ""
 
 
 class UnavailableError(LabkitError):
@@ -86,3 +92,10 @@ def summary(error: BaseException) -> str:
     """An exception as one line: its type and the first line of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def listed(names: Iterable[str | None], most: int = 5) -> str:
+    """Names for a message."""
+    quoted = list(map(repr, names))
+    more = len(quoted) - most
+    return ", ".join(quoted[:most]) + (f" and {more:,} more" if more > 0 else "")

@@ -92,6 +92,14 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
+def without_agreed_extremes(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Zero in both wherever they have the same infinity or NaN, which a mask or a test may mean."""
+    if got.shape != want.shape or want.dtype.kind != "f" or np.isfinite(want).all():
+        return got, want
+    extreme, agreed = ~np.isfinite(want), (got == want) | (np.isnan(got) & np.isnan(want))
+    return np.where(extreme, np.where(agreed, 0, np.nan), got), np.where(extreme, 0, want)
+
+
 def _side_by_side(actual: Any, reference: Any) -> tuple[Any, Any, Any]:
     """The library to compute with, and both as its arrays. Floats on one GPU stay there."""
     pair = (actual, reference)

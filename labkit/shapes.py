@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
 
-from labkit.errors import UsageError
+from labkit.errors import NoRangeError, UsageError
 
 Shape = tuple[int, ...]
 """In a shape that a graph or an engine declares, -1 is a dynamic axis."""
@@ -55,10 +55,12 @@ def require_profiles(
     for index, profile in enumerate(profiles or [{}]):
         require_fitting(profile, {**declared, **dict.fromkeys(sizes)}, f"profile {index}")
         if name := next((name for name in dynamic if name not in profile), None):
-            raise UsageError(
+            error = NoRangeError(
                 f"profile {index} has no range for the dynamic input {name!r}, {declared[name]}. "
                 f"Pass profiles=[{{{name!r}: (min, opt, max)}}]."
             )
+            error.input = name
+            raise error
 
 
 def require_fitting(

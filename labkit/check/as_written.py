@@ -28,6 +28,8 @@ class AsWritten(Outcome):
             self.findings += [f for f in self.inquiry.findings.values() if f.node not in explained]
             self.gaps = list(self.inquiry.gaps)
         explained = {found.node for found in self.findings if found.node}
+        suspects = (node for node in nodes if node.name not in explained)
+        self.findings += [f for node in suspects for f in findings_of("miscomputed", node, node)]
         self.findings += [f for f in self.original.findings if f.node not in explained]
         if self.inquiry:
             self.add_once(self.inquiry.inconsistencies())

@@ -1,13 +1,12 @@
 """What is known of the graph to ship, besides its faults: its real precision, and what changed."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
 from labkit.graph.activation_ranges import Activation
-from labkit.graph.analysis import coarsest_arithmetic, narrow_floats, node_names, values_of
+from labkit.graph.analysis import coarsest_arithmetic, narrow_floats, values_of
 from labkit.graph.precision.arithmetic import share_of
 from labkit.graph.precision.casts import HALVES
 from labkit.graph.precision.convert import LARGEST, always_fp32, fp32_nodes
@@ -25,7 +24,6 @@ _WARNINGS = {
     r"outside (of )?the range|out of range|[Cc]lamped": "TensorRT warns that it has clamped values "
     "that their type cannot hold.",
 }
-_MOST_NAMED = 5
 
 
 def precision_of(model: ir.Model, asked: str) -> str:
@@ -40,15 +38,14 @@ def precision_of(model: ir.Model, asked: str) -> str:
 
 
 def fp32_share(model: ir.Model, shipped: ir.Model, seen: Mapping[str, Activation]) -> float:
-    """Counted on the model, whose sizes are known. What replaces a node is named after it."""
+    """Counted on the model before its conversion, whose sizes have been `seen`."""
     eight_bits = {
         user.name
         for node in shipped.graph.all_nodes()
         if node.op_type == "DequantizeLinear"
         for user in (node, *node.successors())
     }
-    own = node_names(model)
-    wide = {n if n in own else n.rpartition("/")[0] for n in {*fp32_nodes(shipped)} - eight_bits}
+    wide = {*fp32_nodes(shipped)} - eight_bits
     return share_of(model, wide, seen) if coarsest_arithmetic(shipped) else 1.0
 
 
@@ -76,35 +73,3 @@ def headroom_note(peak: float, node: str) -> str:
 
 def plain_warnings(warnings: Collection[str]) -> list[str]:
     return [plain for sign, plain in _WARNINGS.items() if re.search(sign, "\n".join(warnings))]
-
-
-def rewrites(model: ir.Model, repaired: ir.Model) -> list[str]:
-    """How `repaired` differs from the model, before any change of precision."""
-    old, new = ({node.name: node for node in m.graph.all_nodes()} for m in (model, repaired))
-    gone = [node for name, node in old.items() if name not in new]
-    added = [node for name, node in new.items() if name not in old]
-    changed = [n for name, n in old.items() if name in new and _settings(n) != _settings(new[name])]
-    opsets = [m.opset_imports.get("") for m in (model, repaired)]
-    sentences = {
-        f"Removed {_counted(gone)}: {listed(node.name for node in gone)}.": gone,
-        f"Added {_counted(added)}.": added,
-        f"Changed the types or attributes of {listed(node.name for node in changed)}.": changed,
-        "Moved from opset {} to {}.".format(*opsets): opsets[0] != opsets[1],
-    }
-    return [sentence for sentence, holds in sentences.items() if holds]
-
-
-def listed(names: Iterable[str | None]) -> str:
-    quoted = list(map(repr, names))
-    more = len(quoted) - _MOST_NAMED
-    return ", ".join(quoted[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _counted(nodes: Iterable[ir.Node]) -> str:
-    counts = Counter(node.op_type for node in nodes).most_common()
-    return ", ".join(f"{count} {op_type}" for op_type, count in counts)
-
-
-def _settings(node: ir.Node) -> object:
-    plain = [str(a) for a in node.attributes.values() if a.type != ir.AttributeType.GRAPH]
-    return node.op_type, plain, [value.dtype for value in node.outputs]

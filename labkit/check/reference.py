@@ -13,7 +13,7 @@ from labkit.graph.analysis import constant, is_standard
 from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.graph.precision.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
-from labkit.numerics import PEAK_FACTOR, Tolerance, to_numpy, tolerance_for
+from labkit.numerics import PEAK_FACTOR, Tolerance, to_numpy, tolerance_for, without_agreed_extremes
 
 _CHOICES = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -77,11 +77,9 @@ class Reference:
         actual, expected = {}, dict(self.outputs)
         for name, want in self.outputs.items():
             got = to_numpy(outputs[name])
-            comparable = got.shape == want.shape and want.size
-            if comparable and want.dtype.kind == "f" and (infinite := np.isinf(want)).any():
-                got = np.where(infinite, np.where(got == want, 0, np.nan), got)
-                expected[name] = np.where(infinite, 0, want)
-            elif comparable and (decision := self.decisions.get(name)):
+            if want.dtype.kind == "f" and not np.isnan(want).any():
+                got, expected[name] = without_agreed_extremes(got, want)
+            elif got.shape == want.shape and want.size and (decision := self.decisions.get(name)):
                 close = decision.close_calls(got, want, tolerance_for(precision).nrmse)
                 got = np.where(close, want, got)
             actual[name] = got

@@ -53,6 +53,7 @@ class Inquiry:
     gaps: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """TensorRT's own, from the build of the whole graph."""
+    refusals: list[Failure] = field(default_factory=list)
     _refused: set[str] = field(default_factory=set)
     _alone: dict[str, list[Failure]] = field(default_factory=dict)
 
@@ -160,9 +161,15 @@ class Inquiry:
         said = _OUR_BEGINNING.sub("", _NVIDIAS_SOURCE.sub("", refusal.message))
         refusal = replace(refusal, message=said)
         known = findings_of("refusal", node, node) if node and refusal.stage != "crash" else []
-        for found in known or findings_of("failure", refusal, node):
-            self.findings[found.code, found.node] = replace(found, detail=said)
-            self._refused |= {found.node} if found.node else set()
+        self.refusals.append(refusal)
+        self._refused |= {node.name or ""} if node else set()
+        # A list is one fault, which is told at the node that begins it.
+        lists = (
+            v for v in (node.inputs if node else ()) if v and isinstance(v.type, ir.SequenceType)
+        )
+        if not any((maker := v.producer()) and maker.name in self._refused for v in lists):
+            for found in known or findings_of("failure", refusal, node):
+                self.findings[found.code, found.node] = replace(found, detail=said)
 
     def _note_misreading(self, wrong: Misreading) -> None:
         for found in findings_of("misreading", wrong, self._nodes.get(wrong.node)):

@@ -12,6 +12,7 @@ from labkit.check.output import EXPORTED, REPAIRED
 from labkit.check.precision import lowered
 from labkit.check.repair import Candidate
 from labkit.check.reproduce import Recipe
+from labkit.errors import listed
 from labkit.graph.analysis import narrow_floats, subgraphs
 from labkit.graph.precision.convert import fp32_nodes
 from labkit.machine.board import Board
@@ -58,9 +59,9 @@ def conclude(
     graph, profile, keep = candidate.built.model, candidate.built.profile, candidate.keep
     if result.findings:
         result.findings = [replace(found, repaired=True) for found in result.findings]
-        result.changes = facts.rewrites(tested.model, candidate.repaired)
+        result.changes = list(candidate.repairs)
         if keep or result.fp32_share != 1:
-            kept = [f"Kept in fp32: {facts.listed(result.kept_fp32)}."] * bool(result.kept_fp32)
+            kept = [f"Kept in fp32: {listed(result.kept_fp32)}."] * bool(result.kept_fp32)
             result.changes += kept + [f"The rest is in {result.applied}."] * bool(
                 narrow_floats(graph)
             )
@@ -78,8 +79,12 @@ def conclude(
 
 def _add_facts(result: CheckResult, candidate: Candidate) -> None:
     """Of the graph that was built, or else of the one that would have been."""
-    model, asked, seen = candidate.tested.model, result.precision, candidate.in_16_bits.seen
-    graph = candidate.built.model if candidate.built else lowered(model, asked, candidate.keep)
+    model, asked, analysis = candidate.tested.model, result.precision, candidate.analysis
+    graph = (
+        candidate.built.model
+        if candidate.built
+        else lowered(analysis.tested.model, asked, analysis.keep)
+    )
     # A finding was met in the precision that was asked for, even if its repair leaves none of that.
     tried = asked if narrow_floats(graph) or result.findings else "fp32"
     result.applied = facts.precision_of(model, tried)
@@ -90,9 +95,9 @@ def _add_facts(result: CheckResult, candidate: Candidate) -> None:
         result.notes.append(f"{asked} was not applied: all of this graph {reason}.")
     if asked != "fp32" or candidate.keep:
         result.kept_fp32 = fp32_nodes(graph)
-    own = candidate.tested.reference.seen if candidate.tested.reference else {}
-    result.fp32_share = facts.fp32_share(model, graph, own)
-    if largest := facts.largest_in_fp16(model, graph, seen):
+    seen = analysis.samples[0].reference.seen if analysis.samples else {}
+    result.fp32_share = facts.fp32_share(analysis.tested.model, graph, seen)
+    if largest := facts.largest_in_fp16(analysis.tested.model, graph, analysis.seen):
         result.fp16_peak = largest[0]
         result.notes.append(facts.headroom_note(*largest))
     if inquiry := candidate.built or candidate.as_written.inquiry:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.progress import build_progress
+from labkit.engine.repaired import build_repaired
 from labkit.engine.store import Engine, gpu_label, read_engine, write_engine
 from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError, summary
@@ -39,7 +41,7 @@ from labkit.records.sample import Sample, pack, sample_inputs
 from labkit.shapes import ProfileSpec, require_names
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
-RECIPE = 4
+RECIPE = 5
 
 
 def build_engine(
@@ -56,6 +58,7 @@ def build_engine(
     cache: bool = True,
     timing_cache: StrPath | None = None,
     progress: bool = True,
+    repair: bool = False,
 ) -> Engine:
     """Build an engine, or take it from the cache; with `path`, also put it there.
 
@@ -63,10 +66,11 @@ def build_engine(
     as they are) or "fp16-flag" (full TensorRT 10 picks for each layer).
     `cache=False` always builds.
     With `sample` inputs, the engine carries a reference and checks itself wherever it is loaded.
-    `guard=False` leaves a misread GridSample, or an ignored `tf32=False`, as TensorRT has it.
+    `guard=False` builds what TensorRT would misread or miscompute, and an ignored `tf32=False`.
+    `repair=True` rewrites exactly what TensorRT refuses. The record lists every such change.
     `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
     """
-    options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
+    options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard, repair)
     source, path = Path(onnx).expanduser(), None if path is None else Path(path).expanduser()
     model = load_model(source)
     if path is not None and path.resolve() == source.resolve():
@@ -83,7 +87,8 @@ def build_engine(
     key = digest([RECIPE, graph_hash, _as_stored(options), backend().label, gpu_label()])[:32]
     slot = cache_dir() / "engines" / f"{key}.plan"
     found = _from_cache(slot) if cache else None
-    plan, record = found or build_plan(source, model, graph_hash, options, timings, progress)
+    build = partial(build_plan, graph_hash=graph_hash, timings=timings, progress=progress)
+    plan, record = found or build_repaired(source, model, options, build)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:
@@ -111,6 +116,8 @@ def make_sample(onnx: Path, model: ir.Model, inputs: Mapping[str, Any]) -> Sampl
     for name, output in outputs.items():
         if not np.isfinite(output).all():
             raise UsageError(f"on this sample {name!r} has NaN or inf, so it could prove nothing")
+    if not any(output.size for output in outputs.values()):
+        raise UsageError("on this sample every output is empty, so it could prove nothing")
     return sample | {"outputs": {n: pack(v, extremes=False) for n, v in outputs.items()}}
 
 
@@ -127,7 +134,7 @@ def _from_cache(slot: Path) -> tuple[bytes, EngineRecord] | None:
 
 
 def build_plan(
-    source: Path,
+    source: Path | None,
     model: ir.Model,
     graph_hash: str,
     options: BuildOptions,
@@ -135,14 +142,18 @@ def build_plan(
     progress: bool = False,
     network: Network | None = None,
 ) -> tuple[bytes, EngineRecord]:
-    """Pass `network` if `source` has been parsed already, and `options` change nothing in it."""
+    """`source` is None if `model` has changed since it was read.
+
+    Pass `network` if `source` has been parsed already, and `options` change nothing in it.
+    """
     started, log = time.perf_counter(), Log()
-    require_plugins(_plugins(model), str(source))
+    require_plugins(_plugins(model), str(source or "the graph"))
     kept = apply_precision(model, options)
     if guarded := options.guard and needs_guards(model):
         flatten(model)  # So that each layer can be traced to its node by name.
     precision = coarsest_precision(model, options)
-    with as_file(model) if guarded or options.precision in HALVES else nullcontext(source) as file:
+    unchanged = not guarded and options.precision not in HALVES
+    with nullcontext(source) if source and unchanged else as_file(model) as file:
         network = network or Network(file, strongly_typed=options.precision != "fp16-flag")
         repairs = [str(fault) for fault in correct_layers(network, model)] if guarded else []
         doubts = require_real_fp32(model) if options.guard and precision == "fp32" else []

@@ -17,6 +17,7 @@ class BuildOptions:
         profiles: ProfileSpec | Sequence[ProfileSpec] = (),
         keep_fp32: Collection[str] = (),
         guard: bool = True,
+        repair: bool = False,
     ) -> None:
         if precision not in PRECISIONS:
             choices = ", ".join(PRECISIONS)
@@ -30,6 +31,6 @@ class BuildOptions:
             raise UsageError(f"workspace_mib is a whole number of MiB up to 2**20, not {mib}")
         listed = [profiles] if isinstance(profiles, Mapping) else profiles
         self.precision, self.workspace_mib = precision, workspace_mib
-        self.tf32, self.guard = bool(tf32), bool(guard)
+        self.tf32, self.guard, self.repair = bool(tf32), bool(guard), bool(repair)
         self.profiles = tuple(map(read_profile, listed))
         self.keep_fp32 = tuple(sorted(keep_fp32))

@@ -142,3 +142,17 @@ def quantized_types(model: ir.Model) -> set[ir.DataType]:
         elif node.inputs[0] is not None:
             types.add(node.inputs[0].dtype)
     return {dtype for dtype in types if dtype and dtype.bitwidth == 8}
+
+
+def depends_on_data(*values: ir.Value | None) -> bool:
+    """False for what follows from weights and sizes alone."""
+    pending, visited = list(values), set()
+    while pending:
+        if (value := pending.pop()) is None or value.is_initializer():
+            continue
+        if (node := value.producer()) is None or subgraphs(node):
+            return True
+        if node not in visited and not is_standard(node, "Shape", "Size"):
+            visited.add(node)
+            pending += node.inputs
+    return False

@@ -6,9 +6,16 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 
 from labkit.errors import RewriteError
+
+INT32, INT64, FP32, BOOL = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.BOOL
+# A rewrite declines rather than make a constant or an intermediate with more elements than this.
+MOST_ELEMENTS = 1 << 28
+Formula = Callable[..., "Term | Sequence[Term | None]"]
+"""Takes a node and its inputs, None for one that is left out, and gives its outputs."""
 
 
 class Writer:
@@ -19,25 +26,48 @@ class Writer:
         self.nodes: list[ir.Node] = []
 
     def op(
-        self, op_type: str, *inputs: "Term", dtype: ir.DataType | None = None, **attributes: Any
+        self,
+        op_type: str,
+        *inputs: "Term | None",
+        dtype: ir.DataType | None = None,
+        **attributes: Any,
     ) -> "Term":
         """Add a node. Its result has the first input's type unless `dtype` says otherwise."""
-        name = f"{self.prefix}/{op_type}_{len(self.nodes)}"
-        dtype = dtype or inputs[0].dtype
-        result = ir.Value(name=name, type=ir.TensorType(dtype))
-        values = [term.value for term in inputs]
-        self.nodes.append(ir.node(op_type, values, attributes, outputs=[result], name=name))
-        return Term(self, result, dtype)
+        dtype = dtype or next(filter(None, inputs)).dtype
+        return self.ops(op_type, inputs, [dtype], **attributes)[0]
 
-    def constant(
-        self, numbers: float | Sequence[int], dtype: ir.DataType = ir.DataType.INT64
-    ) -> "Term":
+    def ops(
+        self,
+        op_type: str,
+        inputs: Sequence["Term | None"],
+        dtypes: Sequence[ir.DataType],
+        **attributes: Any,
+    ) -> list["Term"]:
+        """Add a node with a result of each of these types."""
+        name = f"{self.prefix}/{op_type}_{len(self.nodes)}"
+        results = [
+            Term(
+                self, ir.Value(name=f"{name}_{i}" if i else name, type=ir.TensorType(dtype)), dtype
+            )
+            for i, dtype in enumerate(dtypes)
+        ]
+        values, outputs = (
+            [term.value if term else None for term in inputs],
+            [r.value for r in results],
+        )
+        self.nodes.append(ir.node(op_type, values, attributes, outputs=outputs, name=name))
+        return results
+
+    def constant(self, numbers: ArrayLike, dtype: ir.DataType = INT64) -> "Term":
         return self.op("Constant", dtype=dtype, value=ir.tensor(np.array(numbers, dtype.numpy())))
 
     def reshape(self, term: "Term", *sizes: "Term | int") -> "Term":
         """Each size is a number, or a piece of a shape."""
-        pieces = [self.constant([size]) if isinstance(size, int) else size for size in sizes]
-        return self.op("Reshape", term, self.op("Concat", *pieces, axis=0), allowzero=1)
+        pieces = [size if isinstance(size, Term) else self.constant([size]) for size in sizes]
+        shape = (
+            self.op("Concat", *pieces, axis=0) if any(isinstance(s, Term) for s in sizes) else None
+        )
+        return self.op("Reshape", term, shape or self.constant(np.array(sizes)), allowzero=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +78,7 @@ class Term:
     value: ir.Value
     dtype: ir.DataType
 
-    def apply(self, op_type: str, *others: "Term | float", **options: Any) -> "Term":
+    def apply(self, op_type: str, *others: "Term | ArrayLike", **options: Any) -> "Term":
         terms = [o if isinstance(o, Term) else self.writer.constant(o, self.dtype) for o in others]
         return self.writer.op(op_type, self, *terms, **options)
 
@@ -58,10 +88,53 @@ class Term:
     def clamp(self, low: "Term | float", high: "Term | float") -> "Term":
         return self.apply("Max", low).apply("Min", high)
 
+    def where(self, yes: "Term | float", no: "Term | float") -> "Term":
+        """For a boolean. One of the two has to be a Term."""
+        like = yes if isinstance(yes, Term) else no
+        assert isinstance(like, Term)
+        pair = (
+            x if isinstance(x, Term) else self.writer.constant(x, like.dtype) for x in (yes, no)
+        )
+        return self.apply("Where", *pair, dtype=like.dtype)
+
+    def equals(self, other: "Term | float") -> "Term":
+        return self.apply("Equal", other, dtype=BOOL)
+
+    def take(self, indices: "Term | ArrayLike", axis: int = 0) -> "Term":
+        places = indices if isinstance(indices, Term) else self.writer.constant(indices)
+        return self.apply("Gather", places, axis=axis)
+
+    def slice(self, start: "Term | int", end: "Term | int", axis: int, step: int = 1) -> "Term":
+        """A Term among the bounds is a piece of a shape."""
+        given = (
+            x if isinstance(x, Term) else self.writer.constant([x])
+            for x in (start, end, axis, step)
+        )
+        return self.apply("Slice", *given)
+
+    def along(self, op_type: str, *axes: int, **options: Any) -> "Term":
+        """Squeeze, Unsqueeze or a reduction."""
+        return self.apply(op_type, self.writer.constant(axes), **options)
+
+    def transpose(self, *order: int) -> "Term":
+        return self.apply("Transpose", perm=list(order))
+
     def sizes(self, start: int, end: int) -> "Term":
         """shape[start:end]"""
-        shape = self.apply("Shape", dtype=ir.DataType.INT64)
-        return shape.apply("Gather", self.writer.constant(range(start, end)))
+        return self.apply("Shape", dtype=INT64).take(range(start, end))
+
+    def known(self, what: str) -> np.ndarray:
+        """The contents of one of the node's inputs. Unless it is a constant, decline."""
+        if (tensor := ir.convenience.get_const_tensor(self.value)) is None:
+            raise RewriteError(f"needs a constant {what}")
+        return tensor.numpy()
+
+    @property
+    def shape(self) -> list[int | None]:
+        """Of one of the node's inputs, with None for a dynamic axis."""
+        if self.value.shape is None:
+            raise RewriteError(f"needs the rank of {self.value.name!r}, which ONNX cannot infer")
+        return [size if isinstance(size, int) and size >= 0 else None for size in self.value.shape]
 
     def __add__(self, other: "Term | float") -> "Term":
         return self.apply("Add", other)
@@ -75,20 +148,49 @@ class Term:
     def __truediv__(self, other: "Term | float") -> "Term":
         return self.apply("Div", other)
 
+    def __matmul__(self, other: "Term | ArrayLike") -> "Term":
+        return self.apply("MatMul", other)
+
+    def __lt__(self, other: "Term | float") -> "Term":
+        return self.apply("Less", other, dtype=BOOL)
+
+    def __gt__(self, other: "Term | float") -> "Term":
+        return self.apply("Greater", other, dtype=BOOL)
+
     def __and__(self, other: "Term") -> "Term":
         return self.apply("And", other)
 
+    def __or__(self, other: "Term") -> "Term":
+        return self.apply("Or", other)
 
-def replace_nodes(model: ir.Model, nodes: Sequence[ir.Node], formula: Callable[..., Term]) -> None:
-    """Put `formula(node, *inputs)` in the place of each node, which has to have one output."""
+
+def require_modest(elements: float, what: str) -> None:
+    if elements > MOST_ELEMENTS:
+        raise RewriteError(f"would need {what} of {elements:,.0f} values, and the limit is 2^28")
+
+
+def replace_nodes(model: ir.Model, nodes: Sequence[ir.Node], formula: Formula) -> None:
+    """Put `formula(node, *inputs)` in the place of each node.
+
+    It declines with a RewriteError whose message goes on from "node 'name' ".
+    """
     for node in nodes:
         writer = Writer(node.name or "")
-        if not all(value is None or value.dtype for value in node.inputs):
-            raise RewriteError(f"node {node.name!r} has an input of unknown type")
-        inputs = [Term(writer, v, v.dtype) if v and v.dtype else None for v in node.inputs]
-        result = formula(node, *inputs)
+        try:
+            if not all(value is None or value.dtype for value in node.inputs):
+                raise RewriteError("has an input of unknown type")
+            made = formula(
+                node, *(Term(writer, v, v.dtype) if v and v.dtype else None for v in node.inputs)
+            )
+        except RewriteError as error:
+            raise RewriteError(f"node {node.name!r} {error}") from None
+        results = [made] if isinstance(made, Term) else made
+        old = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+        new = [results[i] if (i := value.index() or 0) < len(results) else None for value in old]
+        if None in new:
+            raise RewriteError(f"node {node.name!r} has an output that the rewrite does not give")
+        # Each result takes its output's name, so it has to be a value of its own.
+        ends = [term.apply("Identity").value for term in new if term]
         assert node.graph is not None
-        ir.convenience.replace_nodes_and_values(
-            node.graph, node, [node], writer.nodes, node.outputs, [result.value]
-        )
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], writer.nodes, old, ends)
     passes.NameFixPass()(model)

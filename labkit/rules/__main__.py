@@ -13,6 +13,7 @@ finding has a repair, and the result matches the original. This page is \
 _SECTIONS = {
     "Nodes that TensorRT is known to refuse": ("refusal",),
     "Any other failure to build or run": ("failure",),
+    "Nodes that TensorRT builds, and computes wrongly": ("miscomputed",),
     "Settings that TensorRT accepts and misreads": ("misreading",),
     "Faults of the model, on any TensorRT": ("graph",),
     "Values too large for fp16": ("overflow",),
@@ -28,7 +29,7 @@ def page() -> str:
         lines += [f"\n## {title}\n", "| Code | Meaning | Repair | What to do |", "|---" * 4 + "|"]
         for module in (module for module in MODULES if module.rule.stage in stages):
             rule, meaning = module.rule, " ".join((module.__doc__ or "").split())
-            repair = _REPAIRS.get(rule.repair, "Rewrites the graph")
+            repair = "Rewrites the graph" if rule.rewrites else _REPAIRS[rule.repair]
             lines.append(f"| `{rule.code}` | {meaning} | {repair} | {rule.fix} |")
     return "\n".join(lines)
 

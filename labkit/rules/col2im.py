@@ -9,8 +9,8 @@ import math
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import constant, is_standard
-from labkit.graph.expressions import Term, replace_nodes
+from labkit.graph.analysis import is_standard
+from labkit.graph.expressions import Term
 from labkit.rules.rule import Rule
 
 MOST_AXES = 3  # Each takes two in the rewrite, and TensorRT's tensors have eight.
@@ -21,20 +21,13 @@ def match(node: ir.Node) -> str | None:
     return message if is_standard(node, "Col2Im") else None
 
 
-def repair(model: ir.Model) -> None:
-    replace_nodes(model, list(filter(match, model.graph.all_nodes())), _fold)
-
-
 def _fold(node: ir.Node, columns: Term, image_shape: Term, block_shape: Term) -> Term:
-    given = constant(block_shape.value)
-    if given is None or given.size > MOST_AXES:
-        raise RewriteError(
-            f"node {node.name!r} needs a constant block shape of at most {MOST_AXES} axes"
-        )
-    writer, block, rank = columns.writer, given.numpy().tolist(), given.size
+    writer, block = columns.writer, block_shape.known("block shape").tolist()
+    if (rank := len(block)) > MOST_AXES:
+        raise RewriteError(f"has {rank} image axes, and the rewrite takes {MOST_AXES} at most")
     strides, dilations = (node.attributes.get_ints(n, [1] * rank) for n in ("strides", "dilations"))
     pads = node.attributes.get_ints("pads", [0] * 2 * rank)
-    sizes = [image_shape.apply("Gather", writer.constant([axis])) for axis in range(rank)]
+    sizes = [image_shape.take([axis]) for axis in range(rank)]
     counts = [  # How many blocks lie along each axis.
         (sizes[i] + (pads[i] + pads[rank + i] - dilations[i] * (block[i] - 1) - 1)) / strides[i] + 1
         for i in range(rank)
@@ -44,14 +37,14 @@ def _fold(node: ir.Node, columns: Term, image_shape: Term, block_shape: Term) ->
     batch, channels = columns.sizes(0, 1), columns.sizes(1, 2) / math.prod(block)
     image = writer.reshape(columns, batch * channels, *block, *counts)
     paired = [axis for i in range(1, rank + 1) for axis in (i, rank + i)]
-    image = image.apply("Transpose", perm=[0, *paired])
+    image = image.transpose(0, *paired)
     image = writer.reshape(image, batch * channels, *(counts[i] * block[i] for i in range(rank)))
     # A zero at the end of each axis stands in where fewer blocks overlap than elsewhere.
     image = image.apply("Pad", writer.constant([0] * (rank + 2) + [1] * rank))
     for i in range(rank):
         sources = _sources(sizes[i], counts[i], block[i], strides[i], dilations[i], pads[i])
         # Additions, not a ReduceSum: with that, blocks that do not overlap took 20 times as long.
-        parts = [image.apply("Gather", source, axis=i + 1) for source in sources]
+        parts = [image.take(source, i + 1) for source in sources]
         image = sum(parts[1:], start=parts[0])
     return writer.reshape(image, batch, channels, *sizes)
 
@@ -60,7 +53,7 @@ def _sources(
     size: Term, count: Term, block: int, stride: int, dilation: int, pad: int
 ) -> list[Term]:
     """Along one axis, the entries that add up to each pixel: indices for each layer of overlap."""
-    writer, boolean = size.writer, ir.DataType.BOOL
+    writer = size.writer
     pixel = writer.constant(pad).apply("Range", (size + pad).apply("Squeeze"), 1)
     span = dilation * (block - 1) + 1
     if block < math.ceil(span / stride):  # Try each place in a block, or each block in reach.
@@ -70,16 +63,16 @@ def _sources(
     start = last - writer.reshape(writer.constant(offsets), -1, 1)
     number = (start / stride).clamp(0, count - 1)
     place = ((pixel - start) / dilation).clamp(0, block - 1)
-    hit = (number * stride).apply("Equal", start, dtype=boolean)
-    hit &= (start + place * dilation).apply("Equal", pixel, dtype=boolean)
-    table = hit.apply("Where", place * count + number, count * block, dtype=size.dtype)
-    return [table.apply("Gather", writer.constant(row)) for row in range(len(offsets))]
+    hit = (number * stride).equals(start)
+    hit &= (start + place * dilation).equals(pixel)
+    table = hit.where(place * count + number, count * block)
+    return [table.take(row) for row in range(len(offsets))]
 
 
 rule = Rule(
     code="col2im",
     match=match,
-    repair=repair,
+    formula=_fold,
     fix="Use the repaired model, or write the fold as a transposed convolution.",
     example="""g (float[1,18,16] x) => (float[1,2,6,6] y)
         <int64[2] image = {6, 6}, int64[2] block = {3, 3}> { y = Col2Im(x, image, block) }""",

@@ -5,7 +5,7 @@ No CUDA graph can hold it, TensorRT-RTX does not build NonZero, and labkit canno
 
 import onnx_ir as ir
 
-from labkit.graph.analysis import is_standard, subgraphs
+from labkit.graph.analysis import depends_on_data, is_standard
 from labkit.rules.rule import Rule
 
 # The inputs whose values decide the size of the result.
@@ -14,26 +14,12 @@ _DECIDING = {"NonZero": (0,), "Unique": (0,), "Compress": (1,), "NonMaxSuppressi
 
 def match(node: ir.Node) -> str | None:
     slots = _DECIDING.get(node.op_type, ()) if is_standard(node) else ()
-    if not _depends_on_data([node.inputs[slot] for slot in slots]):
+    if not depends_on_data(*(node.inputs[slot] for slot in slots)):
         return None
     return (
         f"The size of {node.op_type}'s result depends on the data. No CUDA graph can hold it, "
         "and labkit cannot run it."
     )
-
-
-def _depends_on_data(pending: list[ir.Value | None]) -> bool:
-    """False for what follows from weights and sizes alone."""
-    visited = set()
-    while pending:
-        if (value := pending.pop()) is None or value.is_initializer():
-            continue
-        if (node := value.producer()) is None or subgraphs(node):
-            return True
-        if node not in visited and not is_standard(node, "Shape", "Size"):
-            visited.add(node)
-            pending += node.inputs
-    return False
 
 
 rule = Rule(

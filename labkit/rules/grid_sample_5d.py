@@ -119,6 +119,7 @@ rule = Rule(
     code="grid-sample-5d",
     match=match,
     repair=repair,
+    opset=1,
     fix="Rewrite it as gathers with labkit.rewrite_grid_sample_5d, or use labkit's plugin, or a "
     "TensorRT that has it (11.2, or TensorRT-RTX 1.6).",
     example="""g (float[1,2,4,4,4] x, float[1,3,3,3,3] grid) => (float[1,2,3,3,3] y)

@@ -77,6 +77,7 @@ rule = Rule(
     layer=LayerCheck("GridSample", settings, guard=True),
     match=match,
     repair=repair,
+    opset=1,
     fix="Export at opset 19 or lower, or build with labkit.build_engine, which sets the layer "
     "right.",
     example="""g (float[1,2,8,8] x, float[1,6,6,2] grid) => (float[1,2,6,6] y)

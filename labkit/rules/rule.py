@@ -7,8 +7,12 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from labkit.graph.expressions import Formula
+
 Compared = Literal["reference", "export", "fp64", "rounded positions", "rounded graph", "engine"]
-Stage = Literal["refusal", "graph", "guard", "failure", "misreading", "overflow", Compared]
+Stage = Literal[
+    "refusal", "miscomputed", "graph", "guard", "failure", "misreading", "overflow", Compared
+]
 Subject = Literal["torch", "export", "graph", "profile"]
 KEEP_FP32: Literal["keep fp32"] = "keep fp32"
 IN_TORCH = "labkit.build_hybrid can leave the node to torch."
@@ -35,12 +39,17 @@ class Rule:
 
     code: str
     stage: Stage = "refusal"
-    """What `match` is shown: a node that TensorRT refused, any node of the "graph", any node of a
-    build with a "guard", a Failure, a Misreading, an Overflow, or the Difference of a Compared."""
+    """What `match` is shown: a node that TensorRT refused; any node, for what TensorRT builds and
+    has "miscomputed", for a fault of the "graph" or for a "guard" of a build; a Failure, a
+    Misreading, an Overflow, or the Difference of a Compared."""
     match: Callable[[Any], str | None]
     """The finding's message, or None if this is some other fault."""
+    formula: Formula | None = None
+    """An exact rewrite of one node. It declines with a RewriteError."""
     repair: Callable[[ir.Model], object] | Literal["keep fp32"] | None = None
-    """An exact rewrite of a flattened graph, in place. It declines with a RewriteError."""
+    """Or one of a whole flattened graph, in place, for a fault that is not one node's."""
+    opset: int = 18
+    """What the rewrite is written in. An older graph is converted first."""
     fix: str
     example: str | Callable[[], Any]
     """A graph in ONNX's text syntax at opset 20, or a function that gives a model and inputs."""
@@ -49,6 +58,10 @@ class Rule:
     shapes: str | None = None
     """The range over which it does."""
     layer: LayerCheck | None = None
+
+    @property
+    def rewrites(self) -> bool:
+        return self.formula is not None or callable(self.repair)
 
 
 @dataclass(frozen=True)

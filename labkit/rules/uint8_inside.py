@@ -96,6 +96,7 @@ rule = Rule(
     code="uint8-inside",
     match=match,
     repair=repair,
+    opset=1,
     fix="Cast a uint8 input to float before anything else, and cast to uint8 last.",
     example="g (uint8[2,3] x) => (float[3,2] y) { turned = Transpose(x)  y = Cast<to=1>(turned) }",
 )

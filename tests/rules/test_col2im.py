@@ -6,18 +6,11 @@ import numpy as np
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
+from rewriting import rewritten
 from torch.nn import functional
 
 import labkit
 from labkit.errors import RewriteError
-from labkit.graph.analysis import flatten
-from labkit.graph.model_file import rewrite_file
-from labkit.rules import col2im
-
-
-def rewritten(path):
-    rewrite_file(path, out := path.with_name("out.onnx"), lambda m: (flatten(m), col2im.repair(m)))
-    return out
 
 
 def random_case(graph_file, seed):

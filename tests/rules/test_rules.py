@@ -39,7 +39,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(rule, check, graph_file, 
     assert ours, result.findings
     assert all(finding.message and finding.fix for finding in ours)
     assert all(finding.fix == rule.fix or "stay in fp32" in finding.fix for finding in ours)
-    if rule.repair:
+    if rule.repair or rule.formula:
         assert result.status == "repaired", result.verdict
     elif rule.precision == "fp32":
         assert result.status == "failed"
@@ -65,7 +65,11 @@ def assert_guarded(rule, model):
 
 
 def test_each_file_is_one_rule_that_is_named_after_it():
-    files = {path.stem for path in (ROOT / "labkit/rules").glob("[!_]*.py")} - {"rule", "registry"}
+    files = {path.stem for path in (ROOT / "labkit/rules").glob("[!_]*.py")} - {
+        "rule",
+        "registry",
+        "repairing",
+    }
     assert {code.replace("-", "_") for code in RULES} == files
     assert len(MODULES) == len(RULES) and all(module.__doc__ for module in MODULES)
 

@@ -1,0 +1,61 @@
+"""One node test, built and run in a worker."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from labkit.engine.build import build_engine
+from labkit.errors import LabkitError, NoRangeError
+from labkit.numerics import TOLERANCES, deviation, to_numpy, without_agreed_extremes
+from labkit.operators.cases import NodeTest
+
+Outcome = Literal["right", "repaired", "builds", "refused", "wrong", "crashed"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """`detail` is the repair, the refusal or the error. Without a GPU, none is right or wrong."""
+
+    outcome: Outcome
+    detail: str = ""
+
+
+def attempt(test: NodeTest, through_labkit: bool, on_gpu: bool) -> Attempt:
+    """Through labkit it has guards and repairs. Otherwise it is built as any builder would."""
+    sizes = {n: a.ravel().tolist() for n, a in test.inputs.items() if a.dtype.kind == "i"}
+    with tempfile.TemporaryDirectory(prefix="labkit-") as scratch:
+        onnx.save(test.model, file := Path(scratch, "test.onnx"))
+        profile: dict[str, list[int]] = {}
+        while True:
+            try:
+                engine = build_engine(
+                    *(file, file.with_suffix(".plan")),
+                    profiles=[profile] if profile else [],
+                    guard=through_labkit,
+                    repair=through_labkit,
+                    cache=False,
+                    progress=False,
+                )
+                break
+            except LabkitError as error:
+                # Only the parser knows which inputs it takes for sizes, which need a range.
+                name = error.input if isinstance(error, NoRangeError) else None
+                if name not in sizes.keys() - profile.keys():
+                    return Attempt("refused", str(error))
+                profile[name] = sizes[name]
+        repairs = " ".join(engine.record.repairs)
+        if not on_gpu:
+            return Attempt("repaired" if repairs else "builds", repairs)
+        from labkit.runtime.runner import Runner  # It loads torch.
+
+        runner = Runner(engine)
+        outputs = runner.run({name: test.inputs[name] for name in runner.inputs}, convert=True)
+    for name, expected in test.expected.items():
+        got, want = without_agreed_extremes(to_numpy(outputs[name]), np.asarray(expected))
+        if problem := deviation(got, want, TOLERANCES["tf32"].nrmse).problem:
+            return Attempt("wrong", f"{name}: {problem}")
+    return Attempt("repaired" if repairs else "right", repairs)

@@ -1,0 +1,69 @@
+"""Putting node tests to this board, each as TensorRT takes it and through labkit."""
+
+import os
+import queue
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pandas as pd
+import psutil
+from tqdm.auto import tqdm
+
+from labkit.errors import CrashError, LabkitError
+from labkit.isolate import Worker
+from labkit.machine.gpu import gpu_from_driver
+from labkit.operators.attempt import Attempt, attempt
+from labkit.operators.cases import NodeTest
+
+MOST_WORKERS = 12
+_BYTES_A_WORKER = 2 << 30  # With torch and a CUDA context. A Jetson has 8 GB for everything.
+
+
+def map_operators(
+    tests: Sequence[NodeTest],
+    *,
+    on_gpu: bool | None = None,
+    timeout: float = 120,
+    workers: int | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """A row for each test, with its outcome on `tensorrt` alone and through `labkit`.
+
+    The tests run in other processes, so a crash, or no answer in `timeout` seconds, costs one test.
+    Without a GPU they are parsed and built.
+    """
+    run = gpu_from_driver() is not None if on_gpu is None else on_gpu
+    room = psutil.virtual_memory().available // _BYTES_A_WORKER
+    count = workers or max(1, min(len(os.sched_getaffinity(0)), room, MOST_WORKERS))
+    idle: queue.Queue[Worker] = queue.Queue()
+
+    def both_ways(test: NodeTest) -> dict[str, str]:
+        row, worker = {"test": test.name, "operator": test.operator}, idle.get()
+        try:
+            for side in ("tensorrt", "labkit"):
+                found = _in_worker(worker, test, side == "labkit", run)
+                row |= {side: found.outcome, f"{side}_detail": found.detail}
+        finally:
+            idle.put(worker)
+        return row
+
+    with ExitStack() as held:
+        for _ in range(count):
+            idle.put(held.enter_context(Worker({"OMP_NUM_THREADS": "1"}, timeout)))
+        held.callback((pool := ThreadPoolExecutor(count)).shutdown, cancel_futures=True)
+        rows = list(
+            tqdm(pool.map(both_ways, tests), total=len(tests), disable=not progress, leave=False)
+        )
+    columns = ["test", "operator", "tensorrt", "labkit", "tensorrt_detail", "labkit_detail"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _in_worker(worker: Worker, test: NodeTest, through_labkit: bool, on_gpu: bool) -> Attempt:
+    try:
+        return worker.call(attempt, test, through_labkit, on_gpu)
+    except CrashError as error:
+        return Attempt("crashed", str(error))
+    except LabkitError as error:
+        worker.stop()  # CUDA does not recover from some errors.
+        return Attempt("refused", f"it builds, and does not run: {error}")

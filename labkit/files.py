@@ -23,6 +23,11 @@ WORKBOOK_VARIABLE = "LABKIT_WORKBOOK"
 _PARTIAL = ".{}.partial"
 
 
+def user_path(path: StrPath) -> Path:
+    """With ~ expanded. Unlike Path.expanduser, it leaves a name such as ~backup.onnx alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def find_workbook(start: Path | None = None) -> Path | None:
     """The checkout, or the folder from labkit init, that `start` or the current folder is in."""
     start = (start or Path.cwd()).resolve()
@@ -70,6 +75,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:  # A failed write names no file, or else the scratch one.
+        if error.errno and str(scratch) in (str(error.filename or scratch), error.filename2):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

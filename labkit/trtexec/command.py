@@ -13,7 +13,7 @@ from labkit.engine.backend import OLDEST, backend
 from labkit.engine.build import RECIPE, apply_precision
 from labkit.engine.options import BuildOptions
 from labkit.errors import PrecisionError, UsageError
-from labkit.files import StrPath, cache_dir, digest
+from labkit.files import StrPath, cache_dir, digest, user_path
 from labkit.graph.model_file import fingerprint, load_model, save_model
 from labkit.graph.precision.casts import HALVES
 from labkit.rules.grid_sample_misread import drop_linear_modes
@@ -66,9 +66,10 @@ def trtexec_command(
         raise UsageError(f"plugins takes a list of libraries: [{os.fspath(plugins)!r}]")
     if rtx:
         _require_rtx_can(options, plugins)
-    if missing := [os.fspath(library) for library in plugins if not Path(library).is_file()]:
+    source, libraries = user_path(onnx), list(map(user_path, plugins))
+    save_engine, onnx_copy = (path and user_path(path) for path in (save_engine, onnx_copy))
+    if missing := [library for library in libraries if not library.is_file()]:
         raise UsageError(f"the plugin library {missing[0]} is not a file")
-    source = Path(onnx)
     model = load_model(source)
 
     flags = _precision_flags(options, flavour, version)
@@ -76,7 +77,7 @@ def trtexec_command(
         # The unit is the last character alone: 4096MiB would be 4096 bytes.
         flags.append(f"--memPoolSize=workspace:{options.workspace_mib}M")
     flags += shape_flags(model, options.profiles, {} if shapes is None else shapes)
-    flags += [f"--dynamicPlugins={Path(library).absolute()}" for library in plugins]
+    flags += [f"--dynamicPlugins={library.absolute()}" for library in libraries]
     if save_engine is not None:
         graphs = {Path(path).resolve() for path in (source, onnx_copy or source)}
         if Path(save_engine).resolve() in graphs:

@@ -9,15 +9,19 @@ from labkit.trtexec.log_text import Message
 # Figures are matched with all white space removed, so it does not matter where a line was wrapped.
 # Each is matched up to its unit, so a number that was cut short is no match.
 _NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
+# TensorRT 7 prints 0 queries and 0 qps for a model with an explicit batch, which is no figure.
 _FIGURES = {
-    "throughput_qps": re.compile(rf"Throughput:{_NUMBER}qps"),
+    "throughput_qps": re.compile(rf"[Tt]hroughput:(?!0qps){_NUMBER}qps"),
     "build_seconds": re.compile(rf"Enginebuiltin{_NUMBER}sec"),
     "engine_mib": re.compile(rf"(?:Created|Loaded)enginewithsize:{_NUMBER}MiB"),
 }
 _WHOLE_MIB = re.compile(r"\[TRT\]Loadedenginesize:([1-9]\d{0,8})Mi?B")  # Rounded down, often to 0.
-_QUERIES = re.compile(r"Timingtracehas(\d{1,12})queries")
+_QUERIES = re.compile(r"Timingtracehas([1-9]\d{0,11})queries")
 _STATISTIC = re.compile(r"(?:(min|max|mean|median)|percentile\(([\d.]+)%\))=([^=,]{1,20}?)ms,?")
 SERIES = {"Latency:": "latency", "EnqueueTime:": "enqueue", "GPUComputeTime:": "gpu_compute"}
+# TensorRT 7 has a heading for each series, and under it a line for each statistic.
+HEADINGS = dict(zip(("host latency", "enqueue time", "gpu compute"), SERIES, strict=True))
+_STATISTIC_LINE = re.compile(rf"(min|max|mean|median|percentile):{_NUMBER}ms(?:at([\d.]+)%)?")
 _VERSION = re.compile(r"TensorRT(?:[- ]RTX)? version: (\d+(?:\.\d+){2,3}|\d{4,6})(?![\d.])")
 
 
@@ -83,10 +87,22 @@ def read_figures(run: TrtexecRun, packed: str) -> None:
             position = match.end()
             if (value := _finite(match[3])) is not None:
                 found[match[1] or f"p{match[2]}"] = value
-        for statistic in ("median", "p99", "mean"):
-            setattr(run, f"{series}_{statistic}_ms", found.get(statistic))
-        if series == "gpu_compute":
-            run.gpu_compute_percentiles_ms = {k[1:]: v for k, v in found.items() if k[0] == "p"}
+        _store(run, series, found)
+
+
+def read_statistic_line(run: TrtexecRun, label: str, packed: str) -> bool:
+    """Whether this is a line under TensorRT 7's heading for the series with that label."""
+    if (match := _STATISTIC_LINE.match(packed)) and (value := _finite(match[2])) is not None:
+        _store(run, SERIES[label], {f"p{match[3]}" if match[3] else match[1]: value})
+    return bool(match)
+
+
+def _store(run: TrtexecRun, series: str, found: dict[str, float]) -> None:
+    for statistic, value in found.items():
+        if statistic in ("median", "p99", "mean"):
+            setattr(run, f"{series}_{statistic}_ms", value)
+        if series == "gpu_compute" and re.fullmatch(r"p[\d.]+", statistic):
+            run.gpu_compute_percentiles_ms[statistic[1:]] = value
 
 
 def _finite(number: str) -> float | None:

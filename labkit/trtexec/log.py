@@ -1,12 +1,18 @@
-"""The runs in a log of trtexec 8 to 11, or of tensorrt_rtx. It imports without torch."""
+"""The runs in a log of trtexec 7 to 11, or of tensorrt_rtx. It imports without torch."""
 
 import re
-from pathlib import Path
 
 from labkit.errors import UsageError
-from labkit.files import StrPath
-from labkit.trtexec.figures import SERIES, TrtexecRun, read_figures, read_settings
-from labkit.trtexec.log_text import BANNER, Message, messages, read_log_text
+from labkit.files import StrPath, user_path
+from labkit.trtexec.figures import (
+    HEADINGS,
+    SERIES,
+    TrtexecRun,
+    read_figures,
+    read_settings,
+    read_statistic_line,
+)
+from labkit.trtexec.log_text import BANNER, CRASH, Message, messages, read_log_text
 
 # What a run prints at most once, in its order. A step back means that another run has begun.
 _LANDMARKS = (
@@ -26,7 +32,7 @@ _CAPTURE_FAILED = re.compile(
 
 def read_trtexec_log(path: StrPath) -> list[TrtexecRun]:
     """Every run in the file, in order. A file that holds none is a UsageError."""
-    path = Path(path)
+    path = user_path(path)
     text = read_log_text(path)
     if runs := parse_runs(text, str(path)):
         return runs
@@ -47,8 +53,11 @@ def parse_runs(text: str, file: str | None = None) -> list[TrtexecRun]:
             reader.banner(message)
         elif message.level == "I":
             reader.information(message)
+        elif message.level == CRASH:
+            reader.crash(message)
         elif message.level != "V":
             reader.complaint(message)
+        reader.previous = message
     return reader.runs
 
 
@@ -62,6 +71,8 @@ class _Reader:
         self.with_start: set[int] = set()
         self.landmark, self.landmark_text = -1, ""
         self.capturing = False
+        self.heading: str | None = None
+        self.previous = Message("I", "", whole=True)
 
     def begin(self, *, at_start: bool = False) -> TrtexecRun:
         number = len(self.runs) + 1
@@ -71,7 +82,7 @@ class _Reader:
             self.loose, self.capturing = TrtexecRun(self.file, number), False
         self.open, self.loose = self.loose, TrtexecRun(self.file, number + 1)
         self.runs.append(self.open)
-        self.landmark, self.landmark_text = -1, ""
+        self.landmark, self.landmark_text, self.heading = -1, "", None
         return self.open
 
     def banner(self, message: Message) -> None:
@@ -115,12 +126,17 @@ class _Reader:
 
     def information(self, message: Message) -> None:
         packed = _squeezed(message.text, *message.after[:8])
+        if self.open and self.heading and read_statistic_line(self.open, self.heading, packed):
+            self.landmark_text = ""  # The same heading again now begins another run.
+            return
+        if heading := HEADINGS.get(message.text.strip().lower()):
+            packed = f"{heading}min="
         step = next((i for i, start in enumerate(_LANDMARKS) if packed.startswith(start)), None)
         if step is not None and (not packed.startswith("Throughput") or "qps" in packed):
             if self.open is None or (step <= self.landmark and packed != self.landmark_text):
                 self.begin()
             self.landmark, self.landmark_text = step, packed
-        run = self.open or self.loose
+        run, self.heading = self.open or self.loose, heading
         read_settings(run, message)
         read_figures(run, packed)
         # The warning about a failed capture goes to stderr, which is often not saved.
@@ -138,6 +154,14 @@ class _Reader:
             run.capture_failed = run.capture_failed or run.cuda_graph != "Disabled"
         if message.level != "W" and run.status != "PASSED":
             run.first_error = run.first_error or message.text.strip() or None
+
+    def crash(self, message: Message) -> None:
+        """Once a run has passed and other output has followed, a crash is some other program's."""
+        run = self.open or (self.runs[-1] if self.runs else self.loose)
+        at_exit = self.previous.level == BANNER and not self.previous.after
+        if run.status != "PASSED" or at_exit:
+            reason = [line for line in message.after[:1] if "what():" in line]
+            run.first_error = run.first_error or " ".join(" ".join([message.text, *reason]).split())
 
 
 def _squeezed(*parts: str) -> str:

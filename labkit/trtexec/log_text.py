@@ -12,10 +12,25 @@ from labkit.errors import UsageError
 LIMIT_MIB = 128
 BANNER = "&"
 """The level given to the `&&&&` lines that open and close a run."""
+CRASH = "!"
+"""The level given to what the C library, the C++ runtime or a shell says of a process that dies."""
 
 _STAMPED = re.compile(r"\[\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d\]\s\[([VIWEF])\]|&&&&\s(?=[A-Z])")
 # Old releases stamp stdout and write the rest to stderr. "[TRT] [E]" is Python's logger.
 _UNSTAMPED = re.compile(r"(?<!\[TRT\] )\[([VIWEF])\](?=\s|$)|^(?=Cuda failure)")
+# These go to stderr at once, so they may also stand at the end of an unfinished line.
+_LAST_WORDS = re.compile(
+    r"\b(?:trtexec|tensorrt_rtx)[\w.-]*: (?:\S+:\d+: |symbol lookup error)"
+    r"|(?<!\S)[\w.-]+: \S+:\d+: .*Assertion [`'\u2018]|terminate called |pure virtual method called"
+    r"|Segmentation fault|(?:Aborted|Bus error|Illegal instruction) +\(core dumped\)"
+)
+# Words that mean a crash only on a line that is not one of trtexec's messages.
+_DEATH = re.compile(
+    r"Assertion failed: .*, file |\*\*\* .* detected \*\*\*|double free or corruption"
+    r"|corrupted (?:size vs|double-linked)|\b(?:free|malloc|realloc|munmap_chunk)\(\): "
+    r"|\b(?:Aborted|Killed|Bus error|Illegal instruction|Floating point exception)"
+    r"(?= *$| +\(core dumped\)|  )|(?<=zsh: )(?:segmentation fault|abort|IOT instruction|killed)"
+)
 # Colours and cursor moves, also as syslog and `cat -v` spell them; then window titles.
 _ESCAPES = re.compile(r"(?:\x1b|#033|\^\[)\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|\x1b\(B")
 
@@ -95,15 +110,20 @@ def _unpacked(line: str) -> str:
 
 def _marks(line: str) -> tuple[tuple[int, int, str], ...]:
     """Where messages start. A line holds several if a run was killed in the middle of one."""
-    if stamped := tuple((*mark.span(), mark[1] or BANNER) for mark in _STAMPED.finditer(line)):
-        return stamped
-    mark = _UNSTAMPED.search(line)
-    return ((*mark.span(), mark[1] or "E"),) if mark else ()
+    marks = tuple((*mark.span(), mark[1] or BANNER) for mark in _STAMPED.finditer(line))
+    if not marks and (mark := _UNSTAMPED.search(line)):
+        marks = ((*mark.span(), mark[1] or "E"),)
+    if marks:
+        crash = _LAST_WORDS.search(line, marks[-1][1]) if marks[-1][2] in "IV" else None
+    else:
+        crash = _LAST_WORDS.search(line) or _DEATH.search(line)
+    return (*marks, (crash.start(), crash.start(), CRASH)) if crash else marks
 
 
 def _wrapping(lines: list[str], marks: list[tuple]) -> tuple[int | None, bool]:
     """The width that a console wrapped the lines at, if any, and whether it broke words."""
-    width = max((len(line) for line, found in zip(lines, marks, strict=True) if found), default=0)
+    own = (line for line, found in zip(lines, marks, strict=True) if found and found[0][2] != CRASH)
+    width = max(map(len, own), default=0)
     wrapped = [
         len(line)
         for (line, found), (following, marked) in pairwise(zip(lines, marks, strict=True))

@@ -1,11 +1,11 @@
 """Running trtexec, as a second opinion on labkit's own timings."""
 
+import signal
 import subprocess
 from collections.abc import Sequence
-from pathlib import Path
 
 from labkit.errors import RunError, UnavailableError, UsageError
-from labkit.files import StrPath, write_text
+from labkit.files import StrPath, user_path, write_text
 from labkit.trtexec.figures import TrtexecRun
 from labkit.trtexec.log import parse_runs
 from labkit.trtexec.log_text import decode
@@ -38,10 +38,12 @@ def run_trtexec(
         ) from error
     text = decode(output)
     if log is not None:
-        write_text(Path(log), text)
+        write_text(user_path(log), text)
     if code is None:
         raise RunError(f"{command[0]} was stopped after {timeout:g} s. Give it a longer timeout.")
-    if not (runs := parse_runs(text, None if log is None else str(Path(log)))):
+    if not (runs := parse_runs(text, None if log is None else str(user_path(log)))):
         said = text.strip().rpartition("\n")[2] or "it printed nothing"
         raise RunError(f"{command[0]} exited with {code} before it began a run: {said}")
+    if code < 0:  # There is no shell here to say so in the log.
+        runs[-1].first_error = runs[-1].first_error or signal.strsignal(-code)
     return runs[-1]

@@ -40,6 +40,22 @@ def shape_flags(command):
     return [flag for flag in command if flag.partition("=")[0].lower().endswith(("shapes", "file"))]
 
 
+def test_a_path_may_start_at_home(static, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "p.so").touch()
+    paths = {"save_engine": "~/e.plan", "onnx_copy": "~/c.onnx", "plugins": ["~/p.so"]}
+    command = trtexec_command("~/static.onnx", precision="fp16", release=TEN, **paths)
+    assert graph_of(command) == f"{tmp_path}/c.onnx"
+    assert {f"--saveEngine={tmp_path}/e.plan", f"--dynamicPlugins={tmp_path}/p.so"} < set(command)
+    run = run_trtexec(["echo", "&&&& RUNNING TensorRT.trtexec # trtexec"], "~/run.log")
+    assert labkit.read_trtexec_log("~/run.log") == [run] and run.file == f"{tmp_path}/run.log"
+
+
+def test_a_tool_that_dies_in_silence_has_its_signal_as_the_error():
+    run = run_trtexec(["sh", "-c", "echo '&&&& RUNNING TensorRT.trtexec # trtexec'; kill -9 $$"])
+    assert (run.status, run.first_error) == (None, "Killed")
+
+
 def rename_input(path, name):
     model = onnx.load(path)
     model.graph.input[0].name = model.graph.node[0].input[0] = name

@@ -212,6 +212,88 @@ def test_summaries_picked_out_with_grep_stay_apart():
     ]
 
 
+def seventh(median, qps="812.5", queries=2440):
+    """TensorRT 7's summary."""
+    return [
+        f"I Timing trace has {queries} queries over 3.003 s",
+        "I Host Latency",
+        "I min: 1.25 ms (end to end 2.25 ms)",
+        "I mean: 1.625 ms (end to end 2.625 ms)",
+        "I median: 1.5 ms (end to end 2.5 ms)",
+        "I percentile: 1.875 ms at 99% (end to end 2.875 ms at 99%)",
+        f"I throughput: {qps} qps",
+        "I walltime: 3.003 s",
+        "I Enqueue Time",
+        "I min: 0.125 ms",
+        "I median: 0.25 ms",
+        "I GPU Compute",
+        "I min: 1 ms",
+        "I max: 4 ms",
+        "I mean: 1.1875 ms",
+        f"I median: {median} ms",
+        "I percentile: 1.375 ms at 99%",
+        "I total compute time: 2.9 s",
+    ]
+
+
+@pytest.mark.parametrize("form", [None, *SAVED])
+def test_the_summary_of_tensorrt_7(tmp_path, form):
+    text = log(*seventh(1.125), name="TensorRT.trtexec") + log(*seventh(1.0625, "0", 0))
+    first, second = read(tmp_path, SAVED.get(form, str)(text))
+    assert {key: value for key, value in asdict(first).items() if key.endswith("_ms")} == {
+        "gpu_compute_median_ms": 1.125,
+        "gpu_compute_p99_ms": 1.375,
+        "gpu_compute_mean_ms": 1.1875,
+        "gpu_compute_percentiles_ms": {"99": 1.375},
+        "latency_median_ms": 1.5,
+        "latency_p99_ms": 1.875,
+        "latency_mean_ms": 1.625,
+        "enqueue_median_ms": 0.25,
+        "enqueue_p99_ms": None,
+        "enqueue_mean_ms": None,
+    }
+    assert (first.throughput_qps, first.queries) == (812.5, 2440)
+    assert (second.throughput_qps, second.queries) == (None, None)
+    assert second.gpu_compute_median_ms == 1.0625
+
+
+def test_pasted_pieces_of_tensorrt_7_stay_apart():
+    lines = [*seventh(2)[-7:], *seventh(3)[-7:], "I median: 9 ms"]
+    runs = parse_runs("".join(f"{STAMP} [I]{line[1:]}\n" for line in lines))
+    assert [run.gpu_compute_median_ms for run in runs] == [2, 3]
+
+
+ASSERTION = "trtexec: conv.cpp:12: void run(): Assertion `rank == 4' failed."
+THROWN = "terminate called after throwing an instance of 'std::out_of_range'"
+
+
+@pytest.mark.parametrize("form", [None, "ci", "crlf", "journald", "wrapped-at-80"])
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        (f"{ASSERTION}\nAborted (core dumped)", ASSERTION),
+        (f"{STAMP} [I] [TRT] {ASSERTION}", ASSERTION),
+        (f"{STAMP} [E] no memory\n{ASSERTION}", "no memory"),
+        (f"{THROWN}\n  what():  at\nAborted", f"{THROWN} what(): at"),
+        ("Segmentation fault (core dumped)", "Segmentation fault (core dumped)"),
+        ("go.sh: line 3:  81 Killed      trtexec", "Killed trtexec"),
+        ("free(): invalid pointer\nAborted", "free(): invalid pointer"),
+        ("Aborted", "Aborted"),
+        (f"{STAMP} [I] Layer Aborted\nProducer name: pytorch", None),
+    ],
+)
+def test_a_crash_is_the_first_error(tmp_path, form, ending, error):
+    text = f"{GOOD}{log(*BUILD, status=None)}{ending}\n{GOOD}"
+    runs = read(tmp_path, SAVED.get(form, str)(text))
+    assert [run.first_error for run in runs] == [None, error, None]
+    assert [run.status for run in runs] == ["PASSED", None, "PASSED"]
+
+
+def test_a_crash_after_a_pass_counts_only_if_nothing_came_between():
+    assert parse_runs(f"{GOOD}{ASSERTION}\n")[0].first_error == ASSERTION
+    assert parse_runs(f"{GOOD}$ ./other\nSegmentation fault\n")[0].first_error is None
+
+
 def test_another_percentile_is_not_taken_for_p99():
     (run,) = parse_runs(log(*summary(percentiles={50: 0.5, 99.9: 4.5})))
     assert run.gpu_compute_p99_ms is None

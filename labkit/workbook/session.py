@@ -3,6 +3,7 @@
 A cell that runs again first loses what it recorded before, as it loses its output.
 """
 
+import ast
 import json
 import os
 import tempfile
@@ -16,9 +17,11 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from labkit.errors import UsageError
+from labkit.files import user_path
 from labkit.machine.board import Board, describe_board
 from labkit.records.chapter import CHAPTER_NAME, UNJUDGED, Record, new_run_folder
 from labkit.records.stored import Row
+from labkit.workbook.edits import Edits
 
 # How `labkit run` tells a kernel the run's folder and what it already knows of the board.
 RUN_VARIABLE = "LABKIT_RUN"
@@ -27,12 +30,16 @@ _in_this_kernel: dict[str, "Session"] = {}
 
 class Session:
     def __init__(self, name: str, parameters: Row) -> None:
-        self.started = time.monotonic()
+        self.started, self.parameters = time.monotonic(), deepcopy(parameters)
+        shell = get_ipython()
+        self._namespace = shell.user_ns if shell else {}
+        self.edits = Edits(self._namespace, parameters)
         run = json.loads(os.environ.get(RUN_VARIABLE, "null"))
         self.batch = bool(run)
         if run:
-            if name != run["chapter"]:
-                raise UsageError(f"the notebook {run['chapter']} calls its chapter {name!r}")
+            # A path is recorded as it was given, with ~ for the home folder.
+            typed = {str(user_path(text)): text for text in run["from_home"]}
+            parameters = {k: typed.get(str(v), v) for k, v in parameters.items()}
             self.board, self.folder = Board.from_dict(run["board"]), Path(run["folder"])
             self.work, board_name = Path(run["work"]), run["board_name"]
         else:
@@ -42,11 +49,15 @@ class Session:
             self.work = Path(self._scratch.name)
         environment = {"board": board_name, **self.board.as_dict()}
         self.record = Record.begin(name, environment, deepcopy(parameters))
+        if run:  # A copy that still gives its original's name has that one's claims.
+            self.record.chapter = run["chapter"]
         self._cell: str | None = None
+        self._forgot = False
         self._step: Hashable = None
         self._written: dict[Hashable, list[Row]] = {}
 
     def save(self) -> None:
+        self.edits.refuse_if_changed()
         if self.record.seconds is not None:  # It has finished, and the status follows any change.
             self.record.settle()
         self.record.save(self.folder)
@@ -78,8 +89,21 @@ class Session:
     def begin_cell(self, info: Any) -> None:
         """JupyterLab names the cell that it runs. papermill does not, and runs each only once."""
         self._cell = getattr(info, "cell_id", None)
-        if self._cell in self._written:
-            self._forget(self._cell)
+        self._forgot = self._cell in self._written
+        self._forget(self._cell)
+
+    def visit(self, code: ast.Module) -> ast.Module:
+        """IPython shows each cell's code here first. After an edit, none may touch the folder."""
+        if self._cell:
+            self.edits.begin_cell(self._cell, code)
+            used = {getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(code)}
+            chapters = {k for k, v in self._namespace.items() if type(v).__name__ == "Chapter"}
+            if used & chapters and "Chapter" not in used:
+                self.edits.refuse_if_changed()
+        return code
+
+    def end_cell(self, _: Any) -> None:
+        if not self.edits.change() and self._forgot:
             self.save()
 
     def _forget(self, writer: Hashable) -> None:
@@ -95,14 +119,18 @@ def open_session(name: str, parameters: Row) -> Session:
     if not CHAPTER_NAME.fullmatch(name):
         raise UsageError(f"a chapter is named like 02_tinyblock, not {name!r}")
     shell, earlier = get_ipython(), _in_this_kernel.get(name)
-    if earlier and earlier.record.parameters == parameters:
+    if earlier and earlier.parameters == parameters and not earlier.edits.change():
         return earlier
     session = Session(name, parameters)
     if shell is not None:
         # Only the newest listens: a record that has been left behind stays as it is.
         for other in _in_this_kernel.values():
             shell.events.unregister("pre_run_cell", other.begin_cell)
+            shell.events.unregister("post_run_cell", other.end_cell)
+            shell.ast_transformers.remove(other)
         _in_this_kernel.clear()
         _in_this_kernel[name] = session
         shell.events.register("pre_run_cell", session.begin_cell)
+        shell.events.register("post_run_cell", session.end_cell)
+        shell.ast_transformers.append(session)
     return session

@@ -15,13 +15,14 @@ if lab.can_run("time", needs="torch", unless=missing, measures={"time": "ms"}):
 def run_cell(tmp_path):
     manager, client = start_new_kernel(cwd=tmp_path, env=environment(JUPYTER_PREFER_ENV_PATH=1))
 
-    def run(cell, code):
+    def run(cell, code, refused=None):
         content = {"code": code, "silent": False, "allow_stdin": False}
         message = client.session.msg("execute_request", content, metadata={"cellId": cell})
         client.shell_channel.send(message)
         while (reply := client.get_shell_msg(timeout=300))["msg_type"] != "execute_reply":
             pass
-        assert reply["content"]["status"] == "ok", reply["content"]
+        assert reply["content"]["status"] == ("error" if refused else "ok"), reply["content"]
+        assert not refused or refused in reply["content"]["evalue"]
         return [records(folder)["99_test"] for folder in sorted(tmp_path.glob("results/*/*"))]
 
     yield run
@@ -57,3 +58,43 @@ def test_the_record_holds_what_each_cell_gave_last(run_cell):
     first, second = run_cell("time", TIME)
     assert first == record
     assert (second["parameters"], figures(second)) == ({"size": 2}, [("time", 1, "compiled")])
+
+
+def test_figures_are_never_stored_under_other_parameters(run_cell):
+    begin = "import labkit\nlab = labkit.Chapter('99_test', n=size, sizes=sizes)"
+    measure = "(lab.folder / 'size').write_text(str(size))\nlab.measure('sum', size + sum(sizes))"
+    run_cell("parameters", "size, sizes = 1, [10]")
+    run_cell("begin", begin)
+    kept = run_cell("measure", measure)
+    assert run_cell("parameters", "size, sizes = 1, [10]") == kept == run_cell("measure", measure)
+
+    edits = {
+        "size = 2": "size has changed from 1 to 2",
+        "sizes.append(20)": "sizes has changed from [10] to [10, 20]",
+        "for size in (3, 4): pass": "size has changed from 2 to 4",
+    }
+    for edit, refusal in edits.items():
+        run_cell(edit, edit)
+        assert run_cell("measure", measure, refused=refusal) == kept
+        assert run_cell("new", "lab.finish()", refused=refusal) == kept
+        run_cell("begin", begin)
+        *earlier, last = run_cell("measure", measure)
+        assert earlier == kept
+        kept.append(last)
+    assert [(r["parameters"]["n"], figures(r)[0][1]) for r in kept] == [
+        (1, 11),
+        (2, 12),
+        (2, 32),
+        (4, 34),
+    ]
+    assert run_cell("measure", f"size = 5\n{measure}", refused="from 4 to 5") == kept
+
+
+def test_a_notebook_may_reuse_a_parameters_name(run_cell):
+    run_cell("parameters", "size = 1")
+    run_cell("begin", BEGIN)
+    for _ in range(2):
+        run_cell("loop", "for size in (2, 3): lab.measure('time', size, over=size)")
+    run_cell("object", "size = object()")
+    (record,) = run_cell("finish", "lab.finish()")
+    assert (record["status"], figures(record)) == ("passed", [("time", 2, 2), ("time", 3, 3)])

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +12,24 @@ from typing import Any
 import nbformat
 
 from labkit.errors import UsageError, summary
+from labkit.files import user_path
 from labkit.records.chapter import CHAPTER_NAME
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NAMING = "a chapter's name is a number, _ and any text, such as 10_mine.ipynb"
 
 
 @dataclass(frozen=True)
 class Notebook:
+    """As it was when it was selected. That is what runs, whatever happens to the file."""
+
     path: Path
     defaults: dict[str, Any]
-    code: list[str]
+    content: nbformat.NotebookNode
+
+    @property
+    def code(self) -> list[str]:
+        return [cell.source for cell in self.content.cells if cell.cell_type == "code"]
 
     @property
     def name(self) -> str:
@@ -28,19 +37,38 @@ class Notebook:
 
 
 def select_chapters(folder: Path, asked: Sequence[str]) -> list[Notebook]:
-    """The chapters named by number, name or both, in the workbook's order; all if none is."""
-    paths = sorted(path for path in folder.glob("*.ipynb") if CHAPTER_NAME.fullmatch(path.stem))
+    """The chapters named by number, name or both, in the order of their numbers; all if none is."""
+    paths = sorted(filter(_is_chapter, user_path(folder).glob("*.ipynb")), key=_place)
     if not paths:
-        raise UsageError(f"{folder} holds no chapters (notebooks named like 02_tinyblock.ipynb)")
+        raise UsageError(f"{folder} holds no chapters: {_NAMING}")
     chosen = set() if asked else set(paths)
     for word in asked:
-        wanted = Path(word).name.removesuffix(".ipynb").zfill(2)
-        matches = [path for path in paths if wanted in (path.stem, *path.stem.split("_", 1))]
+        name = Path(word).name.removesuffix(".ipynb")
+        wanted = int(name) if name.isdecimal() else name
+        matches = [path for path in paths if wanted in (path.stem, *_place(path))]
         if not matches:
+            if note := passed_over(folder).get(name):
+                raise UsageError(note)
             names = ", ".join(path.stem for path in paths)
             raise UsageError(f"there is no chapter {word!r}. The chapters are: {names}")
         chosen.update(matches)
-    return [_read(path) for path in sorted(chosen)]
+    return [_read(path) for path in paths if path in chosen]
+
+
+def passed_over(folder: Path) -> dict[str, str]:
+    """For each notebook in the folder that is no chapter, a line that says so."""
+    others = (path for path in user_path(folder).glob("[!.]*.ipynb") if not _is_chapter(path))
+    return {path.stem: f"{path.name} is not run: {_NAMING}." for path in sorted(others)}
+
+
+def _is_chapter(path: Path) -> bool:
+    # A name that is not valid UTF-8 could not be stored.
+    return bool(CHAPTER_NAME.fullmatch(path.stem)) and not re.search("[\ud800-\udfff]", path.stem)
+
+
+def _place(path: Path) -> tuple[int, str]:
+    number, title = path.stem.split("_", 1)
+    return int(number), title
 
 
 def assign_parameters(
@@ -74,16 +102,12 @@ def _parse(name: str, text: str, default: Any) -> Any:
     raise UsageError(f"parameter {name} takes a value like {default!r}, not {text!r}")
 
 
-def read_notebook(path: Path) -> nbformat.NotebookNode:
-    content = path.read_bytes()
-    return nbformat.reads(content.decode(json.detect_encoding(content)), as_version=4)
-
-
 def _read(path: Path) -> Notebook:
     """The defaults are the assignments in the cell tagged "parameters", which is not run."""
     try:
-        cells = read_notebook(path).cells
-        tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
+        stored = path.read_bytes()
+        content = nbformat.reads(stored.decode(json.detect_encoding(stored)), as_version=4)
+        tagged = [c.source for c in content.cells if "parameters" in c.metadata.get("tags", [])]
         defaults = {}
         for statement in ast.parse("\n".join(tagged)).body:
             match statement:
@@ -93,4 +117,4 @@ def _read(path: Path) -> Notebook:
         raise UsageError(
             f"{path.name} is not a notebook with plain values as parameters: {summary(error)}"
         ) from error
-    return Notebook(path, defaults, [cell.source for cell in cells if cell.cell_type == "code"])
+    return Notebook(path, defaults, content)

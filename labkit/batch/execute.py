@@ -1,9 +1,11 @@
 """Executing one notebook through papermill, in a new kernel of this very interpreter."""
 
+import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,9 +15,9 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from labkit.batch.catalogue import read_notebook
+from labkit.batch import reads
 from labkit.errors import summary
-from labkit.files import cache_dir, write_text
+from labkit.files import cache_dir, user_path, write_text
 from labkit.isolate import child_environment, last_line
 
 _LONGEST_SOCKET_PATH = 100
@@ -25,7 +27,7 @@ logging.getLogger("papermill").addHandler(logging.NullHandler())
 
 
 def execute(
-    source: Path,
+    source: nbformat.NotebookNode,
     destination: Path,
     parameters: Mapping[str, Any],
     *,
@@ -39,7 +41,7 @@ def execute(
     The kernel works in the current folder, so a relative path means what the user meant by it.
     `timeout` is the seconds that one cell may take. `on_cell` gets the cell's index and the count.
     """
-    notebook = read_notebook(source)
+    notebook, homes = deepcopy(source), from_home(parameters)
     count = len(notebook.cells) + bool(parameters)
     native_log, draft = scratch / "kernel.log", scratch / "executed.ipynb"
     reached: list[nbformat.NotebookNode] = []
@@ -54,7 +56,7 @@ def execute(
             papermill.execute_notebook(
                 notebook,
                 os.fspath(draft),
-                dict(parameters),
+                {name: homes.get(str(value), value) for name, value in parameters.items()},
                 kernel_name="python3",
                 language="python",
                 progress_bar=False,
@@ -73,13 +75,26 @@ def execute(
             failure = f"the kernel died in cell {len(reached)}. {_last_words(native_log)}".strip()
         except RuntimeError as error:
             failure = f"the kernel failed: {summary(error)}. {_last_words(native_log)}".strip()
+        except OSError as error:  # The draft stands for the destination, and is gone with the run.
+            raise OSError(
+                error.errno, error.strerror, error.filename or str(destination)
+            ) from error
     if draft.exists():
-        write_text(destination, draft.read_text(encoding="utf-8"))
+        text = draft.read_text(encoding="utf-8")
     else:  # papermill saves nothing of a kernel that has died or hung.
         injected = sum("injected-parameters" in cell.metadata.get("tags", ()) for cell in reached)
         notebook.cells[: len(reached) - injected] = reached
-        write_text(destination, nbformat.writes(notebook))
+        text = nbformat.writes(notebook)
+    for pair in homes.items():  # The saved notebook has each path as it was given.
+        typed, whole = (json.dumps(path, ensure_ascii=False)[1:-1] for path in pair)
+        text = text.replace(whole, typed)
+    write_text(destination, text)
     return failure
+
+
+def from_home(parameters: Mapping[str, Any]) -> dict[str, str]:
+    """The values that start with ~/, and what a shell would have made of each."""
+    return {v: str(user_path(v)) for v in map(str, parameters.values()) if v.startswith("~/")}
 
 
 def _kernels(variables: Mapping[str, str], scratch: Path, log: IO[bytes]) -> type:
@@ -95,6 +110,7 @@ def _kernels(variables: Mapping[str, str], scratch: Path, log: IO[bytes]) -> typ
             argv=[
                 *(sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
                 "--InteractiveShellApp.ignore_cwd=True",
+                f"--ext={reads.__name__}",
             ],
             language="python",
         )

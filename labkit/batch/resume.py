@@ -1,13 +1,14 @@
 """Resuming a run, and never as another experiment."""
 
+import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from labkit.batch import reads
 from labkit.batch.catalogue import Notebook
 from labkit.errors import UsageError
-from labkit.files import ROOT, digest, sha256, workbook_part
+from labkit.files import ROOT, digest, sha256, user_path, workbook_part
 from labkit.machine.board import Board
 from labkit.records.chapter import Record
 from labkit.records.journal import Entry, Journal
@@ -21,7 +22,8 @@ class RunFolder(Journal):
 
     def finished(self, name: str) -> Record | None:
         """The record of a chapter that passed, in full or in part, and still has all its files."""
-        if name not in self.chapters or not self.chapters[name].finished:
+        entry = self.chapters.get(name)
+        if not (entry and entry.finished and reads.remembered(entry.reads)):
             return None
         try:
             record = Record.load(self.folder / f"{name}.json")
@@ -53,6 +55,11 @@ class RunFolder(Journal):
                 for name in again
                 if name in self.chapters and self.chapters[name].code != entries[name].code
             ]
+            notes += [
+                f"{name} runs again: the list of the files that it read is not in labkit's cache."
+                for name in again
+                if name in self.chapters and not reads.remembered(self.chapters[name].reads)
+            ]
         self.setting = setting
         self.chapters |= {name: entry for name, entry in entries.items() if name not in kept}
         self.save()
@@ -60,15 +67,15 @@ class RunFolder(Journal):
 
     def clear(self, name: str) -> None:
         """Remove what an earlier attempt at this chapter left."""
-        plots = set(self.folder.glob(f"plots/{name}_*.png"))
+        plots = set(self.folder.glob(f"plots/{glob.escape(name)}_*.png"))
         for other in self.chapters:
             if other.startswith(f"{name}_"):
-                plots -= set(self.folder.glob(f"plots/{other}_*.png"))
+                plots -= set(self.folder.glob(f"plots/{glob.escape(other)}_*.png"))
         for path in (self.folder / f"{name}.json", self.folder / f"{name}.ipynb", *plots):
             path.unlink(missing_ok=True)
 
-    def mark_finished(self, name: str) -> None:
-        self.chapters[name].finished = True
+    def mark_finished(self, name: str, read: str | None = None) -> None:
+        self.chapters[name].finished, self.chapters[name].reads = True, read
         self.save()
 
     def _differences(
@@ -83,6 +90,9 @@ class RunFolder(Journal):
                 for parameter, was in earlier.parameters.items():
                     if entry.parameters.get(parameter, was) != was:
                         yield _as_begun(parameter, was)
+        for name in kept:
+            for path in reads.changed(self.chapters[name].reads):
+                yield f"before a change to {path}, which {name} read"
 
 
 def entry_for(chapter: Notebook, given: Row) -> Entry:
@@ -125,5 +135,5 @@ def _mark(value: Any) -> Any:
     if isinstance(value, int | float):
         return value
     # The same name may by now lead to another file. os.path takes any text without raising.
-    names_file = isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113
-    return digest((value, sha256(Path(value)) if names_file else None))[:16]
+    names_file = isinstance(value, str) and os.path.isfile(user_path(value))  # noqa: PTH113
+    return digest((value, sha256(user_path(value)) if names_file else None))[:16]

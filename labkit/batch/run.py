@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from labkit.batch import reads
 from labkit.batch.catalogue import Notebook
-from labkit.batch.execute import execute
+from labkit.batch.execute import execute, from_home
 from labkit.batch.interruption import Interruption
 from labkit.batch.resume import RunFolder
 from labkit.batch.watchdog import Watchdog
@@ -20,7 +21,8 @@ from labkit.records.chapter import INTERRUPTED, UNFINISHED, Record
 from labkit.records.stored import Row
 from labkit.workbook.session import RUN_VARIABLE
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_NO_ROOM = (*DISK_FULL, errno.EFBIG)
 _LONGEST_WRITE = 3600  # Seconds. An older partial file in the cache has no writer any more.
 
 
@@ -49,38 +51,46 @@ class Batch:
     def _run_one(self, chapter: Notebook, given: Row) -> Record:
         started, folder = time.monotonic(), self.journal.folder
         environment = {"board": self.board_name, **self.board.as_dict()}
-        blank = Record.begin(chapter.name, environment, {**chapter.defaults, **given})
-        # A report that stayed would speak of the attempt that is being replaced.
-        (folder / "report.html").unlink(missing_ok=True)
-        self.journal.clear(chapter.name)
-        _sweep(folder)
-        (folder / "plots").mkdir(exist_ok=True)
-        blank.save(folder)  # For a kernel that dies before it can write anything.
-
+        record = Record.begin(chapter.name, environment, {**chapter.defaults, **given})
+        path, read = folder / f"{chapter.name}.json", None
         try:
-            failure = self._execute(chapter, given)
-        except OSError as error:  # papermill's own copy of the notebook, or the one in the folder.
-            if error.errno not in NO_ROOM:
-                raise
-            failure = f"the notebook could not be saved: {os.strerror(error.errno)}"
-        record = Record.load(folder / f"{chapter.name}.json")
-        # A chapter may also have taken the full disk for a reason to leave a step out.
-        said = failure or record.note()
-        no_room = next((number for number in NO_ROOM if os.strerror(number) in said), None)
+            # A report that stayed would speak of the attempt that is being replaced.
+            (folder / "report.html").unlink(missing_ok=True)
+            self.journal.clear(chapter.name)
+            _sweep(folder)
+            (folder / "plots").mkdir(exist_ok=True)
+            record.save(folder)  # For a kernel that dies before it can write anything.
+            try:
+                failure, read = self._execute(chapter, given)
+            finally:
+                record = Record.load(path)
+        except OSError as error:
+            failure = f"it could not be saved: {error}"
+        # A chapter may also have taken the lack of room for a reason to leave a step out.
+        said = (failure or record.note()).replace(f"{folder.absolute()}/", "")
+        no_room = next((number for number in _NO_ROOM if os.strerror(number) in said), None)
+        if no_room == errno.EFBIG:
+            said += ". Raise the limit on a file's size (ulimit -f), and resume."
         if failure or no_room:
             record.status = "failed"
             record.error = INTERRUPTED if self.interruption.signal else said
         elif record.error == UNFINISHED:
             record.error = "the notebook ended without calling finish()"
         record.seconds = round(time.monotonic() - started, 1)
-        record.save(folder)
-        if no_room:
-            raise OSError(no_room, f"{os.strerror(no_room)}, in {chapter.name}")
+        try:
+            record.save(folder)
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
+            record.status, record.error = "failed", record.error or str(error)
+        if no_room in DISK_FULL:
+            raise OSError(no_room, f"{chapter.name}: {said}")
         if record.status != "failed":
-            self.journal.mark_finished(chapter.name)
+            self.journal.mark_finished(chapter.name, read)
         return record
 
-    def _execute(self, chapter: Notebook, given: Row) -> str | None:
+    def _execute(self, chapter: Notebook, given: Row) -> tuple[str | None, str | None]:
+        """Why it stopped early, if it did, and otherwise the key to the files that it read."""
         with Watchdog() as watchdog:
 
             def on_cell(index: int, count: int) -> None:
@@ -90,22 +100,31 @@ class Batch:
 
             self.interruption.stop_work = watchdog.kill_now
             (work := watchdog.scratch / "work").mkdir()
+            (log := watchdog.scratch / "reads.log").touch()
             run = {
                 "chapter": chapter.name,
                 "folder": str(self.journal.folder.absolute()),
                 "work": str(work),
                 "board": self.board.as_dict(),
                 "board_name": self.board_name,
+                "from_home": list(from_home(given)),
             }
-            return execute(
-                chapter.path,
-                self.journal.folder / chapter.path.name,
+            variables = {RUN_VARIABLE: json.dumps(run), reads.LOG_VARIABLE: str(log)}
+            failure = execute(
+                chapter.content,
+                self.journal.folder.absolute() / chapter.path.name,
                 given,
-                variables={RUN_VARIABLE: json.dumps(run), **watchdog.variables},
+                variables=variables | watchdog.variables,
                 scratch=watchdog.scratch,
                 timeout=self.timeout,
                 on_cell=on_cell,
             )
+            if failure is None:
+                return None, reads.remember(log, chapter.code, self.journal.folder)
+            written = list(reads.logged(log, "wrote"))
+            if written and failure.endswith(tuple(map(os.strerror, _NO_ROOM))):  # It names no file.
+                failure += f", after opening {written[-1].name} to write"
+            return failure, None
 
 
 def _sweep(folder: Path) -> None:

@@ -1,15 +1,26 @@
 """The labkit command. Exit 0: all is well. 1: something failed. 2: the call is unusable."""
 
+import errno
 import importlib
+import io
+import os
 import sys
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
 from labkit.errors import LabkitError
+from labkit.files import user_path
 
-PATH = click.Path(path_type=Path)
+
+class _UserPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(user_path(value), param, ctx)
+
+
+PATH = _UserPath(path_type=Path)
 # Each is imported when it is called, so that none waits for another's libraries.
 _COMMANDS = {
     "run": "run:run",
@@ -45,11 +56,45 @@ def cli() -> None:
     """The TensorRT lab workbook: match the numbers first, then measure speed."""
 
 
+class _Output(io.FileIO):
+    """What nobody is left to read, after `| head` or a closed terminal, is dropped."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
+
+
+def _tolerant(stream: TextIO | None) -> TextIO:
+    """Python gives None for one that was closed from the start."""
+    if stream is None:
+        return Path(os.devnull).open("w", errors="replace")
+    raw = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
+
+
+def _name_the_file(error: OSError) -> None:
+    """A failed write does not say which file it was to, but the code that made it has the file."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for value in frame.f_locals.values():
+            writes = isinstance(value, io.BufferedWriter | io.BufferedRandom | io.TextIOWrapper)
+            if writes and isinstance(name := getattr(value, "name", None), str):
+                error.filename = name
+                return
+
+
 def main() -> None:
+    if (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__):  # Not a caller's own.
+        sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
     # jsonschema imports this if it can, to check IRIs. No notebook has one, and it takes seconds.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         cli(prog_name="labkit")
     except (LabkitError, OSError) as error:
+        if isinstance(error, OSError) and error.errno and not error.filename:
+            _name_the_file(error)
         click.echo(f"labkit: {error}", err=True)
         sys.exit(2)

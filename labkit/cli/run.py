@@ -11,10 +11,10 @@ from pathlib import Path
 import click
 
 from labkit.batch.bytecode import keep_bytecode
-from labkit.batch.catalogue import assign_parameters, select_chapters
+from labkit.batch.catalogue import assign_parameters, passed_over, select_chapters
 from labkit.batch.interruption import catching_signals
 from labkit.batch.resume import RunFolder, describe_setting, entry_for
-from labkit.batch.run import NO_ROOM, Batch
+from labkit.batch.run import DISK_FULL, Batch
 from labkit.cli import PATH
 from labkit.cli.terminal import cell_progress, print_verdicts, say
 from labkit.errors import UnavailableError
@@ -55,7 +55,8 @@ def run(
     """Run chapters, by number or name (default: all), and write a report."""
     if notebooks and (home := find_workbook(notebooks)):
         os.environ[WORKBOOK_VARIABLE] = str(home)
-    selected = select_chapters(notebooks or workbook() / "notebooks", chapters)
+    notebooks = notebooks or workbook() / "notebooks"
+    selected = select_chapters(notebooks, chapters)
     parameters = assign_parameters(selected, given, quick=quick)
     entries = {chapter.name: entry_for(chapter, parameters[chapter.name]) for chapter in selected}
     if out is None and board_name is not None:
@@ -79,6 +80,7 @@ def run(
         interruption = held.enter_context(catching_signals())
 
         notes = journal.admit(describe_setting(board, board_name, uuid), entries)
+        notes += [] if chapters else passed_over(notebooks).values()
         facts = board.summary()
         say(f"GPU: {facts['GPU']}; {facts['TensorRT']}; torch {facts['torch']}", err=True)
         if workbook() != SHIPPED:
@@ -92,10 +94,9 @@ def run(
             # Only now, so that a call that is refused does not wait for the report's libraries.
             from labkit.report.write import write_report
 
-            page = write_report(journal.folder)
             print_verdicts(records)
             click.echo()
-            say(f"Report: {page}")
+            say(f"Report: {write_report(journal.folder)}")
     if interruption.signal:
         say(f"Interrupted. To run what is unfinished: {resume}", err=True)
         sys.exit(128 + interruption.signal)
@@ -113,11 +114,12 @@ def _explaining_full_disk(folder: Path, resume: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in DISK_FULL:
             raise
         places = f"{folder}, {tempfile.gettempdir()} and {cache_dir()}"
+        cause = ": ".join(filter(None, (error.filename, error.strerror)))
         raise UnavailableError(
-            f"out of disk space ({error.strerror}). A run writes in {places}.\n"
+            f"out of disk space ({cause}). A run writes in {places}.\n"
             f"Finished chapters are kept. Make room, then: {resume}"
         ) from error
 

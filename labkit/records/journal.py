@@ -18,11 +18,15 @@ Self = TypeVar("Self", bound="Journal")
 
 @dataclass
 class Entry:
-    """`parameters` has all that the chapter takes, with None for one that was left as it is."""
+    """`parameters` has all that the chapter takes, with None for one that was left as it is.
+
+    `reads` is the key to the list of the user's files that it read, if it read any.
+    """
 
     code: str
     parameters: Row
     finished: bool = False
+    reads: str | None = None
 
 
 @dataclass
@@ -47,6 +51,9 @@ class Journal:
             return cls(folder, dict(stored["setting"]), chapters)
 
     def save(self) -> None:
-        chapters = {name: asdict(entry) for name, entry in self.chapters.items()}
+        chapters = {
+            name: {key: value for key, value in asdict(entry).items() if value is not None}
+            for name, entry in self.chapters.items()
+        }
         stored = {"format": FORMAT, "setting": self.setting, "chapters": chapters}
         write_text(self.folder / JOURNAL_FILE, strict_json(stored))

@@ -105,18 +105,24 @@ def test_a_second_run_is_refused_the_folder_and_runs_beside_the_first_in_another
 
 
 @pytest.mark.parametrize(
-    "too_much",
-    ["lab.measure('x' * 2**21, 1)", "print('x' * 2**21)"],
-    ids=["in the kernel", "in labkit"],
+    ("too_much", "file"),
+    [
+        ("lab.measure('x' * 2**21, 1)", "'01_big.json'"),
+        ("print('x' * 2**21)", "'01_big.ipynb'"),
+        ("(lab.work / 'own.bin').write_bytes(bytes(2**21))", "own.bin"),
+    ],
+    ids=["the record", "the notebook", "the chapter's own"],
 )
 @pytest.mark.slow
-def test_a_write_that_fails_stops_the_run_and_harms_nothing(tmp_path, here, too_much):
+def test_a_file_too_large_is_named_and_costs_only_its_chapter(tmp_path, here, too_much, file):
     write(tmp_path, "01_big", f"{too_much}\nlab.finish()")
     write(tmp_path, "02_later", "lab.finish()")
     limit = ("prlimit", f"--fsize={2**20}", "env", "PYTHONDONTWRITEBYTECODE=1")
     code, output = labkit("run", "--notebooks", ".", "--out", "run", under=limit, **here)
-    assert code == 2 and "out of disk space" in output and "--out run" in output
-    (record,) = records(tmp_path / "run").values()
+    record, later = records(tmp_path / "run").values()
+    assert (code, later["status"]) == (1, "passed") and record["error"] in output
+    assert all(part in record["error"] for part in ("File too large", file, "ulimit -f"))
+    assert "02_later" in (tmp_path / "run/report.html").read_text()
     assert record["status"] == "failed" and not alive(record["measurements"][0]["pid"])
     assert list(here["TMPDIR"].glob("[!.]*")) == []
     assert_whole(tmp_path / "run")

@@ -1,6 +1,7 @@
 """labkit run as a user calls it, on the real chapters and on chapters that misbehave."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import nbformat
 import pytest
 from commands import alive, broken_stack, environment, labkit, records, write_chapter
 
+from labkit.batch.catalogue import passed_over, select_chapters
+from labkit.errors import UsageError
 from labkit.files import ROOT
 
 CHAPTERS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -66,6 +69,88 @@ def test_a_relative_path_is_the_users_and_their_modules_hide_nothing(tmp_path):
     (folder,) = home.glob("results/*/*")
     assert code == 0, output
     assert records(folder)["01_reads"]["measurements"][1]["name"] == "found"
+
+
+def test_chapters_are_ordered_and_chosen_by_number(tmp_path):
+    names = ["02_b", "03_a", "3_mine", "09_m", "09_m-Copy1", "11_my-model", "12_my model", "100_z"]
+    for name in (*names, "Untitled", "._02_b"):
+        write_chapter(tmp_path, name, "")
+
+    def chosen(*words):
+        return [chapter.name for chapter in select_chapters(tmp_path, words)]
+
+    assert chosen() == names
+    assert chosen("3") == chosen("03") == ["03_a", "3_mine"]
+    assert chosen("11", "my model", "3_mine.ipynb") == ["3_mine", "11_my-model", "12_my model"]
+    assert chosen("09_m") == ["09_m"]
+    assert list(passed_over(tmp_path)) == ["Untitled"]
+    with pytest.raises(UsageError, match="Untitled.ipynb is not run: a chapter's name is a number"):
+        chosen("Untitled")
+
+
+@pytest.mark.slow
+def test_a_copy_is_recorded_under_its_own_name_with_the_originals_claims(tmp_path):
+    write_chapter(tmp_path, "Untitled", "")
+    body = "for claim in lab.record.claims: lab.claim(claim['id'], 1)\nlab.finish()"
+    write_chapter(tmp_path, "02_tinyblock", body)
+    (tmp_path / "02_tinyblock.ipynb").rename(tmp_path / "12_模型-[é].ipynb")
+    options = {"cwd": tmp_path, **broken_stack(tmp_path / "stack")}
+    code, output = labkit("run", "--notebooks", ".", "--out", "run", **options)
+    ((name, record),) = records(tmp_path / "run").items()
+    assert (code, name, record["chapter"]) == (0, "12_模型-[é]", "12_模型-[é]")
+    assert "fp16_nrmse" in [claim["id"] for claim in record["claims"]]
+    assert output.count("Untitled.ipynb is not run") == 1
+
+
+@pytest.mark.slow
+def test_a_path_may_start_at_home_and_is_recorded_so(tmp_path):
+    write_chapter(tmp_path, "01_a", "lab = labkit.Chapter('01_a', label=label)\nlab.finish()")
+    path = tmp_path / "01_a.ipynb"
+    path.write_text(path.read_text().replace("label=label, pid", "text=open(label).read(), pid"))
+    (tmp_path / "notes.txt").write_text("found")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    options = {"cwd": elsewhere, "HOME": tmp_path, **broken_stack(tmp_path / "stack")}
+    run = ("run", "--notebooks=~", "--out=~/run", "-p", "label", "~/notes.txt")
+    for arguments in (run, ("report", "~/run", "--out=~/a.html"), ("init", "~/book")):
+        code, output = labkit(*arguments, **options)
+        assert code == 0, output
+    assert list(elsewhere.iterdir()) == []
+    assert (tmp_path / "a.html").is_file() and (tmp_path / "book/notebooks").is_dir()
+    assert records(tmp_path / "run")["01_a"]["parameters"] == {"label": "~/notes.txt"}
+    for file in (tmp_path / "run").glob("*.*"):
+        assert f"{tmp_path}/notes" not in file.read_text()
+
+
+def unheard(*arguments, closing="", cwd=None, **variables):
+    """The exit code when both outputs go to a pipe that nobody reads, or are `closing`."""
+    gone, pipe = os.pipe()
+    os.close(gone)
+    command = ["sh", "-c", f'"$@" {closing}', "sh", sys.executable, "-m", "labkit", *arguments]
+    with os.fdopen(pipe) as out:
+        return subprocess.call(
+            command, stdout=out, stderr=out, cwd=cwd, env=environment(**variables)
+        )
+
+
+@pytest.mark.parametrize("closing", ["", ">&- 2>&-"])
+def test_closed_output_does_not_change_the_exit_code(tmp_path, closing):
+    (tmp_path / "a.log").write_text("&&&& RUNNING TensorRT.trtexec # trtexec\n")
+    calls = (["a.log"], ["a.log", "--json"], ["none.log"])
+    assert [unheard("trtexec", *call, closing=closing, cwd=tmp_path) for call in calls] == [0, 0, 2]
+
+
+@pytest.mark.slow
+def test_a_run_that_nobody_reads_still_writes_its_report(tmp_path):
+    write_chapter(tmp_path, "01_a", "lab.finish()")
+    stack = broken_stack(tmp_path / "stack")
+    assert unheard("run", "--notebooks", ".", "--out", "run", cwd=tmp_path, **stack) == 0
+    assert "01_a" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_failed_write_names_its_file(tmp_path):
+    limit = ("prlimit", "--fsize=100", "env", "PYTHONDONTWRITEBYTECODE=1")
+    code, output = labkit("init", "book", cwd=tmp_path, under=limit)
+    assert code == 2 and output.endswith("File too large: 'book/notebooks/01_environment.ipynb'\n")
 
 
 @pytest.mark.notebooks

@@ -38,7 +38,7 @@ class Notebook:
 
 def select_chapters(folder: Path, asked: Sequence[str]) -> list[Notebook]:
     """The chapters named by number, name or both, in the order of their numbers; all if none is."""
-    paths = sorted(filter(_is_chapter, user_path(folder).glob("*.ipynb")), key=_place)
+    paths = sorted(filter(_is_chapter, sorted(user_path(folder).glob("*.ipynb"))), key=_place)
     if not paths:
         raise UsageError(f"{folder} holds no chapters: {_NAMING}")
     chosen = set() if asked else set(paths)

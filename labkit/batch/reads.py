@@ -65,7 +65,7 @@ def load_ipython_extension(_: object) -> None:
                 note("read", filename)
                 return _open(filename, *rest, **options)
 
-        safetensors.safe_open = Announced  # type: ignore[misc,assignment]
+        safetensors.safe_open = Announced  # type: ignore[misc]
 
 
 def logged(log: Path, *ways: str) -> dict[Path, int | None]:

@@ -28,7 +28,7 @@ RUN_VARIABLE = "LABKIT_RUN"
 _in_this_kernel: dict[str, "Session"] = {}
 
 
-class Session:
+class Session(ast.NodeTransformer):
     def __init__(self, name: str, parameters: Row) -> None:
         self.started, self.parameters = time.monotonic(), deepcopy(parameters)
         shell = get_ipython()
@@ -92,7 +92,7 @@ class Session:
         self._forgot = self._cell in self._written
         self._forget(self._cell)
 
-    def visit(self, code: ast.Module) -> ast.Module:
+    def visit_Module(self, code: ast.Module) -> ast.Module:
         """IPython shows each cell's code here first. After an edit, none may touch the folder."""
         if self._cell:
             self.edits.begin_cell(self._cell, code)

@@ -19,6 +19,7 @@ _CONSTANTS = {
     *("size", "sizes", "split", "starts", "steps", "W", "R", "P", "scale", "Scale", "bias"),
     *("input_mean", "input_var", "max_output_boxes_per_class", "iou_threshold", "score_threshold"),
     *("num_mel_bins", "sample_rate", "lower_edge_hertz", "upper_edge_hertz", "window"),
+    *("start", "limit", "delta"),
 }
 
 

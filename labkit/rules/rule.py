@@ -79,6 +79,7 @@ class Failure:
     def sentence(self, beginning: str) -> str:
         """`beginning`, and the cause too if the message has one in plain words."""
         said = _PREAMBLE.sub("", self.message.strip().partition("\n")[0])
+        said = quoted[1] if (quoted := re.search(r'&& "(.*)"', said)) else said
         cause = re.split(r"[.!](?:\s|$)", said)[0].strip()
         plain = " " in cause and len(cause) <= 160 and not _CODE.search(cause)
         return f"{beginning}: {cause}." if plain else f"{beginning}."

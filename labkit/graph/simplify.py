@@ -57,6 +57,7 @@ def _body(node: ir.Node, opset: int) -> ir.Function:
     if not (proto := onnx.FunctionProto.FromString(stored)).node:
         raise RewriteError(f"ONNX has no function body for node {node.name!r} with these inputs")
     # A body lists the optional outputs that the node lacks too, and does not make them.
+    del proto.output[len(node.outputs) :]
     unmade = set(proto.output) - {name for inner in proto.node for name in inner.output}
     proto.node.extend(onnx.helper.make_node("Identity", proto.input[:1], [name]) for name in unmade)
     return ir.serde.deserialize_function(proto)

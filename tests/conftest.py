@@ -90,8 +90,8 @@ def graph_file(tmp_path):
 
     def write(text, name="model.onnx", opset=20, external=False, **weights):
         header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
-        model = onnx.parser.parse_model(f"{header}\n{text}")
-        if "local." not in text:
+        model = onnx.parser.parse_model(text if text.startswith("<") else f"{header}\n{text}")
+        if "local." not in text and not text.startswith("<"):
             del model.opset_import[1]
         for node in model.graph.node:
             node.name = node.name or f"make_{node.output[0]}"

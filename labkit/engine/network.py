@@ -77,7 +77,7 @@ class Network:
             causes = [line for line in lines if not line.startswith("Invalid Node")]
             node, cause = error.node_name() or None, [*causes, logged][0]
             if cause.strip() == "false":  # That is the whole of its message.
-                cause = "it gives no reason, as when it lacks an operator"
+                cause = "it gives no reason, as when it lacks an operator."
             what = f"node {node!r} ({error.node_operator()})" if node else "the graph"
             yield BuildError(f"{self.backend.label} refused {what}: {cause}", node)
 

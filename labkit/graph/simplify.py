@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from labkit.errors import RewriteError, summary
-from labkit.graph.analysis import depends_on_data, flatten, remove_dead_nodes
+from labkit.graph.analysis import depends_on_data, flatten, remove_dead_nodes, subgraphs
 
 _BODIES = "labkit.bodies"
 _MOST_FOLDED = 1 << 24
@@ -42,6 +42,8 @@ def _body(node: ir.Node, opset: int) -> ir.Function:
     by_types = schema.context_dependent_function_opset_versions if schema else []  # type: ignore[attr-defined]
     if schema is None or not (versions := [v for v in (*fixed, *by_types) if v <= opset]):
         raise RewriteError("")
+    if subgraphs(node):
+        raise RewriteError(f"the function body of node {node.name!r} would have to take a graph")
     for name, formal in schema.attributes.items():
         if name not in node.attributes and formal.default_value.type:
             node.attributes[name] = ir.serde.deserialize_attribute(formal.default_value)

@@ -2,12 +2,14 @@
 
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import onnx
 
+from labkit.engine.backend import backend
 from labkit.engine.build import build_engine
 from labkit.errors import LabkitError, NoRangeError
 from labkit.numerics import TOLERANCES, deviation, to_numpy, without_agreed_extremes
@@ -22,6 +24,16 @@ class Attempt:
 
     outcome: Outcome
     detail: str = ""
+
+
+@cache
+def get_ready(on_gpu: bool) -> None:
+    """Load the libraries, so that a test's time limit is for the test alone."""
+    backend()
+    if on_gpu:
+        import torch
+
+        torch.zeros(1, device="cuda").item()
 
 
 def attempt(test: NodeTest, through_labkit: bool, on_gpu: bool) -> Attempt:

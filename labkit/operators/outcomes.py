@@ -13,10 +13,11 @@ from tqdm.auto import tqdm
 from labkit.errors import CrashError, LabkitError
 from labkit.isolate import Worker
 from labkit.machine.gpu import gpu_from_driver
-from labkit.operators.attempt import Attempt, attempt
+from labkit.operators.attempt import Attempt, attempt, get_ready
 from labkit.operators.cases import NodeTest
 
 MOST_WORKERS = 12
+_SECONDS_TO_START = 600
 _BYTES_A_WORKER = 2 << 30  # With torch and a CUDA context. A Jetson has 8 GB for everything.
 
 
@@ -24,7 +25,7 @@ def map_operators(
     tests: Sequence[NodeTest],
     *,
     on_gpu: bool | None = None,
-    timeout: float = 120,
+    timeout: float = 60,
     workers: int | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
@@ -61,9 +62,10 @@ def map_operators(
 
 def _in_worker(worker: Worker, test: NodeTest, through_labkit: bool, on_gpu: bool) -> Attempt:
     try:
+        worker.call(get_ready, on_gpu, timeout=_SECONDS_TO_START)
         return worker.call(attempt, test, through_labkit, on_gpu)
     except CrashError as error:
         return Attempt("crashed", str(error))
     except LabkitError as error:
         worker.stop()  # CUDA does not recover from some errors.
-        return Attempt("refused", f"it builds, and does not run: {error}")
+        return Attempt("refused", f"it does not run: {error}")

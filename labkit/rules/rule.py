@@ -52,7 +52,7 @@ class Rule:
     """What the rewrite is written in. An older graph is converted first."""
     fix: str
     example: str | Callable[[], Any]
-    """A graph in ONNX's text syntax at opset 20, or a function that gives a model and inputs."""
+    """A graph in ONNX's text syntax, at opset 20 unless it says, or a function that gives a model and inputs."""
     precision: str = "fp32"
     """The precision in which the example shows the fault."""
     shapes: str | None = None

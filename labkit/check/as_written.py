@@ -6,6 +6,8 @@ from labkit.check.findings import Outcome, findings_of
 from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.original import Original
 from labkit.check.refusals import Inquiry
+from labkit.check.tracing import computes_rightly
+from labkit.rules.registry import RULES
 
 
 @dataclass
@@ -16,7 +18,7 @@ class AsWritten(Outcome):
     original: Original
     inquiry: Inquiry | None = None
 
-    def run(self, no_tensorrt: str | None) -> "AsWritten":
+    def run(self, no_tensorrt: str | None, *, on_gpu: bool) -> "AsWritten":
         nodes = list(self.tested.model.graph.all_nodes())
         self.findings = [found for node in nodes for found in findings_of("graph", node, node)]
         if no_tensorrt:
@@ -29,7 +31,12 @@ class AsWritten(Outcome):
             self.gaps = list(self.inquiry.gaps)
         explained = {found.node for found in self.findings if found.node}
         suspects = (node for node in nodes if node.name not in explained)
-        self.findings += [f for node in suspects for f in findings_of("miscomputed", node, node)]
+        wrong = [found for node in suspects for found in findings_of("miscomputed", node, node)]
+        for code in dict.fromkeys(found.code for found in wrong):
+            if not (on_gpu and computes_rightly(RULES[code], self.tested.workdir)):
+                self.findings += [found for found in wrong if found.code == code]
+            if not on_gpu:
+                self.gaps.append(f"Whether this TensorRT has the fault {code}, as RTX 1.4 has.")
         self.findings += [f for f in self.original.findings if f.node not in explained]
         if self.inquiry:
             self.add_once(self.inquiry.inconsistencies())

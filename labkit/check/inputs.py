@@ -13,7 +13,7 @@ import onnx_ir as ir
 from labkit.check.limits import MOST_INPUT_BYTES, require_size
 from labkit.check.workdir import Feeds
 from labkit.errors import UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.graph.analysis import declared_shape
 from labkit.numerics import to_numpy
 from labkit.shapes import Shape, fits, spell_shape
@@ -26,7 +26,7 @@ def read_inputs(inputs: StrPath | Mapping[str, Any]) -> Feeds:
         return {name: to_numpy(value) for name, value in inputs.items()}
     if not isinstance(inputs, str | os.PathLike):
         raise UsageError(f"give the inputs as a dict by name or an .npz file, not {type(inputs)}")
-    if not (path := Path(inputs).expanduser()).is_file():
+    if not (path := user_path(inputs)).is_file():
         raise UsageError(f"{path.absolute()} is not a file")
     with path.open("rb") as file:
         head = file.read(24)

@@ -18,6 +18,7 @@ from labkit.check.shapes_option import read_ranges, spell, spell_range
 from labkit.check.sizes import Size, sizes_to_try
 from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import CrashError, RunError, UsageError, summary
+from labkit.files import user_path
 from labkit.graph.analysis import declared_shapes, fed_inputs, flatten, is_standard
 from labkit.graph.model_file import load_model, weight_files
 from labkit.rules.registry import explain
@@ -111,7 +112,7 @@ def open_model(
 ) -> ModelUnderTest:
     if isinstance(model, str | os.PathLike) and not _names_a_function(model):
         given = None if inputs is None else read_inputs(inputs)
-        tested = _open_file(Path(model).expanduser(), os.fspath(model), workdir)
+        tested = _open_file(user_path(model), os.fspath(model), workdir)
         declared = fed_inputs(tested.model.graph)
         tested.asked, tested.asked_values = read_ranges(shapes, declared)
         if given is None:
@@ -120,7 +121,7 @@ def open_model(
         tested.feeds = conform(given, declared, tested.notes)
     else:
         tested = _open_torch(model, inputs, shapes, workdir)
-    tested.files += [Path(inputs).expanduser()] if isinstance(inputs, str | os.PathLike) else []
+    tested.files += [user_path(inputs)] if isinstance(inputs, str | os.PathLike) else []
     _require_inside(tested.feeds, tested.asked, tested.asked_values)
     if fault := _find_reference(tested):
         raise UsageError(f"{tested.label} does not run on these inputs: {fault}")

@@ -62,6 +62,8 @@ def spell(profile: Profile) -> str:
 
 
 def spell_sizes(shapes: Mapping[str, Shape]) -> str:
+    if len(shapes) > 1 and len(distinct := set(shapes.values())) == 1:
+        return f"*:{spell_shape(distinct.pop())}"
     return spell({name: (shape, shape, shape) for name, shape in shapes.items()})
 
 

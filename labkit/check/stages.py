@@ -23,7 +23,7 @@ from labkit.check.tracing import trace_as_written
 from labkit.check.verdict import comparison_rows, conclude
 from labkit.check.workdir import Workdir
 from labkit.errors import UnavailableError, UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.isolate import Worker
 from labkit.machine.board import Board, describe_board_in
 from labkit.records.chapter import new_run_folder
@@ -66,7 +66,7 @@ class ModelCheck:
         if precision not in PRECISIONS:
             raise UsageError(f"cannot check {precision!r}. Choose from: {', '.join(PRECISIONS)}")
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
-        self._precision, self._out = precision, Path(out).expanduser() if out else None
+        self._precision, self._out = precision, user_path(out) if out else None
         self._given = model, inputs
         self._given_board, self._workdir = board, Workdir(worker)
         # 1. Read the model and its inputs, and compute the reference.
@@ -102,7 +102,9 @@ class ModelCheck:
     # 3. Ask TensorRT about the graph as written.
     @cached_property
     def _as_written(self) -> AsWritten:
-        return AsWritten(self._tested, self._original).run(self._board.lacks("tensorrt"))
+        return AsWritten(self._tested, self._original).run(
+            self._board.lacks("tensorrt"), on_gpu=not self._board.lacks("gpu")
+        )
 
     def ask_tensorrt(self) -> pd.DataFrame:
         """What fails in the range, and every node that TensorRT refuses or misreads."""

@@ -19,6 +19,7 @@ from labkit.check.inputs import resized
 from labkit.check.workdir import Feeds
 from labkit.errors import ExportError, UsageError, summary
 from labkit.export.from_torch import export_onnx
+from labkit.files import user_path
 from labkit.numerics import to_numpy
 from labkit.shapes import Profile
 
@@ -122,7 +123,7 @@ class TorchModel(torch.nn.Module):
 def load_torch_model(target: str) -> TorchModel:
     """Call `module:function` or `path/to/file.py:function`. Modules are sought here first."""
     home, _, name = target.rpartition(":")
-    file = Path(home).expanduser()
+    file = user_path(home)
     if file.suffix == ".py" and not file.is_file():
         raise UsageError(f"{file.absolute()} is not a file")
     folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), home)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from labkit.check.bisection import Boundary, first_wrong
-from labkit.check.model_under_test import ModelUnderTest
+from labkit.check.model_under_test import ModelUnderTest, open_model
 from labkit.check.precision import kept_in_parts, lowered, tolerance_of
 from labkit.check.reference import Reference, Sample, runnable
 from labkit.check.refusals import Inquiry
@@ -21,9 +22,11 @@ from labkit.graph.precision.tf32 import with_operands_cut
 from labkit.measure.parity import Comparison
 from labkit.numerics import TOLERANCES, Tolerance
 from labkit.records.stored import Row
+from labkit.rules.rule import Rule
 
 # Past this, TF32 spoils the model whatever the reason, and the user has to know.
 _MOST_ALLOWED = 3e-2
+_SECONDS_FOR_AN_EXAMPLE = 40  # One of the faults is a hang.
 # By name, so that only the worker loads torch.
 _JUDGE, _RUN = "labkit.check.gpu_worker:judge_engine", "labkit.check.gpu_worker:run_engine"
 
@@ -111,6 +114,19 @@ class Tracer:
             yield None if refused else plan
         finally:
             plan.unlink(missing_ok=True)
+
+
+def computes_rightly(rule: Rule, workdir: Workdir) -> bool:
+    """Whether this TensorRT is seen to get the rule's own example right, and so lacks its fault."""
+    onnx.save(rule.example_graph(), file := workdir.new_path(".onnx"))
+    usual, workdir.worker.timeout = workdir.worker.timeout, _SECONDS_FOR_AN_EXAMPLE
+    try:
+        tested = open_model(file, None, None, workdir)
+        return bool(
+            Tracer(tested.model, tested, "fp32", ()).judge(tested.model, tested.feeds, None)
+        )
+    finally:
+        workdir.worker.timeout = usual
 
 
 def trace_as_written(tested: ModelUnderTest, precision: str, keep: Collection[str]) -> list[Row]:

@@ -28,7 +28,7 @@ from labkit.engine.store import Engine, gpu_label, read_engine, write_engine
 from labkit.engine.tf32 import require_real_fp32
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError, summary
 from labkit.export.onnx_runtime import run_onnx
-from labkit.files import StrPath, cache_dir, digest
+from labkit.files import StrPath, cache_dir, digest, user_path
 from labkit.graph.analysis import coarsest_arithmetic, declared_shapes, flatten
 from labkit.graph.model_file import all_nodes, as_file, fingerprint, load_model, weight_files
 from labkit.graph.plugin_node import uses_plugin, without_plugin
@@ -71,7 +71,7 @@ def build_engine(
     `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
     """
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard, repair)
-    source, path = Path(onnx).expanduser(), None if path is None else Path(path).expanduser()
+    source, path = user_path(onnx), None if path is None else user_path(path)
     model = load_model(source)
     if path is not None and path.resolve() == source.resolve():
         raise UsageError(f"the engine would overwrite its own graph, {source}")

@@ -9,14 +9,13 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from labkit.engine.backend import backend
 from labkit.engine.log import Log
 from labkit.engine.store import gpu_label
 from labkit.errors import BuildError, CacheWarning, RunError, UsageError
-from labkit.files import StrPath, replacing
+from labkit.files import StrPath, replacing, user_path
 
 
 class CacheFile:
@@ -26,7 +25,7 @@ class CacheFile:
     """
 
     def __init__(self, path: StrPath, kind: str) -> None:
-        self.path, self.kind = Path(path).expanduser(), kind
+        self.path, self.kind = user_path(path), kind
         self._title = f"labkit {kind} cache\n".encode()
         self._maker = f"{backend().label} on {gpu_label() or 'no GPU'}"
         self._stored = b""

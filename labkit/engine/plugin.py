@@ -1,13 +1,12 @@
 """Building labkit's plugin, putting it in TensorRT's registry, and whether TensorRT will use it."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from labkit.engine.backend import backend
 from labkit.engine.log import Log
 from labkit.errors import LabkitError, UnavailableError, UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.kernel.compile import PLUGIN_FILE, Library, already_built, build_library
 from labkit.kernel.headers import find_headers
 from labkit.kernel.interface import PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, open_library
@@ -39,7 +38,7 @@ def load_plugin(library: StrPath | None = None) -> Any:
     registry = backend().trt.get_plugin_registry()
     if library is not None or _creator(registry) is None:
         chosen = library or os.environ.get("LABKIT_PLUGIN") or already_built(PLUGIN_FILE)
-        path = Path(chosen or build_plugin()).expanduser().absolute()
+        path = user_path(chosen or build_plugin()).absolute()
         if not hasattr(open_library(path), "getCreators"):
             raise UsageError(f"{path} is the kernel alone. build_plugin makes the plugin.")
         log = Log()

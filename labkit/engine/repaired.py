@@ -28,7 +28,9 @@ def build_repaired(
     source: Path, model: ir.Model, options: BuildOptions, build: Callable[..., Built]
 ) -> Built:
     """`build` is `build_plan` with all but the file, the model and the options."""
-    suspect = model.functions or any(explain("miscomputed", n) for n in model.graph.all_nodes())
+    suspect = bool(model.functions) or any(
+        explain("miscomputed", n) for n in model.graph.all_nodes()
+    )
     if options.repair or (options.guard and suspect):
         flatten(model)  # TensorRT can only name a node that has a name.
     known, errors, built = node_names(model), list[BuildError](), list[Built]()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from labkit.engine.backend import backend
 from labkit.errors import EngineRefusedError, UsageError
-from labkit.files import StrPath, replacing, sha256, strict_json
+from labkit.files import StrPath, replacing, sha256, strict_json, user_path
 from labkit.machine.gpu import current_gpu
 from labkit.records.engine import EngineRecord, read_record, record_path
 
@@ -36,7 +36,7 @@ def gpu_label() -> str | None:
 
 def write_engine(path: StrPath, plan: bytes, record: EngineRecord) -> None:
     """Both files are complete before either takes its place; the hash ties one to the other."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     with replacing(record_path(path)) as new_record, replacing(path) as new_plan:
         new_record.write_text(strict_json(asdict(record)), encoding="utf-8")
         new_plan.write_bytes(plan)
@@ -47,7 +47,7 @@ def read_engine(path: StrPath, *, allow_foreign: bool = False) -> tuple[bytes, E
 
     `allow_foreign` lets through an engine from another GPU or release, or one with no record.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
     plan, record = path.read_bytes(), read_record(path)

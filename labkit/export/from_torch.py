@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from labkit.errors import ExportError, UsageError, summary
 from labkit.export.onnx_runtime import run_onnx
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.numerics import Deviation, deviation, tolerance_for
 
 
@@ -73,7 +73,7 @@ def export_onnx(
     `constants` are arguments to freeze on purpose. `dynamic` names the axes that may vary:
     `{"x": {0: "batch"}}`. Weights go to `<path>.data` on request, and when they near 2 GB.
     """
-    path, constants = Path(path).expanduser(), constants or {}
+    path, constants = user_path(path), constants or {}
     _require_eval(model)
     _require_bindable(model, inputs, constants)
     axes = _dynamic_axes(inputs, dynamic or {})

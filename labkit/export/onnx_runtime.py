@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.numerics import to_numpy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -31,7 +31,7 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     # Q/DQ has to run as written. The optimiser's integer kernels saturate on some processors,
     # and it drops a Relu that comes before an FP8 QuantizeLinear.
     arrays = {name: to_numpy(value) for name, value in inputs.items()}
-    path = Path(path).expanduser()
+    path = user_path(path)
     return run_arrays(path, arrays, optimise=not _is_quantized(path))
 
 

@@ -3,8 +3,10 @@
 Marking them all as outputs of one session would hold every activation in memory at once.
 """
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ STEP_BYTES = 256 << 20
 FIRST_STEP, LONGEST_STEP = 4, 128
 # Up to this size, whole numbers may be a shape or a list of axes, so their values are kept.
 _FEW = 64
+_LACKS = re.compile("NOT_IMPLEMENTED|not supported|under development")
+_MOST_EVALUATED = 1 << 18
 _NUMPY_TYPES = {
     getattr(TensorProto, name)
     for bits in (8, 16, 32, 64)
@@ -87,7 +91,7 @@ def trace_activations(path: Path, inputs: Mapping[str, np.ndarray]) -> Activatio
             wanted = [name for name in made if name not in stuck]
             constants = [weights[name] for name in needed if name in weights and name not in feed]
             onnx.save(_step(model, nodes[start:end], feed, wanted, constants), file.name)
-            found = run_arrays(file.name, feed, optimise=False) if wanted else {}
+            found = _run(file.name, feed) if wanted else {}
 
             arrays = {name: a for name, a in found.items() if isinstance(a, np.ndarray)}
             seen |= {name: Activation.of(array) for name, array in arrays.items()}
@@ -97,6 +101,21 @@ def trace_activations(path: Path, inputs: Mapping[str, np.ndarray]) -> Activatio
     for name in weights.keys() & results - live.keys():
         live[name] = onnx.numpy_helper.to_array(weights[name], str(path.parent))
     return Activations({name: live[name] for name in results}, seen)
+
+
+def _run(step: str, feed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """ONNX's own evaluator stands in for a node that ONNX Runtime lacks, if that is small."""
+    try:
+        return run_arrays(step, feed, optimise=False)
+    except Exception as error:
+        if _LACKS.search(str(error)) and sum(map(np.size, feed.values())) <= _MOST_EVALUATED:
+            with suppress(Exception):
+                from onnx.reference import ReferenceEvaluator
+
+                evaluator = ReferenceEvaluator(onnx.load(step))
+                arrays = map(np.asarray, evaluator.run(None, dict(feed)))
+                return dict(zip(evaluator.output_names, arrays, strict=True))
+        raise
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

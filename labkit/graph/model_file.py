@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from labkit.errors import UsageError
-from labkit.files import StrPath, sha256
+from labkit.files import StrPath, sha256, user_path
 from labkit.graph.not_onnx import other_kind
 
 # Protobuf holds 2 GiB at most; larger weights have to go to a file of their own.
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 def load_model(path: StrPath) -> ir.Model:
     """Read the graph, and check that its external weights are all there. They load on use."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
     if kind := other_kind(path):
@@ -63,9 +63,9 @@ def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None)
 
     Neither the `source` that it was read from nor its weights are ever overwritten.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     originals = {file.resolve() for file in weight_files(model)}
-    originals |= {Path(source).expanduser().resolve()} if source else set()
+    originals |= {user_path(source).resolve()} if source else set()
     if clash := originals & {path.resolve(), path.with_name(f"{path.name}.data").resolve()}:
         raise UsageError(f"writing {path} would overwrite {clash.pop()}. Choose another name.")
     external = weight_bytes(model) > INLINE_LIMIT or any(_external_tensors(model))
@@ -97,7 +97,7 @@ def as_file(model: ir.Model) -> Iterator[Path]:
 def fingerprint(path: StrPath, model: ir.Model | None = None) -> str:
     """A hash of the file and its external weights. Pass `model` if it is already loaded."""
     model = load_model(path) if model is None else model
-    return sha256(Path(path).expanduser(), *weight_files(model))
+    return sha256(user_path(path), *weight_files(model))
 
 
 def weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxruntime import quantization
 
 from labkit.errors import LabkitError, PrecisionError, UsageError, summary
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.graph.analysis import (
     fed_inputs,
     flatten,
@@ -57,7 +57,7 @@ def quantize_onnx(
     """
     model = load_model(source)
     _require_quantizable(model, precision)
-    if Path(source).expanduser().resolve() == Path(destination).expanduser().resolve():
+    if user_path(source).resolve() == user_path(destination).resolve():
         raise UsageError(f"writing {destination} would overwrite its source. Choose another name.")
     flatten(model)
     chosen = _chosen_nodes(model, exclude)

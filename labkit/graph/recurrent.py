@@ -24,7 +24,7 @@ def time_first(
         before(term, _INPUT_BATCH[slot]) if term and slot in _INPUT_BATCH else term
         for slot, term in enumerate(inputs)
     ]
-    assert (x := given[0]) is not None
+    x = next(filter(None, given))
     settings = {name: each for name, each in node.attributes.items() if name != "layout"}
     results = x.writer.ops(node.op_type, given, [x.dtype] * len(node.outputs), **settings)
     return list(map(after, results, _OUTPUT_BATCH))

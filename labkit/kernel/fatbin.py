@@ -2,10 +2,9 @@
 
 import struct
 from collections import Counter
-from pathlib import Path
 
 from labkit.errors import UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.machine.nvcc import Target
 
 _CONTAINER = struct.Struct("<8sQ")  # A signature, and the size of the entries that follow.
@@ -16,7 +15,7 @@ _PTX, _NATIVE = 1, 2
 
 def gpu_code(library: StrPath) -> dict[Target, int]:
     """The bytes of GPU code for each target, as they are stored."""
-    library = Path(library).expanduser()
+    library = user_path(library)
     if not library.is_file():
         raise UsageError(f"{library} is not a file")
     data = library.read_bytes()

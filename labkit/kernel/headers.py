@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 
 from labkit.errors import UnavailableError, UsageError
-from labkit.files import StrPath, cache_dir, replacing
+from labkit.files import StrPath, cache_dir, replacing, user_path
 
 REPOSITORY = "https://github.com/NVIDIA/TensorRT"
 RAW_FILES = "https://raw.githubusercontent.com/NVIDIA/TensorRT"
@@ -36,7 +36,7 @@ def find_headers(folder: StrPath | None = None, release: str | None = None) -> H
     `release` is the installed TensorRT's version, whose tag is the one to download.
     """
     if given := folder or os.environ.get("LABKIT_TENSORRT_HEADERS"):
-        root = Path(given).expanduser()
+        root = user_path(given)
         for candidate in (root, root / "include"):
             if (candidate / ENTRY).is_file():
                 return _checked(candidate)

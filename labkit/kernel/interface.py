@@ -3,11 +3,10 @@
 import ctypes
 import os
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from labkit.errors import RunError, UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 
 PLUGIN_NAME, PLUGIN_VERSION, PLUGIN_NAMESPACE = "GridSample5D", "1", "labkit"
 # Each in the order of the header's constants.
@@ -34,7 +33,7 @@ def open_library(path: StrPath) -> ctypes.CDLL:
 def _open(path: str) -> ctypes.CDLL:
     pointer, size, problem = ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(Problem)
     try:
-        library = ctypes.CDLL(str(Path(path).expanduser().absolute()))
+        library = ctypes.CDLL(str(user_path(path).absolute()))
         signatures: list[tuple[Any, Any, Any]] = [
             (library.gs5d_check, ctypes.c_int, [problem]),
             (library.gs5d_workspace_bytes, size, [problem]),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.isolate import Worker
 from labkit.kernel.on_torch import grid_sample_5d
 
@@ -15,7 +15,7 @@ def first_call_seconds(library: StrPath, driver_cache: StrPath) -> float:
 
     The driver keeps what it compiles in the folder `driver_cache`; an empty one is a cold start.
     """
-    file, cache = (Path(path).expanduser().absolute() for path in (library, driver_cache))
+    file, cache = (user_path(path).absolute() for path in (library, driver_cache))
     with Worker({"CUDA_CACHE_PATH": str(cache), "CUDA_CACHE_DISABLE": "0"}) as worker:
         return worker.call(_first_call, file)
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from labkit.files import user_path
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
@@ -70,7 +71,7 @@ class CheckResult:
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
-        path = Path(folder, "check.json")
+        path = user_path(folder) / "check.json"
         with reading(path, FORMAT, "is missing, damaged or not a check's", OSError) as stored:
             findings = [from_known_keys(Finding, each) for each in stored["findings"]]
             return from_known_keys(cls, stored | {"folder": path.parent, "findings": findings})

@@ -19,5 +19,7 @@ rule = Rule(
     match=match,
     fix="Try another precision, keep the node in fp32, or write the step in another way. Do not "
     "ship this engine.",
-    example="""g (float[2,4,4] x) => (float[2,4,4] y) { y = Trilu(x) }""",
+    example="""g (float[3,2,4] x, float[1,32,4] w, float[1,32,8] r, float[1,2,8] state)
+        => (float[3,1,2,8] y)
+        { y = LSTM<hidden_size=8, clip=0.3>(x, w, r, "", "", state, state) }""",
 )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import onnx
 import onnx_ir as ir
 
 from labkit.graph.expressions import Formula
@@ -52,12 +53,18 @@ class Rule:
     """What the rewrite is written in. An older graph is converted first."""
     fix: str
     example: str | Callable[[], Any]
-    """A graph in ONNX's text syntax, at opset 20 unless it says, or a function that gives a model and inputs."""
+    """A graph in ONNX's text syntax, or a function that gives a torch model and inputs."""
     precision: str = "fp32"
     """The precision in which the example shows the fault."""
     shapes: str | None = None
     """The range over which it does."""
     layer: LayerCheck | None = None
+
+    def example_graph(self) -> onnx.ModelProto:
+        """At opset 20, unless the text has a header of its own."""
+        assert isinstance(self.example, str)
+        header = '<ir_version: 10, opset_import: ["" : 20]>' * (not self.example.startswith("<"))
+        return onnx.parser.parse_model(header + self.example)
 
     @property
     def rewrites(self) -> bool:

@@ -30,5 +30,6 @@ rule = Rule(
     formula=_unshuffle,
     fix="Export at an earlier opset, or build with labkit.build_engine, which rewrites it.",
     example="""<ir_version: 10, opset_import: ["" : 28]>
-        g (float[1,3,4,6] x) => (float[1,12,2,3] y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }""",
+        g (float[1,3,4,6] x) => (float[1,12,2,3] y)
+        { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }""",
 )

@@ -15,7 +15,7 @@ import torch
 from labkit.engine.build import build_engine
 from labkit.engine.store import Engine
 from labkit.errors import EngineRefusedError, LabkitError, UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.isolate import Worker
 from labkit.numerics import Deviation, to_numpy
 from labkit.runtime.call import Call
@@ -55,8 +55,8 @@ def try_engine(
     known = inspect.signature(build_engine).parameters.keys() - _NOT_OPTIONS
     if refused := sorted(options.keys() - known):
         raise UsageError(f"a trial does not take {refused}, only {sorted(known)}")
-    onnx, path = Path(onnx).expanduser(), Path(path).expanduser()
-    kernels = Path(kernel_cache).expanduser().absolute() if kernel_cache else None
+    onnx, path = user_path(onnx), user_path(path)
+    kernels = user_path(kernel_cache).absolute() if kernel_cache else None
     build = partial(build_engine, cache=False, progress=False, timing_cache=kernels, **options)
     engine = outputs = layers = error = None
     seconds: dict[str, float] = {}
@@ -83,7 +83,7 @@ def check_in_new_process(engine: StrPath) -> dict[str, Deviation]:
     """Load an engine that carries a sample where nothing is loaded yet, and run its self-check."""
     try:
         with Worker() as worker:
-            return worker.call(_self_check, Path(engine).expanduser().absolute())
+            return worker.call(_self_check, user_path(engine).absolute())
     except LabkitError as error:
         raise EngineRefusedError(f"in a new process, {error}") from error
 

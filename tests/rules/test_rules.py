@@ -41,7 +41,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(rule, check, graph_file, 
     assert all(finding.fix == rule.fix or "stay in fp32" in finding.fix for finding in ours)
     if rule.repair or rule.formula:
         assert result.status == "repaired", result.verdict
-    elif rule.precision == "fp32":
+    elif rule.precision == "fp32" and rule.code != "tensorrt-crashed":  # A function body does.
         assert result.status == "failed"
 
 

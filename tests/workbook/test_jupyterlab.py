@@ -1,8 +1,14 @@
 """A chapter in a real JupyterLab."""
 
+import shutil
+
 import pytest
 from commands import broken_stack, records, snapshot, write_chapter
 from jupyter import opened_in_lab
+
+import labkit
+from labkit.files import ROOT
+from labkit.rules.registry import RULES
 
 
 @pytest.mark.slow
@@ -26,3 +32,28 @@ def test_a_changed_parameter_never_reaches_the_earlier_record(tmp_path):
 
         notebook.run_from(notebook.find("labkit.Chapter"))
         assert measured() == [(1, 1), (2, 2)]
+
+
+@pytest.mark.slow
+@pytest.mark.tensorrt
+def test_chapter_09_shows_a_finding_with_its_fix_and_says_where_it_sought_a_model(
+    tmp_path, graph_file
+):
+    if not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
+        pytest.skip("other releases refuse other things")
+    graph_file(RULES["build-failed"].example, name="up.onnx")
+    shutil.copy(ROOT / "notebooks/09_your_model.ipynb", tmp_path)
+    with opened_in_lab(tmp_path, "09_your_model.ipynb") as notebook:
+        first, opening = notebook.find('precision = "fp16"'), notebook.find("check.inputs()")
+        others = 'inputs, precision, shapes, seed = "", "bf16", "", 0'
+        notebook.edit(first, f'model = "upp.onnx"\n{others}')
+        notebook.run_from(0)
+        (said,) = notebook.output(opening).strip().splitlines()
+        assert f"{tmp_path}/upp.onnx is not a file" in said
+
+        notebook.edit(first, f'model = "up.onnx"\n{others}')
+        notebook.run_from(0)
+        shown = notebook.output(verdict := notebook.find("record_check"))
+        assert "Node make_y. TensorRT builds this ConvTranspose in fp32, and not in bf16." in shown
+        assert "Fix: Let this node stay in fp32" in shown and "Kept in fp32: 'make_y'" in shown
+        assert (tmp_path / notebook.cell(verdict).locator("a").last.inner_text()).is_file()

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.errors import RewriteError, UsageError
-from labkit.files import StrPath
+from labkit.files import StrPath, user_path
 from labkit.graph.analysis import fed_inputs
 from labkit.graph.expressions import Term, Writer
 from labkit.graph.model_file import load_model, rewrite_file, save_model
@@ -107,7 +107,7 @@ def attach_contract(source: StrPath, destination: StrPath, contract: Statement) 
     if not isinstance(contract, InputContract):
         contract = InputContract.from_dict(contract)
     rewrite_file(source, destination, contract.store_in)
-    return Path(destination).expanduser()
+    return user_path(destination)
 
 
 def _preprocess(

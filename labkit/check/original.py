@@ -1,6 +1,7 @@
 """Stage 2: the model as it is, on the CPU, at the inputs' sizes and over the range."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -8,9 +9,10 @@ import onnx_ir as ir
 from labkit.check.findings import Outcome, findings_of
 from labkit.check.model_under_test import ModelUnderTest, blames_inputs
 from labkit.check.precision import tolerance_of
-from labkit.check.reference import Reference, Sample
+from labkit.check.reference import CHOICES, Reference, Sample
 from labkit.check.shapes_option import spell_sizes
 from labkit.check.sizes import Size
+from labkit.check.ties import allowing_for_ties
 from labkit.check.workdir import Feeds
 from labkit.errors import RunError, UsageError
 from labkit.graph.analysis import reads
@@ -77,13 +79,28 @@ class Original(Outcome):
         """`answer` is torch's, if the model is a torch model."""
         if answer is not None:
             outputs: Feeds = dict(zip(sample.reference.outputs, answer, strict=True))
-            found = sample.reference.judge(outputs, tolerance_of(self.tested.model))
+            model, choices = self.tested.model, partial(self._torchs_choices, sample)
+            judge = partial(Reference.judge, outputs=outputs, precision=tolerance_of(model))
+            judged = allowing_for_ties(judge, sample, model, model, choices, self.tested.workdir)
+            found = judged.comparison
             if not found:
                 self.add_once(
                     findings_of("export", Difference(found.problem, where=sample.where), None)
                 )
         if not sample.reference.with_nan:
             self.samples.append(sample)
+
+    def _torchs_choices(self, sample: Sample, graph: ir.Model) -> Feeds:
+        """By the graph's names: each node gets the next of torch's that has its size."""
+        assert self.tested.torch is not None
+        made, taken = self.tested.torch.choices(sample.feeds), {}
+        for node in graph.graph:
+            seen = sample.reference.seen.get(name := node.outputs[-1].name or "")
+            if seen and node.op_type in CHOICES:
+                alike = (i for i, array in enumerate(made) if array.size == np.prod(seen.shape))
+                if (index := next(alike, None)) is not None:
+                    taken[name] = made.pop(index).reshape(seen.shape).astype(seen.dtype)
+        return taken
 
     def _failed(self, size: Size, fault: Exception, *, torch_ran: bool) -> None:
         said, sizes = str(fault), spell_sizes(size.shapes)

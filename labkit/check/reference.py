@@ -15,7 +15,7 @@ from labkit.graph.precision.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
 from labkit.numerics import PEAK_FACTOR, Tolerance, to_numpy, tolerance_for, without_agreed_extremes
 
-_CHOICES = ("ArgMax", "ArgMin", "TopK")
+CHOICES = ("ArgMax", "ArgMin", "TopK")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -115,7 +115,7 @@ def decider(value: ir.Value) -> ir.Node | None:
         return None
     if first.dtype is None or not first.dtype.is_floating_point():
         return decider(first) if node.op_type in ("Cast", "Identity") else None
-    picks = node.op_type in _CHOICES and value is node.outputs[-1]
+    picks = node.op_type in CHOICES and value is node.outputs[-1]
     truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
     decides = picks or truncates or node.op_type in _COMPARISONS
     return node if decides and constant(value) is None else None

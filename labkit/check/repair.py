@@ -63,6 +63,7 @@ class Candidate(Outcome):
         if not refused and not any(rule.rewrites for rule in rules):
             return
         graph, misreadings = self.tested.model.clone(), list[Finding]()
+        graph.graph.meta["profiles"] = [self.tested.profile]
 
         def ask() -> list[Failure]:
             answer = Inquiry(graph, self.tested).run(whole=False)

@@ -44,9 +44,9 @@ def allowing_for_ties(
     exposed = graph.clone()
     shown = [value for node in exposed.graph for value in node.outputs if value.name in choices]
     exposed.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
-    if not shown or (outputs := run(exposed)) is None:
+    outputs = run(exposed) if shown else None
+    if not (taken := {name: array for name, array in (outputs or {}).items() if name in choices}):
         return verdict
-    taken = {name: outputs[name] for value in shown if (name := value.name)}
     if any(array.shape != sample.reference.seen[name].shape for name, array in taken.items()):
         return verdict
     try:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit.check.inputs import resized
 from labkit.check.workdir import Feeds
@@ -24,12 +25,26 @@ from labkit.numerics import to_numpy
 from labkit.shapes import Profile
 
 _HOW = "It should return the model and its example inputs: return model, {'x': x}"
+_CHOOSING = {"topk", "sort", "argmax", "argmin", "max", "min"}
 _imported: set[str] = set()
 
 
 @dataclass(frozen=True)
 class _Slot:
     name: str
+
+
+class _Choices(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.indices: list[np.ndarray] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in _CHOOSING and args[0].is_floating_point():
+            last = pytree.tree_leaves(result)[-1]
+            self.indices += [] if last.is_floating_point() else [np.array(last.tolist())]
+        return result
 
 
 class TorchModel(torch.nn.Module):
@@ -76,6 +91,12 @@ class TorchModel(torch.nn.Module):
                 return list(map(to_numpy, pytree.tree_leaves(self(**self.tensors(feeds)))))
         except Exception as error:
             raise UsageError(f"the model does not run on its inputs: {summary(error)}") from error
+
+    def choices(self, feeds: Feeds) -> list[np.ndarray]:
+        """The indices that each topk, sort, argmax or argmin gives, in running order."""
+        with _Choices() as recorded:
+            self.answer(feeds)
+        return recorded.indices
 
     def export(self, feeds: Feeds, profile: Profile, path: Path) -> None:
         """Axes that have a range are dynamic. The exporter finds which of them must be equal."""

@@ -33,6 +33,7 @@ def build_repaired(
     )
     if options.repair or (options.guard and suspect):
         flatten(model)  # TensorRT can only name a node that has a name.
+    model.graph.meta["profiles"] = options.profiles  # A rewrite may hold for some sizes only.
     known, errors, built = node_names(model), list[BuildError](), list[Built]()
 
     def ask(file: Path | None = None) -> list[Failure]:

@@ -32,12 +32,14 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     # and it drops a Relu that comes before an FP8 QuantizeLinear.
     arrays = {name: to_numpy(value) for name, value in inputs.items()}
     path = user_path(path)
-    return run_arrays(path, arrays, optimise=not _is_quantized(path))
+    return run_arrays(path, arrays, optimise=not _has(path, b"DequantizeLinear"))
 
 
 def run_arrays(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, Any]:
     """Without `optimise`, no node is fused or folded away."""
-    session = _session(path, [CPU], optimise=optimise)
+    # On several threads, a ScatterND with a reduction loses some of the updates to one place.
+    racing = all(_has(Path(path), word) for word in (b"ScatterND", b"reduction"))
+    session = _session(path, [CPU], optimise=optimise, threads=int(racing))
     values = session.run(None, dict(inputs))
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
 
@@ -85,18 +87,24 @@ def describe() -> dict[str, Any]:
     return {"version": ort.__version__, "providers": ort.get_available_providers(), "nodes": nodes}
 
 
-def _is_quantized(path: Path) -> bool:
+def _has(path: Path, operator: bytes) -> bool:
     """Operator names are plain text in the file, so this needs no second copy of the weights."""
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b"DequantizeLinear") >= 0
+        return content.find(operator) >= 0
 
 
 def _session(
-    model: StrPath | bytes, providers: list[str], *, optimise: bool, profile_in: str | None = None
+    model: StrPath | bytes,
+    providers: list[str],
+    *,
+    optimise: bool,
+    profile_in: str | None = None,
+    threads: int = 0,
 ) -> Any:
     options = ort.SessionOptions()
+    options.intra_op_num_threads = threads  # 0 is all.
     options.log_severity_level = 4  # Whatever matters is raised as well as logged.
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

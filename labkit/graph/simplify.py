@@ -98,10 +98,12 @@ def raise_opset(model: ir.Model, opset: int) -> bool:
         return False
     from onnxscript import version_converter
 
+    meta = dict(model.graph.meta)  # The converter may make a new graph.
     with _declining(f"convert the graph from opset {old} to {opset}"):
         version_converter.convert_version(model, opset, fallback=True)
         if model.opset_imports[""] != opset:
             raise ValueError("it has no conversion for one of its operators")
+    model.graph.meta.update(meta)
     model.ir_version = max(model.ir_version, 8)
     flatten(model)
     return True

@@ -14,6 +14,8 @@ _FILES = (
     "topk_too_large",
     "scatter_reduction",
     "if_rank_mismatch",
+    "bit_operation",
+    "sequence",
     "parser_refused",
     "build_failed",
     "tensorrt_crashed",

@@ -206,3 +206,13 @@ def test_a_script_that_needs_arguments_or_lacks_its_function_is_explained(check,
     for missing in ("net.onnx", "net.py:make"):
         with pytest.raises(UsageError, match=f"{tmp_path}/net.* is not a file"):
             check(missing)
+
+
+def test_ties_that_torch_settles_otherwise_than_its_export_are_no_finding(check):
+    import torch
+
+    class Best(torch.nn.Module):
+        def forward(self, x):
+            return x[x[:, 0].sign().topk(300).indices]
+
+    assert found(check(Best(), torch.randn(2000, 4, generator=torch.manual_seed(0)))) == []

@@ -84,7 +84,7 @@ def test_refusals_that_are_no_known_trap_are_listed_too(check, graph_file):
         f"{{ {body}\n m = BitwiseNot(n) }}"
     )
     expected = [("parser-refused", f"make_d{i}") for i in range(count)]
-    assert found(check(model)) == [*expected, ("parser-refused", "make_m")]
+    assert found(check(model)) == [*expected, ("bit-operation", "make_m")]
 
 
 def test_traps_in_branches_and_functions_are_found(on_1_4, check, graph_file):

@@ -82,6 +82,12 @@ class Detector(nn.Module):
             num_labels=80,
         )
         self.model = transformers.RTDetrForObjectDetection(config)
+        # With untrained statistics its features fade to 1e-19, which no trained model's do.
+        for part in self.modules():
+            if isinstance(part, nn.BatchNorm2d):
+                part.momentum = 1
+        with torch.no_grad():
+            self.train()(torch.rand(2, 3, 320, 320))
 
     def forward(self, x):
         found = self.model(pixel_values=x)

@@ -104,7 +104,10 @@ def measure(
     inputs = {f"x{index}": tensor for index, tensor in enumerate(tensors)}
     expected = function(*tensors)
     labkit.export_onnx(Operator(function).eval(), inputs, file, check=False)
-    engine = labkit.build_engine(file, precision="fp16", repair=True, progress=False)
+    try:
+        engine = labkit.build_engine(file, precision="fp16", repair=True, progress=False)
+    except labkit.errors.PrecisionError:  # Integers and TopK have no fp16 form.
+        engine = labkit.build_engine(file, repair=True, progress=False)
     call = labkit.Runner(engine).prepare(inputs, convert=True)
     contenders = labkit.checked_contenders("engine", call, expected, "fp16")
     halves = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in tensors]

@@ -10,7 +10,7 @@ from labkit.graph.expressions import Term
 from labkit.graph.recurrent import is_recurrent, time_first
 from labkit.rules.rule import Rule
 
-FEWEST_UNITS = 8
+FEWEST_UNITS = 8  # Up to 6 have been seen to hang, and 7 to 64 not.
 _DOUBLED = "labkit.doubled"
 
 

@@ -161,7 +161,7 @@ rule = Rule(
     code="scatter-reduction",
     match=match,
     formula=_scatter,
-    fix="Use the repaired model. It sorts indices that come at run time, which takes several "
+    fix="Use the repaired model. It sorts indices that come at run time, which takes about five "
     "times as long as torch's atomic updates: where the graph is fixed, make them constants.",
     example="""g (float[4] x, float[2] more) => (float[4] y) <int64[2,1] at = {1, 1}>
         { y = ScatterND<reduction="add">(x, at, more) }""",

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from labkit.errors import UsageError, summary
-from labkit.files import find_workbook, read_data, strict_json, write_text
-from labkit.records.check_rows import STATUSES, problems_counted, unrecorded_checks
+from labkit.files import find_workbook, read_data, strict_json, user_path, write_text
+from labkit.records.check_rows import STATUSES, Tally, tallies, unrecorded_checks
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
@@ -65,6 +65,7 @@ class Record:
 
     @classmethod
     def load(cls, path: Path) -> "Record":
+        path = user_path(path)
         with reading(path, FORMAT, "is damaged, or is not a chapter's record") as stored:
             record = from_known_keys(cls, stored)
             record.checks = record.checks or unrecorded_checks(
@@ -73,7 +74,8 @@ class Record:
             return record
 
     def save(self, folder: Path) -> None:
-        write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
+        path = user_path(folder) / f"{self.chapter}.json"
+        write_text(path, strict_json({"format": FORMAT, **asdict(self)}))
 
     def settle(self) -> None:
         """The status of a chapter that has reached its end."""
@@ -99,16 +101,12 @@ class Record:
 
     def model_verdict(self) -> tuple[str, str] | None:
         """The status of the worst check, and words such as "not ready: 2 problems"."""
-        if self.checks:
-            status = min((check["status"] for check in self.checks), key=list(STATUSES).index)
-            count = sum(len(check["findings"]) for check in self.checks)
-        else:
-            count, unrepaired = problems_counted(self.measurements) or (0, 0)
-            if not count:
-                return None
-            status = "failed" if unrepaired else "repaired"
-        problems = f"{count} problem{'s' * (count > 1)}" if count else "no problem found"
-        return status, f"{STATUSES[status]}: {problems}"
+        known = [each for each in tallies(self.checks, self.measurements) if each.status]
+        if not known:
+            return None
+        status = min((each.status for each in known), key=list(STATUSES).index)
+        whole = Tally(status, sum(t.found for t in known), sum(t.unrepaired for t in known))
+        return status, str(whole)
 
     def note(self) -> str:
         """Why the status is not "passed"."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import datetime
 
 from labkit.records.check import FORMAT
@@ -19,6 +20,21 @@ STATUSES = {
 }
 
 
+@dataclass(frozen=True)
+class Tally:
+    """A check's outcome. A record that only counts no findings does not say its `status`."""
+
+    status: str
+    found: int
+    unrepaired: int
+
+    def __str__(self) -> str:
+        """Such as "not ready: 2 problems"."""
+        count = self.found
+        problems = f"{count} problem{'s' * (count > 1)}" if count else "no problem found"
+        return f"{STATUSES[self.status]}: {problems}" if self.status else problems
+
+
 def check_row(check: Row, page: str | None) -> Row:
     """`check` is what check.json holds, and `page` is relative to the run's folder."""
     row = {key: check[key] for key in ("model", "precision", "status", "verdict", "findings")}
@@ -31,6 +47,18 @@ def problems_counted(measurements: list[Row]) -> tuple[int, int] | None:
     values = {row["name"]: row["value"] for row in measurements}
     found, unrepaired = values.get("findings"), values.get("unrepaired_findings")
     return None if found is None or unrepaired is None else (found, unrepaired)
+
+
+def tallies(checks: list[Row], measurements: list[Row]) -> list[Tally]:
+    """One for each check, or else one from the counts that were measured."""
+    if not checks and (counted := problems_counted(measurements)):
+        found, unrepaired = map(int, counted)
+        return [Tally("failed" if unrepaired else "repaired" if found else "", found, unrepaired)]
+    each = ((check["status"], check["findings"]) for check in checks)
+    return [
+        Tally(status, len(findings), sum(not found.get("repaired") for found in findings))
+        for status, findings in each
+    ]
 
 
 def unrecorded_checks(record: Row, read: Callable[[str], bytes]) -> list[Row]:

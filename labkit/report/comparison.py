@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from labkit.numerics import beyond_noise
+from labkit.records.chapter import by_number
 from labkit.records.environment import differences, facts, finer_facts, flatten
 from labkit.records.measurements import Measurement, measurements_of
 from labkit.records.runs import Run
@@ -88,8 +89,7 @@ class RunComparison:
         self.later = list(enumerate(self.letters))[1:]
         self.other_boards = [k for i, k in self.later if not _same_board(runs[0], runs[i])]
         self.without_gpu = [index for index, run in enumerate(runs) if not _gpu(run)]
-        names = {name for run in runs for name in run.chapters}
-        self.chapters = sorted(names, key=lambda name: (int(name.split("_")[0]), name))
+        self.chapters = sorted({name for run in runs for name in run.chapters}, key=by_number)
         self.lines = {chapter: self._lines(chapter) for chapter in self.chapters}
         self.flips = [flip for chapter in self.chapters for flip in self._flips(chapter)]
         self.models: list[tuple[str, str, ModelChange]] = [

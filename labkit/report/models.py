@@ -6,6 +6,7 @@ from itertools import zip_longest
 from pathlib import PurePath
 
 from labkit.records.chapter import Record
+from labkit.records.check_rows import Tally, tallies
 from labkit.records.environment import flatten
 from labkit.records.stored import Row
 
@@ -20,15 +21,12 @@ class Checked:
     """What a check found. `findings` is None in a record that has only their counts."""
 
     name: str
-    rank: int
-    found: int
-    unrepaired: int
-    findings: list[Row] | None = None
+    tally: Tally
+    findings: list[Row] | None
 
-    def __str__(self) -> str:
-        count = f"{self.found} finding{'s' * (self.found != 1)}"
-        some = f", {self.unrepaired} unrepaired" if self.unrepaired < self.found else ""
-        return ("nothing found", f"repaired ({count})", f"failed ({count}{some})")[self.rank]
+    @property
+    def rank(self) -> int:
+        return _RANK.get(self.tally.status, 0)
 
 
 @dataclass(frozen=True)
@@ -43,19 +41,13 @@ class ModelChange:
 def checks_of(record: Record | None) -> list[Checked]:
     if record is None:
         return []
-    checks = []
-    for row in record.checks:
-        name, findings = f"{PurePath(row['model']).name} in {row['precision']}", row["findings"]
-        left = sum(not found.get("repaired") for found in findings)
-        checks.append(Checked(name, _RANK.get(row["status"], 0), len(findings), left, findings))
-    counts = {row["name"]: row["value"] for row in record.measurements}
-    if checks or counts.get("findings") is None:
-        return checks
-    model = PurePath(str(record.parameters.get("model") or "the model")).name
-    precision = record.parameters.get("precision")
-    found, left = int(counts["findings"]), int(counts.get("unrepaired_findings") or 0)
-    name = f"{model} in {precision}" if precision else model
-    return [Checked(name, bool(found) + bool(left), found, left)]
+    asked, checks = record.parameters, []
+    rows = record.checks or [{key: asked.get(key) for key in ("model", "precision")}]
+    for row, tally in zip(rows, tallies(record.checks, record.measurements), strict=False):
+        model = PurePath(str(row["model"] or "the model")).name
+        name = f"{model} in {row['precision']}" if row["precision"] else model
+        checks.append(Checked(name, tally, row.get("findings")))
+    return checks
 
 
 def judge_models(before: Record | None, after: Record) -> Iterator[ModelChange]:
@@ -75,18 +67,21 @@ def judge_models(before: Record | None, after: Record) -> Iterator[ModelChange]:
         elif old and after.status != "failed":  # A failed chapter has said why.
             yield ModelChange("worse", f"{old.name} is no longer checked", [])
         elif new and new.rank == _RANK["failed"] and not (before and before.status == "failed"):
-            yield ModelChange("worse", f"{new.name} is new, and {new}", new.findings or [])
+            yield ModelChange("worse", f"{new.name} is new, and {new.tally}", new.findings or [])
 
 
 def _judge(old: Checked, new: Checked, lacking: list[str]) -> Iterator[ModelChange]:
     known = {(found["code"], found.get("node")) for found in old.findings or []}
     fresh = [f for f in new.findings or [] if (f["code"], f.get("node")) not in known]
-    more = new.found > old.found or new.unrepaired > old.unrepaired
+    was, now = old.tally, new.tally
+    more = now.found > was.found or now.unrepaired > was.unrepaired
     others = bool(fresh) and old.findings is not None
-    what = f"{new.name} went from {old} to {new}"
+    what = f"{new.name} went from “{was}” to “{now}”"
+    if was.status == now.status and was.unrepaired != now.unrepaired < now.found:
+        what += f", with {now.unrepaired} unrepaired where A had {was.unrepaired}"
     what += f"; A checked {old.name}" if old.name != new.name else ""
     if new.rank > old.rank or (new.rank == old.rank and (more or others)):
         yield ModelChange("worse", what, fresh or new.findings or [])
-    elif (new.rank, new.found, new.unrepaired) < (old.rank, old.found, old.unrepaired):
+    elif (new.rank, now.found, now.unrepaired) < (old.rank, was.found, was.unrepaired):
         what += f"; this run lacks {' and '.join(lacking)}" if lacking else ""
         yield ModelChange("unproven" if lacking else "better", what, [])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import UsageError
-from labkit.files import write_text
+from labkit.files import user_path, write_text
 from labkit.records.environment import facts, finer_facts
 from labkit.records.measurements import measurements_of
 from labkit.records.runs import Run, read_inside, read_runs
@@ -23,7 +23,7 @@ def write_report(folder: Path, destination: Path | None = None) -> Path:
 
 
 def write_run_report(run: Run, destination: Path | None = None) -> Path:
-    records, destination = run.records, destination or run.folder / "report.html"
+    records, destination = run.records, user_path(destination or run.folder / "report.html")
 
     def page_of(check: Row) -> str | None:
         try:
@@ -58,7 +58,7 @@ def write_comparison(comparison: RunComparison, destination: Path | None = None)
         for headline in highlights.headlines(run):
             headlines.setdefault((headline.subject, headline.sides), {})[index] = headline
     return _write(
-        destination or Path("comparison.html"),
+        user_path(destination or "comparison.html"),
         "comparison.html.j2",
         comparison=comparison,
         folders=[run.folder.resolve().name for run in comparison.runs],

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 from browser import SCREENS, opened
@@ -12,9 +13,10 @@ from sample_runs import EARLIER, MARKUP, SAMPLE, copy_run, editing, report_comma
 
 from labkit.files import ROOT
 from labkit.isolate import child_environment
+from labkit.records.chapter import Record
 from labkit.records.runs import Run, read_runs
 from labkit.report.comparison import RunComparison
-from labkit.report.write import write_comparison
+from labkit.report.write import write_comparison, write_report
 
 
 @pytest.fixture
@@ -328,3 +330,17 @@ for folders in ([{str(run)!r}], [{str(run)!r}] * 2):
         [sys.executable, "-c", script], cwd=tmp_path, env=child_environment(), check=True
     )
     assert (run / "report.html").exists() and (tmp_path / "comparison.html").exists()
+
+
+def test_records_and_pages_go_to_the_home_folder_and_links_hold_any_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    for name in ("12_my #model", "3_mine"):
+        Record(name, {}, {}).save(Path("~/run"))
+    assert Record.load(Path("~/run/3_mine.json")).chapter == "3_mine"
+    assert write_report(Path("~/run"), Path("~/one.html")) == tmp_path / "home/one.html"
+    comparison = RunComparison(read_runs("~/run", "~/run"))
+    assert comparison.chapters == ["3_mine", "12_my #model"]
+    page = write_comparison(comparison, Path("~/two.html")).read_text()
+    assert 'href="#12_my%20%23model"' in page and 'id="12_my%20%23model"' in page
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from labkit.trtexec.log import read_trtexec_log
     from labkit.trtexec.run import run_trtexec
     from labkit.workbook.chapter import Chapter
+    from labkit.workbook.operator_plot import plot_operators
     from labkit.workbook.plots import plot_bars, plot_images, plot_timings
 
 _HOMES = aliases.imports_of(__file__)

@@ -80,6 +80,10 @@ def _summarise(comparison: RunComparison) -> None:
     for letter, chapter, model in comparison.models:
         if model.verdict != "worse":
             say(f"{model.verdict.capitalize()} in {letter}: {chapter} {model.what}")
+    for (letter, chapter), mapped in comparison.operators.items():
+        say(f"Operators of {letter} against A: {chapter}: {mapped}")
+        for change in mapped.changes:
+            say(f"  {change.verdict}: {shorten(str(change), 200, placeholder=' …')}")
     say(f"Verdicts that flipped: {len(comparison.flips)}")
     others = comparison.other_boards
     if len(others) < len(comparison.later):

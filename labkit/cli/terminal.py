@@ -21,6 +21,7 @@ from rich.text import Text
 from labkit.records.chapter import Record
 from labkit.records.check_rows import as_lines
 from labkit.report.faults import faults
+from labkit.report.operators import summarise
 from labkit.trtexec.figures import TrtexecRun
 
 _COLOURS = {"passed": "green", "partial": "yellow", "repaired": "yellow", "failed": "red"}
@@ -69,6 +70,9 @@ def print_verdicts(records: Sequence[Record]) -> None:
             say(f"warning: {record.chapter}: {warning}")
         for fault in faults(record):
             say(f"found: {record.chapter}: {fault.subject} {fault.outcome}")
+        if record.operators:
+            counts, found = summarise(record.operators)
+            say(f"operators: {record.chapter}: {counts} {found}".rstrip())
         for check in record.checks:
             verdict, *findings = as_lines(check, brief=True)
             for line in (f"check: {record.chapter}: {verdict}", *findings):

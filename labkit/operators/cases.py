@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from labkit.errors import UsageError
+
 _LEFT_OUT = re.compile("expanded|training|random|bernoulli")
 _TYPES = {"float32", "int32", "int64", "bool"}
 # The inputs that are sizes, axes or weights, by ONNX's names. A test feeds them, and a model has
@@ -42,6 +44,8 @@ def node_tests(per_operator: int | None = None) -> list[NodeTest]:
 
     With `per_operator`, at most so many of each operator's, spread evenly over them.
     """
+    if (per_operator or 0) < 0:
+        raise UsageError(f"per_operator is a number of tests, or 0 for all; not {per_operator}")
     by_operator: dict[str, list[NodeTest]] = {}
     for test in _all_tests():
         by_operator.setdefault(test.operator, []).append(test)

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 import pandas as pd
 import psutil
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
-from labkit.errors import CrashError, LabkitError
+from labkit.errors import CrashError, LabkitError, UsageError
 from labkit.isolate import Worker
 from labkit.machine.gpu import gpu_from_driver
 from labkit.operators.attempt import Attempt, attempt, get_ready
@@ -32,8 +32,10 @@ def map_operators(
     """A row for each test, with its outcome on `tensorrt` alone and through `labkit`.
 
     The tests run in other processes, so a crash, or no answer in `timeout` seconds, costs one test.
-    Without a GPU they are parsed and built.
+    Without a GPU they are parsed and built, and `ran` is false.
     """
+    if not timeout > 0:
+        raise UsageError(f"timeout is the seconds that a test may take, not {timeout}")
     run = gpu_from_driver() is not None if on_gpu is None else on_gpu
     room = psutil.virtual_memory().available // _BYTES_A_WORKER
     count = workers or max(1, min(len(os.sched_getaffinity(0)), room, MOST_WORKERS))
@@ -57,12 +59,12 @@ def map_operators(
             tqdm(pool.map(both_ways, tests), total=len(tests), disable=not progress, leave=False)
         )
     columns = ["test", "operator", "tensorrt", "labkit", "tensorrt_detail", "labkit_detail"]
-    return pd.DataFrame(rows, columns=columns)
+    return pd.DataFrame(rows, columns=columns).assign(ran=run)
 
 
 def _in_worker(worker: Worker, test: NodeTest, through_labkit: bool, on_gpu: bool) -> Attempt:
+    worker.call(get_ready, on_gpu, timeout=_SECONDS_TO_START)  # A failure here is no test's.
     try:
-        worker.call(get_ready, on_gpu, timeout=_SECONDS_TO_START)
         return worker.call(attempt, test, through_labkit, on_gpu)
     except CrashError as error:
         return Attempt("crashed", str(error))

@@ -39,6 +39,8 @@ class Record:
     plots: list[Row] = field(default_factory=list)
     checks: list[Row] = field(default_factory=list)
     """The model, precision, status, verdict, findings and page of each check of a model."""
+    operators: list[Row] = field(default_factory=list)
+    """Node tests, a row for those of one operator that have the same outcomes."""
 
     @classmethod
     def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":
@@ -89,6 +91,8 @@ class Record:
             for c in self.claims
             if c.get("required") and c["verdict"] == "differs"
         ]
+        if wrong := [t for row in self.operators if row["labkit"] == "wrong" for t in row["tests"]]:
+            errors.append(f"Through labkit, these node tests are wrong: {', '.join(wrong)}.")
         incomplete = self.not_run or any(c["verdict"] == "not_run" for c in self.claims)
         self.status = "failed" if errors else "partial" if incomplete else "passed"
         self.error = " ".join(errors) or None

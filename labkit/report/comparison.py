@@ -14,6 +14,7 @@ from labkit.records.runs import Run
 from labkit.records.stored import Row
 from labkit.report.changes import TOLERANCE, Change, is_check, judge
 from labkit.report.models import Checked, ModelChange, checks_of, judge_models
+from labkit.report.operators import MapChange, judge_operators
 from labkit.report.pages import quantity
 
 # A chapter that the baseline lacks is at fault only if it does not reach its end.
@@ -98,6 +99,12 @@ class RunComparison:
             for chapter, record in runs[index].records.items()
             for change in judge_models(runs[0].records.get(chapter), record)
         ]
+        self.operators: dict[tuple[str, str], MapChange] = {
+            (letter, chapter): judge_operators(old.operators, new.operators)
+            for index, letter in self.later
+            for chapter, new in runs[index].records.items()
+            if (old := runs[0].records.get(chapter)) and old.operators and new.operators
+        }
         found = [
             Regression(letter, chapter, change.what, change.findings)
             for letter, chapter, change in self.models
@@ -203,6 +210,8 @@ class RunComparison:
         if worsened := vanished or _RANK[after] > _RANK[before]:
             cause = record.note() if record else run.unreadable.get(chapter)
             yield Regression(letter, chapter, _because(f"was {before}, and is {after}", cause))
+        if mapped := self.operators.get((letter, chapter)):
+            yield from (Regression(letter, chapter, str(c)) for c in mapped.changes if c.regression)
         for line in self.lines[chapter]:
             if line.changes[index].regression:
                 yield Regression(letter, chapter, _describe(line, index), (), line.subject.is_time)

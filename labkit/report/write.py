@@ -10,7 +10,7 @@ from labkit.records.environment import facts, finer_facts
 from labkit.records.measurements import measurements_of
 from labkit.records.runs import Run, read_inside, read_runs
 from labkit.records.stored import Row
-from labkit.report import highlights
+from labkit.report import highlights, operators
 from labkit.report.comparison import RunComparison
 from labkit.report.faults import faults, unmeasured
 from labkit.report.notebook_view import chapter_blocks
@@ -45,6 +45,7 @@ def write_run_report(run: Run, destination: Path | None = None) -> Path:
         page_of=page_of,
         faults={name: faults(record) for name, record in records.items()},
         unmeasured=unmeasured,
+        summarise=operators.summarise,
         traps=highlights.traps(run),
         blocks={name: chapter_blocks(run.folder, record) for name, record in records.items()},
         measurements={name: measurements_of(record) for name, record in records.items()},
@@ -64,6 +65,7 @@ def write_comparison(comparison: RunComparison, destination: Path | None = None)
         folders=[run.folder.resolve().name for run in comparison.runs],
         facts=[facts(run.environment) for run in comparison.runs],
         headlines=headlines,
+        side_names=operators.SIDES,
     )
 
 

@@ -47,6 +47,12 @@ class Chapter:
         self._required_by_call: set[str] = set()
         set_up_tables()
 
+    @property
+    def check_folder(self) -> Path:
+        """For a check's files. A copy of chapter 09 must not write over the original's."""
+        name = self.record.chapter
+        return self.folder / ("check" if name == "09_your_model" else f"{name}_check")
+
     def versions(self) -> pd.DataFrame:
         return pd.Series(self.board.summary(), name="this machine").to_frame()
 
@@ -161,6 +167,17 @@ class Chapter:
                 other["page"] = None  # This check has written over it.
         self._session.save()
         return ShownCheck(row, checks.index(row), file, folder if self._session.batch else None)
+
+    def record_operators(self, outcomes: pd.DataFrame) -> None:
+        """Store the table of `map_operators`. A test that is wrong through labkit is an error."""
+        keys = ["operator", "tensorrt", "labkit", "ran"]
+        if not {"test", *keys} <= set(getattr(outcomes, "columns", ())):
+            raise UsageError("record_operators takes the table that map_operators() returns")
+        self.record.operators.clear()
+        for shared, tests in outcomes.groupby(keys)["test"]:
+            row = dict(zip(keys, map(_plain, shared), strict=True))
+            self._session.put(self.record.operators, row | {"tests": tests.tolist()}, ())
+        self._session.save()
 
     def claim(
         self, name: str, measured: Any, reason: str | None = None, *, required: bool = False

@@ -109,7 +109,8 @@ class Session(ast.NodeTransformer):
     def _forget(self, writer: Hashable) -> None:
         record, stale = self.record, self._written.pop(writer, [])
         ids = {id(row) for row in stale}  # A row that another has since replaced is not found.
-        for rows in (record.measurements, record.not_run, record.plots, record.checks):
+        lists = (record.measurements, record.not_run, record.plots, record.checks, record.operators)
+        for rows in lists:
             rows[:] = [row for row in rows if id(row) not in ids]
         record.claims[:] = [row | UNJUDGED if id(row) in ids else row for row in record.claims]
 

@@ -16,7 +16,7 @@ from labkit.files import user_path
 from labkit.records.chapter import CHAPTER_NAME
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_NAMING = "a chapter's name is a number, _ and any text, such as 10_mine.ipynb"
+_NAMING = "a chapter's name is a number, _ and any text, such as 11_mine.ipynb"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _COLOURS = {
     "wrong": "#8C1A11",
 }
 _SIDES = {"tensorrt": "alone", "labkit": "labkit"}
-_PANELS, _ROW_INCHES, _LINE_INCHES, _PITCH = 3, 0.2, 0.16, 1.1
+_PANELS, _ROW_INCHES, _LINE_INCHES, _PITCH = 3, 0.2, 0.15, 1.1
 
 
 def plot_operators(outcomes: pd.DataFrame, title: str) -> Figure:
@@ -35,13 +35,13 @@ def plot_operators(outcomes: pd.DataFrame, title: str) -> Figure:
     word, plain = "are right" if outcomes["ran"].all() else "build", worst.index[is_plain]
     names = textwrap.wrap(", ".join(plain), 140)
     rows = math.ceil(len(drawn) / _PANELS)
-    heights = [0.3 + _ROW_INCHES * rows, 0.3 + _LINE_INCHES * len(names)]
-    figure = Figure(figsize=(9, 0.9 + sum(heights)), layout="constrained")
+    heights = [0.7 + _ROW_INCHES * rows, 0.4 + _LINE_INCHES * len(names)]
+    figure = Figure(figsize=(9, 0.5 + sum(heights)), layout="constrained")
     above, below = figure.subfigures(2, height_ratios=heights)
     for index, axes in enumerate(above.subplots(1, _PANELS)):
         _panel(axes, outcomes, list(drawn[index * rows : (index + 1) * rows]), rows)
     if names:
-        heading = f"All tests of these {len(plain)} operators {word} on TensorRT alone"
+        heading = f"In these tests, {len(plain)} operators {word} on TensorRT alone"
         text = below.subplots()
         text.set_axis_off()
         text.set_title(heading, loc="left", fontsize=9, fontweight="bold")
@@ -65,6 +65,10 @@ def _panel(axes: Axes, outcomes: pd.DataFrame, operators: list[str], rows: int) 
             left += share
     labels = [f"{operator} ({total})" for operator, total in totals.items()]
     axes.set_yticks(range(len(operators)), labels, fontsize=8, parse_math=False)
+    wrong = set(outcomes["operator"][outcomes[list(_SIDES)].eq("wrong").any(axis=1)])
+    for operator, label in zip(operators, axes.get_yticklabels(), strict=True):
+        if operator in wrong:  # One test in eighty is too thin a stripe to notice.
+            label.set(color=_COLOURS["wrong"], fontweight="bold")
     axes.set_xticks([0.5, 0.5 + _PITCH], _SIDES.values(), fontsize=9)
     axes.set(xlim=(0, 1 + _PITCH), ylim=(rows - 0.5, -0.5))
     axes.tick_params(length=0, labeltop=True, labelbottom=False)

@@ -248,3 +248,8 @@ def test_a_check_keeps_its_verdict_when_it_has_no_page_in_the_run(begin, tmp_pat
     assert pages == [("fp16", None), ("bf16", "check/report.html"), ("fp32", None)]
     with pytest.raises(UsageError, match=r"ModelCheck.finish\(\), not a str"):
         lab.record_check("net.onnx")
+
+
+def test_only_chapter_09_itself_has_the_folder_check(begin):
+    folders = [begin(name=name).check_folder.name for name in ("09_your_model", "11_mine")]
+    assert folders == ["check", "11_mine_check"]

@@ -37,7 +37,8 @@ def plot_operators(outcomes: pd.DataFrame, title: str) -> Figure:
     rows = math.ceil(len(drawn) / _PANELS)
     heights = [0.7 + _ROW_INCHES * rows, 0.4 + _LINE_INCHES * len(names)]
     figure = Figure(figsize=(9, 0.5 + sum(heights)), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=heights)
+    grid = figure.add_gridspec(2, height_ratios=heights)
+    above, below = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     for index, axes in enumerate(above.subplots(1, _PANELS)):
         _panel(axes, outcomes, list(drawn[index * rows : (index + 1) * rows]), rows)
     if names:

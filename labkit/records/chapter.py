@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from labkit.errors import UsageError, summary
-from labkit.files import find_workbook, read_data, strict_json, write_text
-from labkit.records.check_rows import STATUSES, problems_counted, unrecorded_checks
+from labkit.files import find_workbook, read_data, strict_json, user_path, write_text
+from labkit.records.check_rows import STATUSES, Tally, tallies, unrecorded_checks
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
@@ -39,6 +39,8 @@ class Record:
     plots: list[Row] = field(default_factory=list)
     checks: list[Row] = field(default_factory=list)
     """The model, precision, status, verdict, findings and page of each check of a model."""
+    operators: list[Row] = field(default_factory=list)
+    """Node tests, a row for those of one operator that have the same outcomes."""
 
     @classmethod
     def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":
@@ -65,6 +67,7 @@ class Record:
 
     @classmethod
     def load(cls, path: Path) -> "Record":
+        path = user_path(path)
         with reading(path, FORMAT, "is damaged, or is not a chapter's record") as stored:
             record = from_known_keys(cls, stored)
             record.checks = record.checks or unrecorded_checks(
@@ -73,7 +76,8 @@ class Record:
             return record
 
     def save(self, folder: Path) -> None:
-        write_text(folder / f"{self.chapter}.json", strict_json({"format": FORMAT, **asdict(self)}))
+        path = user_path(folder) / f"{self.chapter}.json"
+        write_text(path, strict_json({"format": FORMAT, **asdict(self)}))
 
     def settle(self) -> None:
         """The status of a chapter that has reached its end."""
@@ -87,6 +91,8 @@ class Record:
             for c in self.claims
             if c.get("required") and c["verdict"] == "differs"
         ]
+        if wrong := [t for row in self.operators if row["labkit"] == "wrong" for t in row["tests"]]:
+            errors.append(f"Through labkit, these node tests are wrong: {', '.join(wrong)}.")
         incomplete = self.not_run or any(c["verdict"] == "not_run" for c in self.claims)
         self.status = "failed" if errors else "partial" if incomplete else "passed"
         self.error = " ".join(errors) or None
@@ -99,16 +105,12 @@ class Record:
 
     def model_verdict(self) -> tuple[str, str] | None:
         """The status of the worst check, and words such as "not ready: 2 problems"."""
-        if self.checks:
-            status = min((check["status"] for check in self.checks), key=list(STATUSES).index)
-            count = sum(len(check["findings"]) for check in self.checks)
-        else:
-            count, unrepaired = problems_counted(self.measurements) or (0, 0)
-            if not count:
-                return None
-            status = "failed" if unrepaired else "repaired"
-        problems = f"{count} problem{'s' * (count > 1)}" if count else "no problem found"
-        return status, f"{STATUSES[status]}: {problems}"
+        known = [each for each in tallies(self.checks, self.measurements) if each.status]
+        if not known:
+            return None
+        status = min((each.status for each in known), key=list(STATUSES).index)
+        whole = Tally(status, sum(t.found for t in known), sum(t.unrepaired for t in known))
+        return status, str(whole)
 
     def note(self) -> str:
         """Why the status is not "passed"."""

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from labkit.numerics import beyond_noise
+from labkit.records.chapter import by_number
 from labkit.records.environment import differences, facts, finer_facts, flatten
 from labkit.records.measurements import Measurement, measurements_of
 from labkit.records.runs import Run
 from labkit.records.stored import Row
 from labkit.report.changes import TOLERANCE, Change, is_check, judge
 from labkit.report.models import Checked, ModelChange, checks_of, judge_models
+from labkit.report.operators import MapChange, judge_operators
 from labkit.report.pages import quantity
 
 # A chapter that the baseline lacks is at fault only if it does not reach its end.
@@ -88,8 +90,7 @@ class RunComparison:
         self.later = list(enumerate(self.letters))[1:]
         self.other_boards = [k for i, k in self.later if not _same_board(runs[0], runs[i])]
         self.without_gpu = [index for index, run in enumerate(runs) if not _gpu(run)]
-        names = {name for run in runs for name in run.chapters}
-        self.chapters = sorted(names, key=lambda name: (int(name.split("_")[0]), name))
+        self.chapters = sorted({name for run in runs for name in run.chapters}, key=by_number)
         self.lines = {chapter: self._lines(chapter) for chapter in self.chapters}
         self.flips = [flip for chapter in self.chapters for flip in self._flips(chapter)]
         self.models: list[tuple[str, str, ModelChange]] = [
@@ -98,6 +99,12 @@ class RunComparison:
             for chapter, record in runs[index].records.items()
             for change in judge_models(runs[0].records.get(chapter), record)
         ]
+        self.operators: dict[tuple[str, str], MapChange] = {
+            (letter, chapter): judge_operators(old.operators, new.operators)
+            for index, letter in self.later
+            for chapter, new in runs[index].records.items()
+            if (old := runs[0].records.get(chapter)) and old.operators and new.operators
+        }
         found = [
             Regression(letter, chapter, change.what, change.findings)
             for letter, chapter, change in self.models
@@ -203,6 +210,8 @@ class RunComparison:
         if worsened := vanished or _RANK[after] > _RANK[before]:
             cause = record.note() if record else run.unreadable.get(chapter)
             yield Regression(letter, chapter, _because(f"was {before}, and is {after}", cause))
+        if mapped := self.operators.get((letter, chapter)):
+            yield from (Regression(letter, chapter, str(c)) for c in mapped.changes if c.regression)
         for line in self.lines[chapter]:
             if line.changes[index].regression:
                 yield Regression(letter, chapter, _describe(line, index), (), line.subject.is_time)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import UsageError
-from labkit.files import write_text
+from labkit.files import user_path, write_text
 from labkit.records.environment import facts, finer_facts
 from labkit.records.measurements import measurements_of
 from labkit.records.runs import Run, read_inside, read_runs
 from labkit.records.stored import Row
-from labkit.report import highlights
+from labkit.report import highlights, operators
 from labkit.report.comparison import RunComparison
 from labkit.report.faults import faults, unmeasured
 from labkit.report.notebook_view import chapter_blocks
@@ -23,7 +23,7 @@ def write_report(folder: Path, destination: Path | None = None) -> Path:
 
 
 def write_run_report(run: Run, destination: Path | None = None) -> Path:
-    records, destination = run.records, destination or run.folder / "report.html"
+    records, destination = run.records, user_path(destination or run.folder / "report.html")
 
     def page_of(check: Row) -> str | None:
         try:
@@ -45,6 +45,7 @@ def write_run_report(run: Run, destination: Path | None = None) -> Path:
         page_of=page_of,
         faults={name: faults(record) for name, record in records.items()},
         unmeasured=unmeasured,
+        summarise=operators.summarise,
         traps=highlights.traps(run),
         blocks={name: chapter_blocks(run.folder, record) for name, record in records.items()},
         measurements={name: measurements_of(record) for name, record in records.items()},
@@ -58,12 +59,13 @@ def write_comparison(comparison: RunComparison, destination: Path | None = None)
         for headline in highlights.headlines(run):
             headlines.setdefault((headline.subject, headline.sides), {})[index] = headline
     return _write(
-        destination or Path("comparison.html"),
+        user_path(destination or "comparison.html"),
         "comparison.html.j2",
         comparison=comparison,
         folders=[run.folder.resolve().name for run in comparison.runs],
         facts=[facts(run.environment) for run in comparison.runs],
         headlines=headlines,
+        side_names=operators.SIDES,
     )
 
 

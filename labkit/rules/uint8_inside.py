@@ -8,26 +8,22 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import constant, fed_inputs, is_standard, remove_dead_nodes
+from labkit.graph.analysis import (
+    constant,
+    depends_on_data,
+    fed_inputs,
+    is_standard,
+    remove_dead_nodes,
+)
+from labkit.graph.dequantize import is_integer_operator, only_moves
 from labkit.graph.precision.casts import FP32, add_weight, cast_before, cast_node, cast_output
 from labkit.rules.rule import Rule
 
 UINT8 = ir.DataType.UINT8
-_QUANTIZED = (
-    "Quantize",
-    "Dequantize",
-    "DynamicQuantize",
-    "QLinear",
-    "MatMulInteger",
-    "ConvInteger",
-)
-# What gives the same numbers in either type. Arithmetic does not: uint8 wraps and truncates.
-_EXACT = {
-    *("Cast", "Concat", "Constant", "DepthToSpace", "Expand", "Flatten", "Identity", "Pad"),
-    *("Gather", "GatherElements", "GatherND", "Reshape", "Shape", "Size", "Slice", "SpaceToDepth"),
-    *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where", "ArgMax", "ArgMin", "Clip"),
+# What only reads the numbers, and gives the same from either type.
+_READS = {
+    *("Cast", "Shape", "Size", "ArgMax", "ArgMin"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("Max", "MaxPool", "Min", "ReduceMax", "ReduceMin"),
 }
 
 
@@ -39,7 +35,7 @@ def match(node: ir.Node) -> str | None:
 
 def _handles_uint8(node: ir.Node) -> bool:
     """Whether the node does more with uint8 than to cast an input or an output of the graph."""
-    if not is_standard(node) or node.op_type.startswith((*_QUANTIZED, "Constant")):
+    if not is_standard(node) or node.op_type.startswith("Constant") or _quantized(node):
         return False
     reads = [value for value in node.inputs if value is not None and value.dtype == UINT8]
     makes = [value for value in node.outputs if value.dtype == UINT8]
@@ -48,6 +44,14 @@ def _handles_uint8(node: ir.Node) -> bool:
     at_border = all(v.is_graph_input() for v in reads) and all(not v.uses() for v in makes)
     others = {value.dtype for value in (*node.inputs, *node.outputs) if value} - {UINT8}
     return bool(reads or makes) and not (at_border and others <= {FP32, ir.DataType.FLOAT16})
+
+
+def _quantized(node: ir.Node) -> bool:
+    """An operator on codes, or a lookup of weights for one. Other rules tell of those."""
+    if only_moves(node) and not depends_on_data(node.inputs[0]):
+        readers = [reader for value in node.outputs for reader in value.consumers()]
+        return bool(readers) and all(map(_quantized, readers))
+    return node.op_type.endswith("uantizeLinear") or is_integer_operator(node)
 
 
 def repair(model: ir.Model) -> None:
@@ -81,9 +85,9 @@ def _obstacle(node: ir.Node) -> str | None:
     source = node.inputs[0].dtype if node.inputs and node.inputs[0] else None
     if node.op_type == "Cast" and source and source.is_integer() and source != UINT8:
         return "wraps whole numbers around at 256"
-    if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
-        return None
-    return None if node.op_type in _EXACT else f"computes {node.op_type} in uint8"
+    return (
+        None if only_moves(node) or node.op_type in _READS else f"computes {node.op_type} in uint8"
+    )
 
 
 def _as_fp32_constant(value: ir.Value, graph: ir.Graph) -> ir.Value:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 
 from labkit.errors import RewriteError
+from labkit.graph.analysis import flatten
 
 INT32, INT64, FP32, BOOL = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.BOOL
 # A rewrite declines rather than make a constant or an intermediate with more elements than this.
@@ -194,3 +195,11 @@ def replace_nodes(model: ir.Model, nodes: Sequence[ir.Node], formula: Formula) -
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], writer.nodes, old, ends)
     passes.NameFixPass()(model)
+
+
+def replace_chain(model: ir.Model, match: Callable[[ir.Node], object], formula: Formula) -> None:
+    """`replace_nodes`, with inference in between: a rewrite gives the next its types and ranks."""
+    while nodes := list(filter(match, model.graph.all_nodes())):
+        known = [n for n in nodes if all(v.dtype and v.shape is not None for v in n.inputs if v)]
+        replace_nodes(model, known or nodes[:1], formula)
+        flatten(model)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from labkit.graph.chains import counting
 from labkit.graph.expressions import Term, require_modest
+from labkit.graph.sizes import count_to
 
 # Past about this length, one product costs more than the passes over memory that factors take.
 LONGEST_DENSE = 1024
@@ -81,7 +81,7 @@ def of_any_length(
 ) -> Term:
     """One unscaled product, with a basis that is made at run time. Sizes are pieces of a shape."""
     writer, given = x.writer, x.sizes(1, 2)
-    steps = writer.reshape(counting(given), -1, 1, 1, 1) * counting(wanted).along("Unsqueeze", 1)
+    steps = writer.reshape(count_to(given), -1, 1, 1, 1) * count_to(wanted).along("Unsqueeze", 1)
     # In quarters of a step, since the four entries of a complex product are a quarter turn apart.
     quarters = np.array([[[0, -1]], [[1, 0]]])[:parts_in, :, :parts_out]
     turn = length * 4

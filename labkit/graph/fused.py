@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from labkit.errors import RewriteError
 from labkit.graph.analysis import is_standard
-from labkit.graph.chains import counting, replace_chain
-from labkit.graph.expressions import INT32, Formula, Term
+from labkit.graph.expressions import INT32, Formula, Term, replace_chain
 from labkit.graph.fused_attention import attention, multi_head_attention
 from labkit.graph.simplify import raise_opset
+from labkit.graph.sizes import count_to
 
 DOMAIN = "com.microsoft"
 _OPSET = 18
@@ -96,7 +96,7 @@ def _embed_layer_norm(
     mask: Term | None = None,
     position_ids: Term | None = None,
 ) -> list[Term]:
-    placed = positions.take(position_ids or counting(ids.sizes(1, 2)))
+    placed = positions.take(position_ids or count_to(ids.sizes(1, 2)))
     x = _total(words.take(ids), placed, segments and segment_ids and segments.take(segment_ids))
     present = mask.equals(1).cast(INT32) if mask else ids * 0
     return [_layer_norm(node, x, gamma, beta, 1e-12), present.along("ReduceSum", 1, keepdims=0), x]

@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.chains import counting
 from labkit.graph.expressions import FP32, INT64, Term
+from labkit.graph.sizes import count_to
 
 # The score of a hidden key. It weighs nothing, as fp32's lowest number does, and fp16 holds it.
 _HIDDEN = -60000.0
@@ -87,7 +87,7 @@ def _attend(
         k, v = past[0].apply("Concat", k, axis=2), past[1].apply("Concat", v, axis=2)
     scores = q * (node.attributes.get_float("scale") or head_size**-0.5) @ k.transpose(0, 1, 3, 2)
     scores = scores + score_bias if score_bias else scores
-    keys, length = counting(k.sizes(2, 3)), q.sizes(2, 3)
+    keys, length = count_to(k.sizes(2, 3)), q.sizes(2, 3)
     if mask:
         hidden = _hidden(mask, keys, q.sizes(0, 1))
         if (penalty := node.attributes.get_float("mask_filter_value", -10000.0)) < _HIDDEN:
@@ -95,7 +95,7 @@ def _attend(
         else:
             scores += hidden.cast(FP32).cast(q.dtype) * penalty
     if node.attributes.get_int("unidirectional"):
-        queries = counting(length).along("Unsqueeze", 1)
+        queries = count_to(length).along("Unsqueeze", 1)
         future = keys > queries + (past[0].sizes(2, 3) if past else 0)
         # ONNX Runtime lets the last query see every key, even if there are more keys than queries.
         scores = (future & (queries + 1 < length)).where(_HIDDEN, scores)
@@ -110,7 +110,7 @@ def _hidden(mask: Term, keys: Term, batch: Term) -> Term:
     if rank > 1:
         return (mask < 1).along("Unsqueeze", *range(1, 5 - rank))
     # Where each sequence ends. If there are twice as many numbers, where each starts comes next.
-    mask, rows = mask.cast(INT64), mask.writer.reshape(counting(batch), -1, 1, 1, 1)
+    mask, rows = mask.cast(INT64), mask.writer.reshape(count_to(batch), -1, 1, 1, 1)
     has_starts = mask.sizes(0, 1).equals(batch * 2).cast(INT64)
     starts = mask.take(rows + batch * has_starts) * has_starts
     return (keys < starts) | (keys + 1 > mask.take(rows))

@@ -12,7 +12,7 @@ import numpy as np
 
 from labkit.graph.expressions import INT32, Term
 from labkit.graph.integers import digits
-from labkit.graph.sorting import base_for, count_to, sorted_order
+from labkit.graph.sorting import base_for, positions, sorted_order
 
 BLOCK = 16
 # After this many levels, a dynamic number of rows has shrunk enough to be taken all at once.
@@ -55,12 +55,12 @@ def of_variable(targets: Term, length: int | None, count: Term, most: int | None
     order = sorted_order(row, base).along("Squeeze", 0)
     keys, size = targets.take(order), targets.sizes(0, 1)
     # A target's last row writes down its place. The others write to spare places of their own.
-    place = count_to(size)
+    place = positions(size)
     inner = keys.equals(_ending(keys, -1).take(place + 1))
     slots = inner.where(place + count.cast(INT32), keys)
     ends = writer.constant([0], INT32).apply("Expand", count + size)
     ends = ends.apply("ScatterElements", slots, place + 1).slice(0, count, 0)
-    return Segments(keys, order, count_to(count), ends, length, length)
+    return Segments(keys, order, positions(count), ends, length, length)
 
 
 def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: int = 0) -> Term:
@@ -73,7 +73,7 @@ def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: i
     order = segments.order and segments.order.apply("Concat", spare, axis=0)
 
     def window(wanted: Term, first: Term, width: int | None) -> Term:
-        steps = count_to(size) if width is None else writer.constant(range(width), INT32)
+        steps = positions(size) if width is None else writer.constant(range(width), INT32)
         places = (first + steps.along("Unsqueeze", 1)).apply("Min", spare)
         places = keys.take(places).equals(wanted).where(places, spare)
         places = order.take(places) if order else places
@@ -89,7 +89,7 @@ def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: i
         return window(wanted, (ends - width).apply("Max", 0), width)
     if length is None and level == _LEVELS:
         return window(wanted, ends * 0, None)
-    block = count_to(size / BLOCK + 1)
+    block = positions(size / BLOCK + 1)
     last_keys = keys.take((block * BLOCK + (BLOCK - 1)).apply("Min", spare))
     length, longest = (n and n // BLOCK + 1 for n in (length, segments.longest))
     above = Segments(last_keys, None, last_keys, block + 1, length, longest)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from labkit.graph.expressions import INT32, Term, require_modest
+from labkit.graph.sizes import count_to
 
 BLOCK = 64
 
 
-def count_to(end: Term) -> Term:
+def positions(end: Term) -> Term:
     """0, 1, 2 and so on, as int32. `end` is a piece of a shape."""
-    return end.writer.constant(0).apply("Range", end.apply("Squeeze"), 1).cast(INT32)
+    return count_to(end).cast(INT32)
 
 
 def base_for(elements: int | None) -> int:
@@ -28,7 +29,7 @@ def sorted_order(digits: Sequence[Term], base: Term) -> Term:
     padded = writer.op("Concat", rows, blocks * BLOCK, axis=0)
     pads = writer.op("Concat", writer.constant([0] * 3), blocks * BLOCK - length, axis=0)
     highest = (base - 1).cast(INT32).apply("Squeeze")  # It keeps the padding at the end.
-    order = start = count_to(blocks * BLOCK).apply("Expand", padded)
+    order = start = positions(blocks * BLOCK).apply("Expand", padded)
     for digit in digits:
         digit = digit.apply("Pad", pads, highest)
         digit = digit if order is start else digit.apply("GatherElements", order, axis=1)
@@ -40,7 +41,7 @@ def sorted_order(digits: Sequence[Term], base: Term) -> Term:
 def _places(digit: Term, base: Term) -> Term:
     """Where each goes: after all lower digits, and its like in earlier blocks and in its own."""
     writer, last = digit.writer, digit.writer.constant(2)
-    each = count_to(base).along("Unsqueeze", 1, 2)
+    each = positions(base).along("Unsqueeze", 1, 2)
     counts = _count(digit.along("Unsqueeze", 1).equals(each))  # By row, digit and block.
     totals = counts.along("ReduceSum", 2)
     lower = totals.apply("CumSum", writer.constant(1)) - totals

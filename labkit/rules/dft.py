@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from labkit.errors import RewriteError
 from labkit.graph.analysis import constant, is_standard
-from labkit.graph.chains import counting, replace_chain
-from labkit.graph.expressions import INT64, Term
+from labkit.graph.expressions import INT64, Term, replace_chain
 from labkit.graph.fourier import Transform, of_any_length, padded
+from labkit.graph.sizes import count_to
 from labkit.rules.rule import Rule
 
 
@@ -77,7 +77,7 @@ def _varying(x: Term, parts: int, asked: Term | None, inverse: bool, onesided: b
     half = length / 2 + 1
     x = x.slice(0, half if to_real else length, 1)
     if to_real:
-        twice = counting(x.sizes(1, 2)).along("Unsqueeze", 1) * 2
+        twice = count_to(x.sizes(1, 2)).along("Unsqueeze", 1) * 2
         x = (twice.equals(0) | twice.equals(length)).where(x, x * 2)
     if inverse:
         x = x / length.cast(x.dtype)

@@ -1,8 +1,14 @@
-"""A Resize with `antialias`. Dropping the attribute is no repair: that is another filter."""
+"""A Resize with `antialias`. Dropping the attribute is no repair: that is another filter.
+
+The repair applies the filter along each axis in turn, as a weighted sum of gathered pixels. A
+filter that is over 40 pixels wide, or whose width depends on a dynamic size, is a product with a
+matrix instead, and there one inf or NaN spoils its whole channel. It declines integer images.
+"""
 
 import onnx_ir as ir
 
 from labkit.graph.analysis import is_standard
+from labkit.graph.resize import resize
 from labkit.rules.rule import Rule
 
 
@@ -14,8 +20,9 @@ def match(node: ir.Node) -> str | None:
 rule = Rule(
     code="resize-antialias",
     match=match,
-    fix="Resize before the engine, or export with antialias=False and measure the accuracy again: "
-    "that is another filter, with other results.",
+    formula=resize,
+    fix="Use the repaired model, or resize before the engine. An export with antialias=False has "
+    "another filter, so its accuracy has to be measured again.",
     example="""g (float[1,1,8,8] x) => (float[1,1,4,4] y) <float[4] scales = {1, 1, 0.5, 0.5}>
         { y = Resize<antialias=1, mode="linear">(x, "", scales) }""",
 )

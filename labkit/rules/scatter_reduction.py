@@ -17,7 +17,7 @@ from labkit.graph import segments
 from labkit.graph.analysis import constant, is_standard
 from labkit.graph.expressions import FP32, INT32, INT64, Term
 from labkit.graph.integers import floor_divide
-from labkit.graph.sorting import count_to
+from labkit.graph.sorting import positions
 from labkit.rules.rule import Rule
 
 _OPERATORS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min", "mean": "Add"}
@@ -89,7 +89,7 @@ def _elements(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout
         targets = _constant_targets(places, shape, data, chosen)
     else:
         index = writer.constant(index) if isinstance(index, np.ndarray) else index
-        given = [count_to(updates.sizes(i, i + 1)) for i in chosen]
+        given = [positions(updates.sizes(i, i + 1)) for i in chosen]
         given = [writer.reshape(x, -1, *[1] * i) for i, x in enumerate(given[::-1])][::-1]
         given[chosen.index(axis)] = index.along("Squeeze", *features) if features else index
         targets = _targets(given, turned.sizes(0, len(chosen)), lengths, data, chosen)

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from labkit.errors import RewriteError
 from labkit.graph.analysis import is_standard
-from labkit.graph.chains import counting
 from labkit.graph.expressions import INT64, Term
 from labkit.graph.fourier import Transform
+from labkit.graph.sizes import count_to
 from labkit.rules.rule import Rule
 
 
@@ -29,7 +29,7 @@ def _stft(
         raise RewriteError("needs a fixed frame length, and a last axis of fixed size")
     step = step.cast(INT64)
     count = (x.sizes(1, 2) - length) / step + 1
-    starts = writer.reshape(counting(count) * step, -1, 1)
+    starts = writer.reshape(count_to(count) * step, -1, 1)
     frames = writer.reshape(x.take(starts + writer.constant(range(length)), 1), -1, length, parts)
     if window:
         frames = frames * window.along("Unsqueeze", 1)

@@ -20,8 +20,6 @@ TABLE = CASES / "expected.tsv"
 ROWS = (
     list(csv.DictReader(TABLE.read_text().splitlines(), delimiter="\t")) if TABLE.exists() else []
 )
-# These are found, and no rule repairs them.
-UNREPAIRED = {"maxpool_indices", "sequence", "dft", "contrib_fused", "dynamic_quant", "zero_point"}
 REASONS = {
     "baked_batch": lambda r: found(r) == [("fails-in-range", "y_node")],
     "range_overflow": lambda r: r.kept_fp32 == ["s_node", "y_node"],
@@ -30,7 +28,9 @@ REASONS = {
     "shape_input": lambda r: any("'length'" in x and "at 5 only" in x for x in r.not_checked),
     "double": lambda r: any("fp64" in note and "runs it as fp32" in note for note in r.notes),
     "transposed_conv": lambda r: "stay in fp32" in r.findings[0].fix and r.findings[0].detail,
-    "zero_point": lambda r: found(r) == [("parser-refused", "y_node")],
+    "zero_point": lambda r: found(r) == [("zero-point", "y_node")],
+    "sequence": lambda r: len(r.findings) == 1,
+    "dynamic_quant": lambda r: "float model is the better start" in r.findings[0].fix,
 }
 
 
@@ -52,7 +52,7 @@ def test_a_case_ends_as_the_table_says(check, row, monkeypatch):
         return
     result = check(*arguments, **options)
     assert row["exit"] in ("any", str(int(not result))), found(result)
-    if row["repaired"] != "optional" and name_of(row) not in UNREPAIRED:
+    if row["repaired"] != "optional":
         assert (result.repaired is not None) == (row["repaired"] == "yes"), result.verdict
     assert REASONS.get(name_of(row), lambda _: True)(result)
     assert "of the arithmetic stays in fp32" in result.verdict

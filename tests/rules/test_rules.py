@@ -7,6 +7,7 @@ import labkit
 from labkit.check import gpu, refusals
 from labkit.errors import PrecisionError
 from labkit.files import ROOT
+from labkit.rules import resize_align_corners
 from labkit.rules.__main__ import page
 from labkit.rules.registry import MODULES, RULES, explain
 
@@ -17,6 +18,7 @@ NEEDS = {"engine-mismatch": pytest.mark.gpu, "engine-failed": pytest.mark.gpu}
 STAGED = {
     "tensorrt-crashed": (refusals, "ask", abort_on_softsign),
     "engine-failed": (gpu, "_RACE", "math:sqrt"),
+    "resize-align-corners": (resize_align_corners, "AMBIGUOUS", True),
 }
 
 

@@ -11,7 +11,9 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+import onnx
 import pandas as pd
 import torch
 from torch.nn import functional
@@ -20,7 +22,22 @@ from torchvision import ops
 import labkit
 
 Tensor = torch.Tensor
-Case = tuple[Callable[..., Tensor], list[Tensor]]
+
+
+class Case(NamedTuple):
+    """`graph` is in ONNX's text syntax, for an operator that torch does not export."""
+
+    function: Callable[..., Tensor]
+    tensors: list[Tensor]
+    graph: str | None = None
+
+
+FUSED_ATTENTION = """<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+    g (float[8,256,768] x0, float[768,2304] x1, float[2304] x2) => (float[8,256,768] y)
+    { y = com.microsoft.Attention<num_heads=12>(x0, x1, x2) }"""
+FUSED_NORM = """<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+    g (float[8,256,768] x0, float[8,256,768] x1, float[768] x2) => (float[8,256,768] y)
+    { y = com.microsoft.SkipLayerNormalization(x0, x1, x2) }"""
 
 
 class Operator(torch.nn.Module):
@@ -43,7 +60,12 @@ def index_add(nodes: int) -> Callable[..., Tensor]:
     )
 
 
-def cases() -> dict[str, Case]:
+def attention(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+    q, k, v = (x @ weights + bias).unflatten(2, (3, 12, 64)).permute(2, 0, 3, 1, 4)
+    return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def cases() -> dict[str, tuple]:
     def rand(*shape: int) -> Tensor:
         return torch.randn(shape).half().float()  # So that both sides see the same ties.
 
@@ -55,6 +77,10 @@ def cases() -> dict[str, Case]:
         "fold 3×3, 64×128×128": (
             lambda x: functional.fold(x, 128, 3, padding=1),
             [rand(1, 576, 128**2)],
+        ),
+        "fold 16×16, 4×3×512×512": (
+            lambda x: functional.fold(x, 512, 16, stride=16),
+            [rand(4, 768, 1024)],
         ),
         "rfft2 and irfft2, 64×128×128": (
             lambda x: torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho"), norm="ortho"),
@@ -77,6 +103,10 @@ def cases() -> dict[str, Case]:
             index_add(20000),
             [rand(200000, 64), torch.randint(20000, [200000])],
         ),
+        "scatter max, 10,556×64 into 2,708": (
+            lambda x, to, values: x.scatter_reduce(0, to[:, None].expand(-1, 64), values, "amax"),
+            [rand(2708, 64), torch.randint(2708, [10556]), rand(10556, 64)],
+        ),
         "antialiased resize, 1080p to 224": (
             lambda x: functional.interpolate(x, 224, mode="bilinear", antialias=True),
             [rand(1, 3, 1080, 1920)],
@@ -89,21 +119,41 @@ def cases() -> dict[str, Case]:
             lambda x, rois: ops.roi_align(x, rois, 7, sampling_ratio=2, aligned=True),
             [rand(1, 256, 100, 152), (boxes * 4).round() / 4],
         ),
+        "adaptive RoI align, the same boxes": (
+            lambda x, rois: ops.roi_align(x, rois, 7, aligned=True),
+            [rand(1, 256, 100, 152), (boxes * 4).round() / 4],
+        ),
         "deformable 3×3, 128×64×64": (
             lambda x, offset: ops.deform_conv2d(x, offset, kernels[x.device.type], padding=1),
             [rand(1, 128, 64, 64), rand(1, 18, 64, 64)],
         ),
         "top 5,000 of 100,000": (lambda x: x.topk(5000).values, [rand(1, 100000)]),
         "xor, 2²⁰ int32": (torch.bitwise_xor, list(bits)),
+        "quantise with a zero point, 64×128×128": (
+            lambda x: torch.fake_quantize_per_tensor_affine(x, 1 / 32, 100, 0, 255),
+            [rand(1, 64, 128, 128)],
+        ),
+        "fused attention, 8×256×768": (
+            attention,
+            [rand(8, 256, 768), rand(768, 2304) / 32, rand(2304)],
+            FUSED_ATTENTION,
+        ),
+        "fused add and layer norm, 8×256×768": (
+            lambda x, skip, gain: functional.layer_norm(x + skip, [768], gain),
+            [rand(8, 256, 768), rand(8, 256, 768), rand(768)],
+            FUSED_NORM,
+        ),
     }
 
 
-def measure(
-    function: Callable[..., Tensor], tensors: list[Tensor], file: Path
-) -> dict[str, object]:
+def measure(case: Case, file: Path) -> dict[str, object]:
+    function, tensors, graph = case
     inputs = {f"x{index}": tensor for index, tensor in enumerate(tensors)}
     expected = function(*tensors)
-    labkit.export_onnx(Operator(function).eval(), inputs, file, check=False)
+    if graph:
+        onnx.save(onnx.parser.parse_model(graph), file)
+    else:
+        labkit.export_onnx(Operator(function).eval(), inputs, file, check=False)
     try:
         engine = labkit.build_engine(file, precision="fp16", repair=True, progress=False)
     except labkit.errors.PrecisionError:  # Integers and TopK have no fp16 form.
@@ -133,7 +183,7 @@ def main() -> None:
         for name, case in cases().items():
             if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
                 try:
-                    rows[name] = measure(*case, Path(scratch, "operator.onnx"))
+                    rows[name] = measure(Case(*case), Path(scratch, "operator.onnx"))
                 except labkit.LabkitError as error:
                     rows[name] = {"reason": str(error)}
     print(labkit.describe_board().caption)

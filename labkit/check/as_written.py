@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from labkit.check.findings import Outcome, findings_of
 from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.original import Original
 from labkit.check.refusals import Inquiry
 from labkit.check.tracing import computes_rightly
+from labkit.records.check import Finding
 from labkit.rules.registry import RULES
+from labkit.rules.repairing import apply_rule
+
+_HANGS = "recurrent-hang"
 
 
 @dataclass
@@ -21,26 +27,40 @@ class AsWritten(Outcome):
     def run(self, no_tensorrt: str | None, *, on_gpu: bool) -> "AsWritten":
         nodes = list(self.tested.model.graph.all_nodes())
         self.findings = [found for node in nodes for found in findings_of("graph", node, node)]
+        wrong, doubts = self._miscomputed(nodes, on_gpu)
         if no_tensorrt:
             self.findings += [found for n in nodes for found in findings_of("refusal", n, n)]
             self.gaps = [f"The parser and the builder, so traps are unconfirmed: {no_tensorrt}."]
         else:
-            self.inquiry = Inquiry(self.tested.model, self.tested).run(whole=False)
+            self.inquiry = Inquiry(self._safe_to_build(wrong), self.tested).run(whole=False)
             explained = {found.node for found in self.findings}
             self.findings += [f for f in self.inquiry.findings.values() if f.node not in explained]
             self.gaps = list(self.inquiry.gaps)
         explained = {found.node for found in self.findings if found.node}
-        suspects = (node for node in nodes if node.name not in explained)
-        wrong = [found for node in suspects for found in findings_of("miscomputed", node, node)]
-        for code in dict.fromkeys(found.code for found in wrong):
-            if not (on_gpu and computes_rightly(RULES[code], self.tested.workdir)):
-                self.findings += [found for found in wrong if found.code == code]
-            if not on_gpu:
-                self.gaps.append(f"Whether this TensorRT has the fault {code}, as RTX 1.4 has.")
+        self.findings += [found for found in wrong if found.node not in explained]
         self.findings += [f for f in self.original.findings if f.node not in explained]
         if self.inquiry:
             self.add_once(self.inquiry.inconsistencies())
-        self.notes, self.gaps = self.original.notes, self.gaps + self.original.gaps
+        self.notes, self.gaps = self.original.notes, self.gaps + doubts + self.original.gaps
         order = {node.name: index for index, node in enumerate(nodes)}
         self.findings.sort(key=lambda found: order.get(found.node, -1))
         return self
+
+    def _miscomputed(self, nodes: list[ir.Node], on_gpu: bool) -> tuple[list[Finding], list[str]]:
+        """The findings, and what only a GPU could confirm of them."""
+        wrong = [found for node in nodes for found in findings_of("miscomputed", node, node)]
+        codes = dict.fromkeys(found.code for found in wrong)
+        if not on_gpu:
+            return wrong, [
+                f"Whether this TensorRT has the fault {c}, as RTX 1.4 has." for c in codes
+            ]
+        live = {code for code in codes if not computes_rightly(RULES[code], self.tested.workdir)}
+        return [found for found in wrong if found.code in live], []
+
+    def _safe_to_build(self, wrong: list[Finding]) -> ir.Model:
+        """The graph, with the nodes rewritten on which the builder would hang."""
+        if not (names := {found.node for found in wrong if found.code == _HANGS}):
+            return self.tested.model
+        model = self.tested.model.clone()
+        apply_rule(RULES[_HANGS], model, [n for n in model.graph.all_nodes() if n.name in names])
+        return model

@@ -9,16 +9,12 @@ import onnx_ir as ir
 
 from labkit.engine.network import Network
 from labkit.engine.options import BuildOptions
-from labkit.errors import BuildError, ParseError, RewriteError
+from labkit.errors import BuildError, ParseError, PrecisionError, RewriteError
 from labkit.graph.analysis import flatten, node_names
 from labkit.graph.model_file import as_file
 from labkit.records.engine import EngineRecord
 from labkit.rules.registry import explain
-from labkit.rules.repairing import (
-    kept_after,
-    repair_miscomputed,
-    repair_until_built,
-)
+from labkit.rules.repairing import kept_after, repair_miscomputed, repair_until_built
 from labkit.rules.rule import Failure
 
 Built = tuple[bytes, EngineRecord]
@@ -44,6 +40,10 @@ def build_repaired(
         except BuildError as error:
             errors.append(error)
             return _failures(error)
+        except PrecisionError:  # A node with no 16-bit form may have a rewrite that has one.
+            if not options.repair or not (refused := _parse(model, errors)):
+                raise
+            return refused
         return []
 
     try:
@@ -56,7 +56,7 @@ def build_repaired(
             repairs += repair_until_built(model, refusals, ask)
         elif refusals:
             flatten(model)
-            repair_until_built(model, _parse(model) or refusals, lambda: _parse(model))
+            repair_until_built(model, _parse(model, []) or refusals, lambda: _parse(model, []))
             raise _with(errors[-1], "labkit has an exact repair for it: pass repair=True.")
     except RewriteError as error:
         raise _with(errors[-1], f"There is no repair: {error}.") from None
@@ -65,12 +65,13 @@ def build_repaired(
     return plan, replace(record, options=asked, repairs=repairs + record.repairs)
 
 
-def _parse(model: ir.Model) -> list[Failure]:
+def _parse(model: ir.Model, errors: list[BuildError]) -> list[Failure]:
     """Enough to tell whether a repair exists, at a small part of a build's cost."""
     try:
         with as_file(model) as file:
             Network(file)
     except ParseError as error:
+        errors.append(error)
         return _failures(error)
     return []
 

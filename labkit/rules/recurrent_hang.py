@@ -1,4 +1,4 @@
-"""An RNN, a GRU or an LSTM of very few units on a batch of one. It builds, and may never load.
+"""An RNN, a GRU or an LSTM of very few units on a batch of one. Its build takes minutes, or more.
 
 The repair runs the sequence twice over, as a batch of two, and keeps the first.
 """
@@ -20,7 +20,9 @@ def match(node: ir.Node) -> str | None:
     if x is None or units >= FEWEST_UNITS or node.attributes.get_int("layout"):
         return None
     steps, batch, *_ = (*(declared_shape(x) or ()), -1, -1)
-    message = f"TensorRT may hang as it loads this {node.op_type} of {units} units at a batch of 1."
+    message = (
+        f"TensorRT may hang as it builds this {node.op_type} of {units} units at a batch of 1."
+    )
     return message if batch in (1, -1) and steps != 1 else None
 
 

@@ -73,7 +73,7 @@ def test_every_refused_node_is_listed(on_1_4, check, graph_file):
         ("grid-sample-5d", "make_w1"),
         ("grid-sample-5d", "make_w2"),
     ]
-    assert result.status == "failed" and result.usage is None
+    assert result.status == "repaired", result.verdict
 
 
 def test_refusals_that_are_no_known_trap_are_listed_too(check, graph_file):

@@ -8,6 +8,7 @@ from rewriting import assert_engine
 
 import labkit
 from labkit.errors import BuildError, ParseError
+from labkit.rules.registry import RULES
 
 pytestmark = pytest.mark.tensorrt
 
@@ -86,3 +87,9 @@ def test_keep_fp32_covers_what_takes_a_nodes_place(graph_file):
     assert any(name.startswith("make_y/Add") for name in record.kept_fp32)
     assert record.options["keep_fp32"] == ["make_y"] and "make_loud" not in record.kept_fp32
     assert labkit.build_engine(graph_file(FOLD), **options).record.kept_fp32 == []
+
+
+@pytest.mark.parametrize("code", ["roi-align", "fused-operator"])
+def test_a_node_with_no_fp16_form_is_built_in_fp16_once_it_is_rewritten(graph_file, code):
+    path = graph_file(RULES[code].example)
+    assert labkit.build_engine(path, precision="fp16", repair=True).precision == "fp16"

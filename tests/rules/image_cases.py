@@ -25,8 +25,6 @@ def one_node(graph_file, op, attributes, inputs, weights=None, *, dynamic=(), **
         for name, like in outputs.items()
     )
     body = f"{', '.join(outputs)} = {op}<{how}>({reads})"
-    if op == "RoiAlign":  # It stays in fp32, and an fp16 build needs something to convert.
-        body = f"{body.replace('y', 'pooled', 1)} y = Neg(pooled)"
     text = (
         f"g ({', '.join(declared(*each) for each in inputs.items())}) => ({results}) {{ {body} }}"
     )

@@ -56,7 +56,7 @@ def test_a_size_that_onnx_infers_wrongly_hides_no_later_fault(graph_file):
 @pytest.mark.parametrize("dynamic", ["", "x"])
 @pytest.mark.parametrize("case", TIES)
 def test_ties_go_as_in_onnx_runtime(graph_file, case, dynamic):
-    assert_exact(*nearest(graph_file, *case, dynamic=dynamic, opset=12 if dynamic else 19))
+    assert_exact(*nearest(graph_file, *case, dynamic=dynamic, opset=13 if dynamic else 19))
 
 
 @pytest.mark.parametrize(

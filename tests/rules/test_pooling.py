@@ -51,12 +51,12 @@ def test_it_is_pooling(graph_file, seed, dynamic):
 @pytest.mark.parametrize("kind", KINDS)
 def test_automatic_padding(graph_file, kind, padding):
     x = noise(np.random.default_rng(0), 1, 2, 8, 9)
-    attributes = {"kernel_shape": [3, 2], "strides": [2, 1], "auto_pad": padding}
-    attributes |= {"indices": {}, "LpPool": {"p": 3}}.get(kind, {"dilations": [1, 3]})
+    attributes = {"kernel_shape": [3, 3], "strides": [2, 1], "auto_pad": padding}
+    attributes |= {"indices": {}, "LpPool": {"p": 3}}.get(kind, {"dilations": [1, 2]})
     path = pooling(graph_file, kind, attributes, x, dynamic="x")
     if "dilations" in attributes:  # ONNX Runtime has left them out of its padding.
         del attributes["auto_pad"]
-        attributes["pads"] = {"SAME_UPPER": [0, 1, 1, 2], "SAME_LOWER": [1, 2, 0, 1]}.get(
+        attributes["pads"] = {"SAME_UPPER": [0, 2, 1, 2], "SAME_LOWER": [1, 2, 0, 2]}.get(
             padding, [0] * 4
         )
     explicit = pooling(graph_file, kind, attributes, x, name="explicit.onnx")

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from labkit.errors import ExportError, UsageError, summary
 from labkit.export.onnx_runtime import run_onnx
+from labkit.export.translations import TRANSLATIONS
 from labkit.files import StrPath, user_path
 from labkit.numerics import Deviation, deviation, tolerance_for
 
@@ -92,6 +93,7 @@ def export_onnx(
                 output_names=list(expected),
                 dynamic_shapes=(axes,) if dynamic else None,
                 opset_version=opset,
+                custom_translation_table=TRANSLATIONS,
                 dynamo=True,
                 verbose=False,
             )

@@ -109,3 +109,18 @@ def test_dynamic_axes_and_external_weights(path):
 def test_a_dynamic_axis_that_the_model_fixes_is_an_error(path):
     with pytest.raises(ExportError):
         labkit.export_onnx(nn.Linear(3, 2).eval(), {"input": A}, path, dynamic={"input": {1: "n"}})
+
+
+@pytest.mark.parametrize(
+    ("mode", "target"),
+    [
+        ("bicubic", {"scale_factor": 0.37}),
+        ("bilinear", {"scale_factor": (0.7, 1.3)}),
+        ("bilinear", {"size": (11, 9)}),
+    ],
+)
+def test_an_antialiased_resize_keeps_its_scale_factor(path, mode, target):
+    model = module(lambda _, x: nn.functional.interpolate(x, mode=mode, antialias=True, **target))
+    labkit.export_onnx(model, {"x": torch.rand(1, 2, 30, 41)}, path, dynamic={"x": {3: "width"}})
+    other = {"x": torch.rand(1, 2, 30, 57)}
+    labkit.compare(labkit.run_onnx(path, other), model(**other)).require()

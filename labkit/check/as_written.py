@@ -54,7 +54,9 @@ class AsWritten(Outcome):
             return wrong, [
                 f"Whether this TensorRT has the fault {c}, as RTX 1.4 has." for c in codes
             ]
-        live = {code for code in codes if not computes_rightly(RULES[code], self.tested.workdir)}
+        # build_engine refuses what has no rewrite, so that is a finding whatever the GPU gives.
+        workdir = self.tested.workdir
+        live = {c for c in codes if not (RULES[c].rewrites and computes_rightly(RULES[c], workdir))}
         return [found for found in wrong if found.code in live], []
 
     def _safe_to_build(self, wrong: list[Finding]) -> ir.Model:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from labkit.check.findings import Outcome, findings_of
 from labkit.check.model_under_test import ModelUnderTest, blames_inputs
 from labkit.check.precision import tolerance_of
-from labkit.check.reference import CHOICES, Reference, Sample
+from labkit.check.reference import CHOICES, Reference, Sample, decider
 from labkit.check.shapes_option import spell_sizes
 from labkit.check.sizes import Size
 from labkit.check.ties import allowing_for_ties
@@ -96,7 +96,7 @@ class Original(Outcome):
         made, taken = self.tested.torch.choices(sample.feeds), {}
         for node in graph.graph:
             seen = sample.reference.seen.get(name := node.outputs[-1].name or "")
-            if seen and node.op_type in CHOICES:
+            if seen and node.op_type in CHOICES and decider(node.outputs[-1]):
                 alike = (i for i, array in enumerate(made) if array.size == np.prod(seen.shape))
                 if (index := next(alike, None)) is not None:
                     taken[name] = made.pop(index).reshape(seen.shape).astype(seen.dtype)

@@ -15,7 +15,7 @@ from labkit.check.reproduce import INPUTS, Recipe
 from labkit.check.workdir import Feeds
 from labkit.errors import UsageError
 from labkit.files import own_folder, strict_json
-from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes
+from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes, with_weights_inside
 from labkit.records.check import CheckResult
 from labkit.records.environment import facts
 from labkit.report.pages import render
@@ -51,7 +51,7 @@ def write_results(
         cleanup.callback(shutil.rmtree, draft)
         for name, graph in graphs.items():
             if weight_bytes(graph) <= INLINE_LIMIT:  # One file is easier to hand on.
-                graph = ir.external_data.load_to_model(graph.clone())
+                graph = with_weights_inside(graph)
             save_model(graph, draft / name)
         with zipfile.ZipFile(draft / INPUTS, "w") as archive:  # np.savez has names of its own.
             for name, array in feeds.items():

@@ -15,7 +15,7 @@ from labkit.graph.precision.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
 from labkit.numerics import PEAK_FACTOR, Tolerance, to_numpy, tolerance_for, without_agreed_extremes
 
-CHOICES = ("ArgMax", "ArgMin", "TopK")
+CHOICES = ("ArgMax", "ArgMin", "TopK", "MaxPool")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -30,7 +30,10 @@ class _Decision:
     @classmethod
     def of(cls, node: ir.Node, arrays: Mapping[str, np.ndarray]) -> "_Decision":
         axis = node.attributes.get_int("axis", -1 if node.op_type == "TopK" else 0)
-        return cls(node.op_type, axis, [arrays[value.name or ""] for value in _evidence(node)])
+        evidence = [arrays[value.name or ""] for value in _evidence(node)]
+        if node.op_type == "MaxPool":  # Its indices count through the whole tensor.
+            evidence = [evidence[0].ravel()]
+        return cls(node.op_type, axis, evidence)
 
     def close_calls(self, got: np.ndarray, want: np.ndarray, limit: float) -> np.ndarray:
         first = self.evidence[0]
@@ -115,7 +118,7 @@ def decider(value: ir.Value) -> ir.Node | None:
         return None
     if first.dtype is None or not first.dtype.is_floating_point():
         return decider(first) if node.op_type in ("Cast", "Identity") else None
-    picks = node.op_type in CHOICES and value is node.outputs[-1]
+    picks = node.op_type in CHOICES and value.dtype == ir.DataType.INT64
     truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
     decides = picks or truncates or node.op_type in _COMPARISONS
     return node if decides and constant(value) is None else None

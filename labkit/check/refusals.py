@@ -15,7 +15,7 @@ from labkit.check.shapes_option import spell_sizes
 from labkit.engine.inquiry import Answer, ask
 from labkit.errors import CrashError, LabkitError, RunError
 from labkit.graph.activation_ranges import Activation
-from labkit.graph.analysis import variable_nodes
+from labkit.graph.analysis import is_sequence, variable_nodes
 from labkit.graph.shapes import pinned
 from labkit.graph.subgraphs import apart, without
 from labkit.records.check import Finding
@@ -164,9 +164,7 @@ class Inquiry:
         self.refusals.append(refusal)
         self._refused |= {node.name or ""} if node else set()
         # A list is one fault, which is told at the node that begins it.
-        lists = (
-            v for v in (node.inputs if node else ()) if v and isinstance(v.type, ir.SequenceType)
-        )
+        lists = (v for v in (node.inputs if node else ()) if v and is_sequence(v))
         if not any((maker := v.producer()) and maker.name in self._refused for v in lists):
             for found in known or findings_of("failure", refusal, node):
                 self.findings[found.code, found.node] = replace(found, detail=said)

@@ -26,6 +26,7 @@ from labkit.shapes import Profile
 
 _HOW = "It should return the model and its example inputs: return model, {'x': x}"
 _CHOOSING = {"topk", "sort", "argmax", "argmin", "max", "min"}
+_POOLING = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}  # The axes of a plane.
 _imported: set[str] = set()
 
 
@@ -44,6 +45,9 @@ class _Choices(TorchDispatchMode):
         if func.overloadpacket.__name__ in _CHOOSING and args[0].is_floating_point():
             last = pytree.tree_leaves(result)[-1]
             self.indices += [] if last.is_floating_point() else [np.array(last.tolist())]
+        elif axes := _POOLING.get(func.overloadpacket.__name__):  # ONNX counts on across planes.
+            within, area = result[1].flatten(-axes).flatten(0, -2), args[0].shape[-axes:].numel()
+            self.indices.append(within.cpu().numpy() + area * np.arange(len(within))[:, None])
         return result
 
 
@@ -93,7 +97,7 @@ class TorchModel(torch.nn.Module):
             raise UsageError(f"the model does not run on its inputs: {summary(error)}") from error
 
     def choices(self, feeds: Feeds) -> list[np.ndarray]:
-        """The indices that each topk, sort, argmax or argmin gives, in running order."""
+        """The indices that each topk, sort, argmax, argmin or pool gives, in running order."""
         with _Choices() as recorded:
             self.answer(feeds)
         return recorded.indices

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -56,10 +57,12 @@ def build_repaired(
             repairs += repair_until_built(model, refusals, ask)
         elif refusals:
             flatten(model)
-            repair_until_built(model, _parse(model, []) or refusals, lambda: _parse(model, []))
-            raise _with(errors[-1], "labkit has an exact repair for it: pass repair=True.")
+            parsed = _parse(model, [])  # If the parser takes it in fp32, only a build can tell.
+            again = partial(_parse, model, []) if parsed else ask
+            repair_until_built(model, parsed or refusals, again)
+            raise _with(errors[0], "labkit has an exact repair for it: pass repair=True.")
     except RewriteError as error:
-        raise _with(errors[-1], f"There is no repair: {error}.") from None
+        raise _with(errors[-1 if options.repair else 0], f"There is no repair: {error}.") from None
     plan, record = built[0]
     asked = record.options | {"keep_fp32": list(options.keep_fp32)}
     return plan, replace(record, options=asked, repairs=repairs + record.repairs)

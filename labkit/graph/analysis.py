@@ -1,10 +1,19 @@
 """Getting a graph into a state where every value's type and rank can be read off it."""
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+from packaging.version import Version
 
 from labkit.graph.model_file import all_nodes
 from labkit.shapes import Shape
+
+# Until 1.24, ONNX's own tests give some nodes another meaning than ONNX Runtime and torch do.
+OLDER_ONNX = Version(onnx.__version__).release < (1, 24)
+_MAKE_SEQUENCES = (
+    *("SequenceEmpty", "SequenceConstruct", "SplitToSequence"),
+    *("SequenceInsert", "SequenceErase", "SequenceMap"),
+)
 
 
 def flatten(model: ir.Model) -> None:
@@ -52,6 +61,13 @@ def _recover_ranks(model: ir.Model) -> bool:
 def is_standard(node: ir.Node, *op_types: str) -> bool:
     """Whether the node is one of ONNX's own operators, and of these types if any are given."""
     return node.domain in ("", "ai.onnx") and (not op_types or node.op_type in op_types)
+
+
+def is_sequence(value: ir.Value) -> bool:
+    """By its producer too, since onnx-ir 1.0 gives an inferred sequence the type of its items."""
+    node = value.producer()
+    made = node is not None and is_standard(node, *_MAKE_SEQUENCES)
+    return made or isinstance(value.type, ir.SequenceType)
 
 
 def fed_inputs(graph: ir.Graph) -> list[ir.Value]:

@@ -78,6 +78,14 @@ def save_model(model: ir.Model, path: StrPath, *, source: StrPath | None = None)
     return path
 
 
+def with_weights_inside(model: ir.Model) -> ir.Model:
+    """A copy that saves as one file. onnx-ir's own fails while anything has a view of a weight."""
+    for value, tensor in weights(copy := model.clone()).items():
+        if isinstance(tensor, ir.ExternalTensor):
+            value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+    return copy
+
+
 def rewrite_file(
     source: StrPath, destination: StrPath, rewrite: Callable[[ir.Model], Result]
 ) -> Result:

@@ -3,6 +3,8 @@
 Positions are fp32 and follow ONNX Runtime step by step, so that both break a tie alike.
 """
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +14,7 @@ from labkit.graph.analysis import constant
 from labkit.graph.expressions import FP32, INT32, INT64, Term, require_modest
 from labkit.graph.sizes import contents, count_to, fixed_size, folded, size_of, trailing
 
+Divide = Callable[[Term, Term], Term]
 MOST_TAPS = 40  # A wider filter is a matrix, since each tap takes five nodes.
 ROUNDINGS = {  # Each nearest_mode, as an operator and what is added before it.
     "round_prefer_floor": ("Ceil", -0.5),
@@ -59,8 +62,9 @@ def resize(
     listed = node.attributes.get_ints("axes")
     rank = (not listed and fixed_size(target.value, 0)) or len(x.shape)
     indices = [index % rank for index in listed or range(rank)]
-    for axis in _resized_axes(node, x, roi, target, indices):
-        position = _positions(transformation(node), axis)
+    divide = _rounded_quotient if nearest else operator.truediv
+    for axis in _resized_axes(node, x, roi, target, indices, divide):
+        position = _positions(transformation(node), axis, divide)
         later = rank - 1 - axis.index
         if nearest:
             x = x.take(folded(_nearest(node, position, axis)), axis.index)
@@ -73,8 +77,22 @@ def resize(
     return x
 
 
+def _rounded_quotient(top: Term, bottom: Term) -> Term:
+    """As the CPU divides, by long division. The GPU's last bit can differ, and that breaks ties."""
+    if contents(top) is not None and contents(bottom) is not None:
+        return top / bottom
+    rest, divisor = ((term * 2.0**31).cast(INT64) for term in (top, bottom))
+    divisor = divisor.apply("Max", 1)
+    digits = rest / divisor
+    rest -= digits * divisor
+    for _ in range(3):
+        digit = rest * 2**13 / divisor
+        digits, rest = digits * 2**13 + digit, rest * 2**13 - digit * divisor
+    return (digits * 2 + rest.apply("Min", 1)).cast(FP32) * 2.0**-40
+
+
 def _resized_axes(
-    node: ir.Node, x: Term, roi: Term | None, target: Term, indices: list[int]
+    node: ir.Node, x: Term, roi: Term | None, target: Term, indices: list[int], divide: Divide
 ) -> list[_Axis]:
     """`target` is the scales or the sizes. Axes that are known to stay as they are are left out."""
     writer, result = x.writer, node.outputs[0]
@@ -88,9 +106,9 @@ def _resized_axes(
         # With a dynamic batch the sizes are computed, and only the result's shape has the others.
         stated = [fixed_size(result, index) for index in indices]
         new = [writer.constant([n]) if n else m for n, m in zip(stated, given, strict=True)]
-        scales = [m.cast(FP32) / n.cast(FP32) for n, m in zip(old, new, strict=True)]
+        scales = [divide(m.cast(FP32), n.cast(FP32)) for n, m in zip(old, new, strict=True)]
     else:
-        ratios = [m.cast(FP32) / n.cast(FP32) for n, m in zip(old, given, strict=True)]
+        ratios = [divide(m.cast(FP32), n.cast(FP32)) for n, m in zip(old, given, strict=True)]
         scales = [writer.op("Min" if policy == "not_larger" else "Max", *ratios)] * len(old)
         new = [(n.cast(FP32) * scales[0] + 0.5).cast(INT64) for n in old]
 
@@ -118,28 +136,28 @@ def _same_batch(x: ir.Value, y: ir.Value) -> bool:
     return x.shape.is_dynamic(0) and not x.shape.is_unknown_dim(0) and x.shape[0] == y.shape[0]
 
 
-def _positions(how: str, axis: _Axis) -> Term:
+def _positions(how: str, axis: _Axis, divide: Divide) -> Term:
     """Where in the input each new pixel lies."""
     pixel = count_to(axis.new_size).cast(FP32)
     size, new_size, scale = axis.size.cast(FP32), axis.new_size.cast(FP32), axis.scale
     gaps = (new_size - 1).apply("Max", 1)
-    centred = (pixel + 0.5) / scale - 0.5
+    shifted = divide(pixel + 0.5, scale)
     if axis.crop:
         start, end = axis.crop
         spread = start * (size - 1) + pixel * (end - start) * (size - 1) / gaps
         return (new_size > 1).where(spread, (start + end) * 0.5 * (size - 1))
     if how == "half_pixel":
-        return centred
+        return shifted - 0.5
     if how == "pytorch_half_pixel":
-        return (new_size > 1).where(centred, 0)
+        return (new_size > 1).where(shifted - 0.5, 0)
     if how == "half_pixel_symmetric":
-        return (size - new_size / scale) / 2 + (pixel + 0.5) / scale - 0.5
+        return (size - divide(new_size, scale)) / 2 + shifted - 0.5
     if how == "align_corners":
-        return pixel * (size - 1) / gaps
+        return divide(pixel * (size - 1), gaps)
     if how == "asymmetric":
-        return pixel / scale
+        return divide(pixel, scale)
     if how == "tf_half_pixel_for_nn":
-        return (pixel + 0.5) / scale
+        return shifted
     raise RewriteError(f"has the coordinate transformation {how!r}, which is not ONNX's")
 
 

@@ -120,6 +120,7 @@ rule = Rule(
     code="bit-operation",
     match=match,
     repair=repair,
-    fix="Use the repaired model, or write masks and shifts as remainders, products and quotients.",
+    fix="Use the repaired model, which takes about four times as long as torch on two variable "
+    "operands, or write masks and shifts as remainders, products and quotients.",
     example="g (int32[4] x, int32[4] mask) => (int32[4] y) { y = BitwiseAnd(x, mask) }",
 )

@@ -5,20 +5,16 @@ down first, and so do ONNX Runtime, torch and onnx 1.24. So this is a finding on
 onnx, and never for a node as torch writes it. No rewrite can keep both meanings.
 """
 
-import onnx
 import onnx_ir as ir
-from packaging.version import Version
 
-from labkit.graph.analysis import is_standard
+from labkit.graph.analysis import OLDER_ONNX, is_standard
 from labkit.graph.resize import constant_scales, transformation
 from labkit.graph.sizes import fixed_size
 from labkit.rules.rule import Rule
 
-AMBIGUOUS = Version(onnx.__version__).release < (1, 24)
-
 
 def match(node: ir.Node) -> str | None:
-    if not AMBIGUOUS or not is_standard(node, "Resize") or transformation(node) != "align_corners":
+    if not OLDER_ONNX or not is_standard(node, "Resize") or transformation(node) != "align_corners":
         return None
     if node.attributes.get_string("nearest_mode") == "floor":  # torch writes it in every mode.
         return None

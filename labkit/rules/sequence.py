@@ -12,7 +12,7 @@ from functools import partial
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import constant, is_standard, remove_dead_nodes, values_of
+from labkit.graph.analysis import constant, is_sequence, is_standard, remove_dead_nodes, values_of
 from labkit.graph.expressions import Term, Writer, replace_nodes
 from labkit.graph.simplify import fold_constants
 from labkit.rules.rule import Rule
@@ -25,7 +25,7 @@ Item = Callable[[], Term]
 
 def match(node: ir.Node) -> str | None:
     named = is_standard(node) and "Sequence" in node.op_type and node.op_type != "ReverseSequence"
-    if named or any(isinstance(value.type, ir.SequenceType) for value in values_of(node)):
+    if named or any(map(is_sequence, values_of(node))):
         return f"{node.op_type} works on a list of tensors, and TensorRT has no lists."
     return None
 

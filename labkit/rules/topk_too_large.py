@@ -67,6 +67,7 @@ rule = Rule(
     code="topk-too-large",
     match=match,
     formula=_top,
-    fix=f"Use the repaired model, which sorts the whole axis, or ask for {MOST} values or fewer.",
+    fix=f"Ask for {MOST} values or fewer, or use the repaired model. It sorts the whole axis, "
+    "which takes about seven times as long as torch's topk.",
     example="g (float[1,5000] x) => (float[1,4000] y) <int64[1] k = {4000}> { y, i = TopK(x, k) }",
 )

@@ -216,3 +216,20 @@ def test_ties_that_torch_settles_otherwise_than_its_export_are_no_finding(check)
             return x[x[:, 0].sign().topk(300).indices]
 
     assert found(check(Best(), torch.randn(2000, 4, generator=torch.manual_seed(0)))) == []
+
+
+@needs_tensorrt
+@pytest.mark.slow
+def test_a_near_tie_in_a_pooling_window_is_followed_in_torch_and_in_16_bits(check):
+    import torch
+    from torch.nn import functional
+
+    class Unpool(torch.nn.Module):
+        def forward(self, x):
+            top, at = functional.max_pool2d(x.tanh() + 3, 2, return_indices=True)
+            return functional.max_unpool2d(top, at, 2)
+
+    x = torch.randn(2, 3, 32, 32, generator=torch.manual_seed(0)) * 6
+    result = check(Unpool(), x, precision="fp16")
+    assert {finding.code for finding in result.findings} == {"max-pool-indices"}
+    assert any("choices of the MaxPool" in note for note in result.notes), result.verdict

@@ -93,3 +93,17 @@ def test_keep_fp32_covers_what_takes_a_nodes_place(graph_file):
 def test_a_node_with_no_fp16_form_is_built_in_fp16_once_it_is_rewritten(graph_file, code):
     path = graph_file(RULES[code].example)
     assert labkit.build_engine(path, precision="fp16", repair=True).precision == "fp16"
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3)])
+def test_a_recurrent_node_with_no_initial_state_builds_in_fp16(graph_file, op, gates):
+    text = f"""g (float[5,2,4] x) => (float[5,1,2,8] y)
+        {{ h = {op}<hidden_size=8>(x, w, r)  y = Tanh(h) }}"""
+    path = graph_file(text, w=noise(1, 8 * gates, 4), r=noise(1, 8 * gates, 8))
+    assert labkit.build_engine(path, precision="fp16").record.kept_fp32 == ["make_h"]
+
+
+def test_no_repair_is_promised_for_a_refusal_that_fp32_does_not_show(graph_file):
+    text = "g (float[1,2,4,4] x) => (float[1,2,9,9] y) { y = ConvTranspose<strides=[2,2]>(x, w) }"
+    with pytest.raises(BuildError, match="There is no repair"):
+        labkit.build_engine(graph_file(text, opset=14, w=noise(2, 2, 3, 3)), precision="bf16")

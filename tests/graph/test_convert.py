@@ -7,7 +7,7 @@ from rounding import halved, run
 
 import labkit
 from labkit.errors import PrecisionError, UsageError
-from labkit.graph.model_file import load_model
+from labkit.graph.model_file import load_model, with_weights_inside
 from labkit.graph.precision.convert import convert_to_half
 
 
@@ -128,3 +128,11 @@ def test_only_16_bit_types_are_offered(graph_file):
     model = load_model(graph_file("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
     with pytest.raises(PrecisionError, match="cannot convert to 'fp8'. Choose from: fp16, bf16"):
         convert_to_half(model, "fp8")
+
+
+def test_weights_move_inside_while_a_view_of_them_is_held(graph_file):
+    text = "g (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }"
+    model = load_model(graph_file(text, external=True, w=randn(64, 64)))
+    view = model.graph.initializers["w"].const_value.numpy().T
+    (stored,) = ir.to_proto(with_weights_inside(model)).graph.initializer
+    assert stored.raw_data == view.T.tobytes() == randn(64, 64).tobytes()

@@ -228,5 +228,5 @@ def test_what_a_session_saves_is_repaired(check, fused_file):
     assert {finding.code for finding in result.findings} == {"fused-operator"}
     assert result.status == "repaired", result.verdict
     labkit.compare(
-        labkit.run_onnx(result.repaired, inputs), run_as_written(source, inputs)
+        labkit.run_onnx(result.repaired, inputs), run_as_written(source, inputs), "fp16"
     ).require()

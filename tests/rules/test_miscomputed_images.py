@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from image_cases import assert_engine_in_range, noise, one_node
-from rewriting import assert_engine, assert_exact
+from rewriting import assert_engine, assert_exact, rewritten
 
 import labkit
 from labkit.errors import BuildError
@@ -59,6 +59,15 @@ def test_ties_go_as_in_onnx_runtime(graph_file, case, dynamic):
     assert_exact(*nearest(graph_file, *case, dynamic=dynamic, opset=13 if dynamic else 19))
 
 
+@pytest.mark.parametrize("case", TIES)
+def test_no_tie_rests_on_how_the_gpu_divides(graph_file, case):
+    path, _ = nearest(graph_file, *case, dynamic="x")
+    divisions = [n for n in labkit.load_model(rewritten(path)).graph if n.op_type == "Div"]
+    assert divisions and all(node.outputs[0].dtype.is_integer() for node in divisions)
+    for size in np.random.default_rng(0).integers(1, 300, (5, 2)):
+        assert_exact(path, {"x": noise(np.random.default_rng(0), 1, 2, *size)})
+
+
 @pytest.mark.parametrize(
     "node",
     [
@@ -103,7 +112,7 @@ class TestEngines:
 def test_aligned_corners_are_refused_only_where_they_mean_two_things(
     graph_file, monkeypatch, older_onnx, as_torch, refused
 ):
-    monkeypatch.setattr(resize_align_corners, "AMBIGUOUS", older_onnx)
+    monkeypatch.setattr(resize_align_corners, "OLDER_ONNX", older_onnx)
     text = resize_align_corners.rule.example
     path = graph_file(
         text.replace("Resize<", 'Resize<nearest_mode="floor", ') if as_torch else text

@@ -8,8 +8,14 @@ from rewriting import assert_engine, assert_exact, rewritten, run_as_written
 from torch.nn import functional
 
 from labkit.errors import RewriteError
+from labkit.rules import max_unpool
 
 KINDS = ["indices", "MaxPool", "AveragePool", "LpPool"]
+
+
+@pytest.fixture(autouse=True)
+def as_onnx_runtime(monkeypatch):
+    monkeypatch.setattr(max_unpool, "OLDER_ONNX", False)
 
 
 def pooling(graph_file, kind, attributes, x, **options):
@@ -94,6 +100,19 @@ def unpooling(graph_file, seed, dynamic=()):
 @pytest.mark.parametrize("seed", range(6))
 def test_it_is_unpooling(graph_file, seed, dynamic):
     assert_exact(*unpooling(graph_file, seed, dynamic))
+
+
+def test_an_output_shape_with_two_meanings_is_declined_unless_the_graph_pools(
+    graph_file, monkeypatch
+):
+    monkeypatch.setattr(max_unpool, "OLDER_ONNX", True)
+    with pytest.raises(RewriteError, match="read differently"):
+        rewritten(unpooling(graph_file, 1)[0])
+    assert_exact(*unpooling(graph_file, 2))
+    text = """g (float[1,2,5,5] x) => (float[1,2,5,5] y) <int64[4] shape = {1, 2, 5, 5}> {
+        top, at = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(top, at, shape) }"""
+    assert_exact(graph_file(text), {"x": noise(np.random.default_rng(0), 1, 2, 5, 5)})
 
 
 class SegNet(torch.nn.Module):

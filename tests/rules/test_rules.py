@@ -18,7 +18,7 @@ NEEDS = {"engine-mismatch": pytest.mark.gpu, "engine-failed": pytest.mark.gpu}
 STAGED = {
     "tensorrt-crashed": (refusals, "ask", abort_on_softsign),
     "engine-failed": (gpu, "_RACE", "math:sqrt"),
-    "resize-align-corners": (resize_align_corners, "AMBIGUOUS", True),
+    "resize-align-corners": (resize_align_corners, "OLDER_ONNX", True),
 }
 
 

@@ -106,6 +106,11 @@ def _float_type(node: ir.Node) -> ir.DataType | None:
     return next((v.dtype for v in values if v.dtype in (FP32, *HALVES.values())), None)
 
 
+def _starts_from_fp32(node: ir.Node) -> bool:
+    """TensorRT gives an RNN or a GRU that has no initial state one of fp32 zeros."""
+    return is_standard(node, "RNN", "GRU") and not any(node.inputs[5:6])
+
+
 def _fp32(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and value.dtype == FP32]
 
@@ -160,7 +165,7 @@ class _Converter:
             return ({0}, list(node.outputs)) if _fp32(node.outputs) else (set(), [])
         known = is_standard(node) and onnx.defs.has(node.op_type, self.opset)
         stays = node in self.kept or node.op_type in _STAY_FP32 | _NO_ARITHMETIC or subgraphs(node)
-        if stays or not known or self._tied_to_fp32_scales(node):
+        if stays or not known or _starts_from_fp32(node) or self._tied_to_fp32_scales(node):
             return set(), []
         inputs = {i: v for i, v in enumerate(node.inputs) if v is not None}
         if any(not isinstance(v.type, ir.TensorType) for v in (*inputs.values(), *node.outputs)):

@@ -3,7 +3,7 @@
 python benchmarks/rewrites.py [NAME ...]
 
 It needs torchvision. Both sides run under a CUDA graph, and are timed only if they match fp32
-torch on the CPU.
+torch on the CPU. torchvision's deformable convolution is wrong under one, and is timed without.
 """
 
 import sys
@@ -163,8 +163,9 @@ def measure(case: Case, file: Path) -> dict[str, object]:
     halves = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in tensors]
     contenders |= labkit.checked_contenders("torch", lambda: function(*halves), expected, "bf16")
     timings = labkit.time_contenders(contenders, samples=50, warm_up=5)
-    ours, theirs = "engine + graph", "torch + graph"
-    found, times = timings.speedup(ours, over=theirs), timings.microseconds()
+    ours, times = "engine + graph", timings.microseconds()
+    theirs = "torch + graph" if times.get("torch + graph") else "torch"
+    found = timings.speedup(ours, over=theirs)
     return {
         "rewritten": bool(engine.record.repairs),
         "nRMSE": getattr(timings[ours].comparison, "nrmse", None),

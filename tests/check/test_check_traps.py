@@ -39,7 +39,9 @@ def test_the_public_bug_reports(on_1_4, check, row):
     model = CASES / f"{row['model']}.onnx"
     result = check(model, model.with_suffix(".feeds.npz"), precision=row["precision"])
     assert int(not result) == int(row["exit"]), found(result)
-    if row["repaired"] != "optional":
+    if row["model"] in ("resize_antialias", "scatter_nd_add", "topk_3841"):
+        assert result.status == "repaired", result.verdict
+    elif row["repaired"] != "optional":
         assert (result.repaired is not None) == (row["repaired"] == "yes"), result.verdict
     assert all(finding.node and finding.message and finding.fix for finding in result.findings)
 

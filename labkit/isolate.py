@@ -50,7 +50,7 @@ class Worker(AbstractContextManager["Worker"]):
         """
         process, timeout = self._process or self.start(), timeout or self.timeout
         try:
-            self._line.send(sys.path)
+            self._line.send(list(map(os.path.abspath, sys.path)))
             # Not send(), with which torch would hand tensors over in shared memory.
             self._line.send_bytes(pickle.dumps((function, arguments)))
             if not self._line.poll(timeout):

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from labkit.check.reference import Reference
 from labkit.check.workdir import Feeds
+from labkit.engine.backend import backend
 from labkit.errors import RunError, TimingWarning, summary
 from labkit.measure.contenders import Contender, checked_call, checked_graph
 from labkit.measure.parity import Comparison, worst
@@ -34,7 +35,11 @@ def judge_engine(
 
 
 def run_engine(plan: Path, feeds: Feeds) -> Feeds:
-    runner = Runner(plan)
+    """With the kernels that it settles on: TensorRT-RTX starts a dynamic shape on stand-ins."""
+    runner = Runner(plan, runtime_cache=plan.with_suffix(".kernels"))
+    if cache := runner.runtime_cache:
+        eager = backend().trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        cache.config.dynamic_shapes_kernel_specialization_strategy = eager
     outputs = runner.run({name: feeds[name] for name in runner.inputs}, convert=True)
     return {name: to_numpy(output) for name, output in outputs.items()}
 
@@ -106,11 +111,17 @@ def _add_torch(
     def judge(outputs: dict[str, torch.Tensor]) -> Comparison | None:
         return reference.judge(outputs, tolerance) if reference else None
 
-    name, verdict = "torch", judge(work())
-    if half is not None and verdict is not None and not verdict:
-        absent[name] = f"it is wrong under autocast ({verdict.problem})"
-        name, half = "torch in fp32", None
-        verdict = judge(work())
+    name = "torch"
+    if half is not None:
+        try:
+            tried = judge(work())
+            fault = None if tried is None or tried else f"is wrong under autocast ({tried.problem})"
+        except RuntimeError as error:  # As when index_add is given two types.
+            fault = f"fails under autocast ({summary(error)})"
+        if fault:
+            absent[name] = f"it {fault}"
+            name, half = "torch in fp32", None
+    verdict = judge(work())
     contenders[name] = Contender(work, verdict)
     try:
         graph = CudaGraph(work)

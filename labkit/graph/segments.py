@@ -77,8 +77,8 @@ def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: i
         places = (first + steps.along("Unsqueeze", 1)).apply("Min", spare)
         places = keys.take(places).equals(wanted).where(places, spare)
         places = order.take(places) if order else places
-        # Chains on every level would fuse into one kernel, which takes minutes to compile.
-        if width is None or level:
+        # On few rows, chains on every level fuse into one kernel, which takes minutes to compile.
+        if width is None or (level > 1 and segments.length is None):
             return rows.take(places).along(_REDUCTIONS[op_type], 0, keepdims=0)
         # A chain fuses with its gathers, and a reduction over a short axis does not.
         lines = writer.ops("Split", [places], [INT32] * width, axis=0, num_outputs=width)

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from checking import found, noise
 from rewriting import assert_engine
+from rounding import halved, run
 
 import labkit
 from labkit.errors import BuildError, ParseError
@@ -95,12 +96,16 @@ def test_a_node_with_no_fp16_form_is_built_in_fp16_once_it_is_rewritten(graph_fi
     assert labkit.build_engine(path, precision="fp16", repair=True).precision == "fp16"
 
 
+@pytest.mark.parametrize("batch", [2, "n"])
 @pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3)])
-def test_a_recurrent_node_with_no_initial_state_builds_in_fp16(graph_file, op, gates):
-    text = f"""g (float[5,2,4] x) => (float[5,1,2,8] y)
-        {{ h = {op}<hidden_size=8>(x, w, r)  y = Tanh(h) }}"""
+def test_a_recurrent_node_with_no_initial_state_builds_in_fp16(graph_file, op, gates, batch):
+    text = f"""g (float[5,{batch},4] x) => (float[5,1,{batch},8] y)
+        {{ h = Tanh(x)  y = {op}<hidden_size=8>(h, w, r) }}"""
     path = graph_file(text, w=noise(1, 8 * gates, 4), r=noise(1, 8 * gates, 8))
-    assert labkit.build_engine(path, precision="fp16").record.kept_fp32 == ["make_h"]
+    inputs = {"x": noise(5, 2, 4)}
+    halves, kept = halved(path)
+    assert not kept and labkit.compare(run(halves, inputs), labkit.run_onnx(path, inputs), "fp16")
+    labkit.build_engine(path, precision="fp16", profiles={"x": (5, 2, 4)})
 
 
 def test_no_repair_is_promised_for_a_refusal_that_fp32_does_not_show(graph_file):

@@ -28,6 +28,7 @@ from labkit.graph.precision.casts import (
     cast_node,
     cast_output,
 )
+from labkit.graph.recurrent import give_initial_states
 from labkit.kernel.interface import PLUGIN_NAME
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -62,6 +63,7 @@ def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] 
     if precision not in HALVES:
         raise PrecisionError(f"cannot convert to {precision!r}. Choose from: {', '.join(HALVES)}")
     flatten(model)
+    give_initial_states(model)
     nodes = list(model.graph.all_nodes())
     if unknown := set(keep_fp32) - {node.name for node in nodes}:
         raise UsageError(f"keep_fp32 names nodes that the graph does not have: {sorted(unknown)}")
@@ -104,11 +106,6 @@ def position_inputs(node: ir.Node) -> list[ir.Value]:
 def _float_type(node: ir.Node) -> ir.DataType | None:
     values = (v for v in (*node.inputs, *node.outputs) if v is not None)
     return next((v.dtype for v in values if v.dtype in (FP32, *HALVES.values())), None)
-
-
-def _starts_from_fp32(node: ir.Node) -> bool:
-    """TensorRT gives an RNN or a GRU that has no initial state one of fp32 zeros."""
-    return is_standard(node, "RNN", "GRU") and not any(node.inputs[5:6])
 
 
 def _fp32(values: Iterable[ir.Value | None]) -> list[ir.Value]:
@@ -165,7 +162,7 @@ class _Converter:
             return ({0}, list(node.outputs)) if _fp32(node.outputs) else (set(), [])
         known = is_standard(node) and onnx.defs.has(node.op_type, self.opset)
         stays = node in self.kept or node.op_type in _STAY_FP32 | _NO_ARITHMETIC or subgraphs(node)
-        if stays or not known or _starts_from_fp32(node) or self._tied_to_fp32_scales(node):
+        if stays or not known or self._tied_to_fp32_scales(node):
             return set(), []
         inputs = {i: v for i, v in enumerate(node.inputs) if v is not None}
         if any(not isinstance(v.type, ir.TensorType) for v in (*inputs.values(), *node.outputs)):

@@ -17,6 +17,7 @@ from labkit.graph.sorting import base_for, positions, sorted_order
 BLOCK = 16
 # After this many levels, a dynamic number of rows has shrunk enough to be taken all at once.
 _LEVELS = 3
+_WIDE = 8
 _REDUCTIONS = {"Add": "ReduceSum", "Mul": "ReduceProd", "Max": "ReduceMax", "Min": "ReduceMin"}
 
 
@@ -63,7 +64,9 @@ def of_variable(targets: Term, length: int | None, count: Term, most: int | None
     return Segments(keys, order, positions(count), ends, length, length)
 
 
-def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: int = 0) -> Term:
+def totals(
+    rows: Term, segments: Segments, op_type: str, neutral: Term, columns: int | None, level: int = 0
+) -> Term:
     """A row for each wanted target, by Add, Mul, Max or Min. `neutral` is what changes nothing."""
     writer, size = rows.writer, segments.keys.sizes(0, 1)
     # One more row, of no target, stands in wherever a window finds another target's.
@@ -77,8 +80,8 @@ def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: i
         places = (first + steps.along("Unsqueeze", 1)).apply("Min", spare)
         places = keys.take(places).equals(wanted).where(places, spare)
         places = order.take(places) if order else places
-        # On few rows, chains on every level fuse into one kernel, which takes minutes to compile.
-        if width is None or (level > 1 and segments.length is None):
+        # On narrow rows, every level's chains fuse into one kernel that takes minutes to compile.
+        if width is None or (level and (columns or 0) < _WIDE):
             return rows.take(places).along(_REDUCTIONS[op_type], 0, keepdims=0)
         # A chain fuses with its gathers, and a reduction over a short axis does not.
         lines = writer.ops("Split", [places], [INT32] * width, axis=0, num_outputs=width)
@@ -94,7 +97,8 @@ def totals(rows: Term, segments: Segments, op_type: str, neutral: Term, level: i
     last_keys = keys.take((block * BLOCK + (BLOCK - 1)).apply("Min", spare))
     length, longest = (n and n // BLOCK + 1 for n in (length, segments.longest))
     above = Segments(last_keys, None, last_keys, block + 1, length, longest)
-    carried = totals(window(last_keys, block * BLOCK, BLOCK), above, op_type, neutral, level + 1)
+    tails = window(last_keys, block * BLOCK, BLOCK)
+    carried = totals(tails, above, op_type, neutral, columns, level + 1)
     before = (ends / BLOCK - 1).apply("Max", 0)
     carries = last_keys.take(before).equals(wanted).along("Unsqueeze", 1)
     own = window(wanted, ends / BLOCK * BLOCK, BLOCK - 1)

@@ -21,8 +21,8 @@ from labkit.graph.sorting import positions
 from labkit.rules.rule import Rule
 
 _OPERATORS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min", "mean": "Add"}
-Layout = tuple[segments.Segments, Term, Callable[[Term, Term], Term]]
-"""The targets, the updates as a row each, and how a row for each target takes the data's shape."""
+Layout = tuple[segments.Segments, Term, int | None, Callable[[Term, Term], Term]]
+"""The targets, the updates as a row each, its length, and how totals take the data's shape."""
 
 
 def match(node: ir.Node) -> str | None:
@@ -45,10 +45,10 @@ def _scatter(node: ir.Node, data: Term, indices: Term, updates: Term) -> Term:
     low, high = (-np.inf, np.inf) if floats else (dtype.min, dtype.max)
     neutral = writer.constant({"Add": 0, "Mul": 1, "Max": low, "Min": high}[op_type], dtype)
     lay_out = _slices if node.op_type == "ScatterND" else _elements
-    targets, rows, restore = lay_out(node, data, indices, updates)
+    targets, rows, columns, restore = lay_out(node, data, indices, updates)
 
     def combined(rows: Term) -> Term:
-        return restore(segments.totals(rows, targets, op_type, neutral), neutral)
+        return restore(segments.totals(rows, targets, op_type, neutral, columns), neutral)
 
     result = data.cast(dtype).apply(op_type, combined(rows.cast(dtype)))
     if reduction == "mean":
@@ -68,8 +68,8 @@ def _slices(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout:
         given = [indices.take(i, rank) for i in range(depth)]
         targets = _targets(given, updates.sizes(0, rank), indices.shape[:-1], data, range(depth))
     shape = data.apply("Shape", dtype=INT64)
-    rows = updates.apply("Flatten", axis=rank)
-    return targets, rows, lambda totals, _: totals.apply("Reshape", shape, allowzero=1)
+    rows, columns = updates.apply("Flatten", axis=rank), _product(data.shape[depth:])
+    return targets, rows, columns, lambda totals, _: totals.apply("Reshape", shape, allowzero=1)
 
 
 def _elements(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout:
@@ -102,7 +102,8 @@ def _elements(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout
         missing = data.sizes(0, rank) - totals.sizes(0, rank)  # The updates may be narrower.
         return totals.apply("Pad", (missing * 0).apply("Concat", missing, axis=0), neutral)
 
-    return targets, turned.apply("Flatten", axis=len(chosen)), restore
+    columns = _product([stated[i] or data.shape[i] for i in features])
+    return targets, turned.apply("Flatten", axis=len(chosen)), columns, restore
 
 
 def _unexpanded(indices: Term, rank: int) -> tuple[Term | np.ndarray, list[int | None]]:

@@ -136,3 +136,9 @@ def test_weights_move_inside_while_a_view_of_them_is_held(graph_file):
     view = model.graph.initializers["w"].const_value.numpy().T
     (stored,) = ir.to_proto(with_weights_inside(model)).graph.initializer
     assert stored.raw_data == view.T.tobytes() == randn(64, 64).tobytes()
+
+
+def test_an_identity_takes_no_trip_through_fp32(graph_file):
+    text = "g (float[4] x) => (float[4] y) { a = Tanh(x)  b = Identity(a)  y = Neg(b) }"
+    model, _ = halved(graph_file(text))
+    assert [node.op_type for node in model.graph.node] == "Cast Tanh Identity Neg Cast".split()

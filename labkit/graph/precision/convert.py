@@ -156,8 +156,10 @@ class _Converter:
 
     def _half_slots(self, node: ir.Node) -> tuple[set[int], list[ir.Value]]:
         """The inputs to feed in fp16, and the outputs that become fp16 as a result."""
-        if is_standard(node, "Shape", "Size", "Cast"):  # These take either type as it comes.
-            return ({0} if node.inputs[0] in self.converted else set()), []
+        if is_standard(node, "Shape", "Size", "Cast", "Identity"):  # Either type, as it comes.
+            if node.inputs[0] not in self.converted:
+                return set(), []
+            return {0}, list(node.outputs) if node.op_type == "Identity" else []
         if is_plugin(node) and node not in self.kept:  # It sums in fp32 whatever the volume is.
             return ({0}, list(node.outputs)) if _fp32(node.outputs) else (set(), [])
         known = is_standard(node) and onnx.defs.has(node.op_type, self.opset)

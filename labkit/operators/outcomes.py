@@ -5,6 +5,7 @@ import queue
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 
 import pandas as pd
 import psutil
@@ -41,23 +42,28 @@ def map_operators(
     count = workers or max(1, min(len(os.sched_getaffinity(0)), room, MOST_WORKERS))
     idle: queue.Queue[Worker] = queue.Queue()
 
-    def both_ways(test: NodeTest) -> dict[str, str]:
-        row, worker = {"test": test.name, "operator": test.operator}, idle.get()
+    def one_side(job: tuple[NodeTest, bool]) -> Attempt:
+        worker = idle.get()
         try:
-            for side in ("tensorrt", "labkit"):
-                found = _in_worker(worker, test, side == "labkit", run)
-                row |= {side: found.outcome, f"{side}_detail": found.detail}
+            return _in_worker(worker, *job, run)
         finally:
             idle.put(worker)
-        return row
 
+    # Each side is a job of its own, so that neither waits for the other's hang and restart.
+    jobs = list(product(tests, (False, True)))
     with ExitStack() as held:
-        for _ in range(count):
-            idle.put(held.enter_context(Worker({"OMP_NUM_THREADS": "1"}, timeout)))
+        crew = [held.enter_context(Worker({"OMP_NUM_THREADS": "1"}, timeout)) for _ in range(count)]
+        for worker in crew:
+            idle.put(worker)
         held.callback((pool := ThreadPoolExecutor(count)).shutdown, cancel_futures=True)
-        rows = list(
-            tqdm(pool.map(both_ways, tests), total=len(tests), disable=not progress, leave=False)
+        found = list(
+            tqdm(pool.map(one_side, jobs), "builds", len(jobs), leave=False, disable=not progress)
         )
+        list(pool.map(Worker.stop, crew))  # Together: a CUDA context is slow to close.
+    rows = [
+        (test.name, test.operator, alone.outcome, ours.outcome, alone.detail, ours.detail)
+        for test, alone, ours in zip(tests, found[::2], found[1::2], strict=True)
+    ]
     columns = ["test", "operator", "tensorrt", "labkit", "tensorrt_detail", "labkit_detail"]
     return pd.DataFrame(rows, columns=columns).assign(ran=run)
 

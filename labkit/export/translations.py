@@ -19,14 +19,16 @@ def _antialiased(mode: str) -> Callable[..., Any]:
         scale_h: float | None = None,
         scale_w: float | None = None,
     ) -> Any:
-        scales = sizes = None
+        scales: Any = None
+        sizes: Any = None
         if scale_h and scale_w and not align_corners:
             exact = np.array([1, 1, scale_h, scale_w])
             rounded = exact.astype(np.float32)  # Upwards, or a size could lose its last pixel.
             rounded = np.where(rounded < exact, np.nextafter(rounded, np.float32("inf")), rounded)
             scales = op.Constant(value_floats=rounded.tolist())
         else:
-            sizes = op.Concat(op.Shape(x, end=2), op.Cast(size, to=INT64.dtype), axis=0)
+            last: Any = op.Cast(size, to=INT64.dtype)
+            sizes = op.Concat(op.Shape(x, end=2), last, axis=0)
         return op.Resize(
             *(x, None, scales, sizes),
             mode=mode,
@@ -39,7 +41,7 @@ def _antialiased(mode: str) -> Callable[..., Any]:
     return resize
 
 
-TRANSLATIONS = {
+TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.ops.aten._upsample_bilinear2d_aa.default: _antialiased("linear"),
     torch.ops.aten._upsample_bicubic2d_aa.default: _antialiased("cubic"),
 }

@@ -61,7 +61,7 @@ def _floats(codes: Term) -> Term:
         return Term(writer, source, FP32)
     if not node or not only_moves(node) or codes.dtype.bitwidth > 16:
         return codes.cast(FP32)
-    given = [v and Term(writer, v, v.dtype or FP32) for v in node.inputs]
+    given = [Term(writer, v, v.dtype or FP32) if v else None for v in node.inputs]
     given = [_floats(term) if term and term.dtype == codes.dtype else term for term in given]
     types = [FP32 if v.dtype == codes.dtype else v.dtype or FP32 for v in node.outputs]
     return writer.ops(node.op_type, given, types, **node.attributes)[codes.value.index() or 0]

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -130,7 +131,9 @@ def _matmul(node: ir.Node, a: Term, b: Term) -> Term:
 
 def _activated(op_type: str, node: ir.Node, *inputs: Term | None) -> Term:
     """A Conv or a Gemm, plus the fourth input if there is one, then the activation."""
-    own = {name: a for name, a in node.attributes.items() if not name.startswith("activation")}
+    own: dict[str, Any] = {
+        name: a for name, a in node.attributes.items() if not name.startswith("activation")
+    }
     assert inputs[0] is not None
     y = _total(inputs[0].writer.op(op_type, *inputs[:3], **own), *inputs[3:])
     if not (activation := node.attributes.get_string("activation")):

@@ -141,4 +141,4 @@ def test_weights_move_inside_while_a_view_of_them_is_held(graph_file):
 def test_an_identity_takes_no_trip_through_fp32(graph_file):
     text = "g (float[4] x) => (float[4] y) { a = Tanh(x)  b = Identity(a)  y = Neg(b) }"
     model, _ = halved(graph_file(text))
-    assert [node.op_type for node in model.graph.node] == "Cast Tanh Identity Neg Cast".split()
+    assert " ".join(node.op_type for node in model.graph.node) == "Cast Tanh Identity Neg Cast"

@@ -7,13 +7,10 @@ import pytest
 from rewriting import assert_engine, assert_exact, rewritten, run_as_written
 
 import labkit
-from labkit.errors import PrecisionError, RewriteError
+from labkit.errors import RewriteError
 
 BATCH, LENGTH, WIDTH, HEADS = 3, 5, 8, 2
 TOKENS = ("batch", "length", WIDTH)
-CONVERTED_FIRST = pytest.mark.xfail(
-    raises=PrecisionError, strict=False, reason="build_engine converts to fp16 before it repairs"
-)
 
 
 @pytest.fixture
@@ -194,7 +191,7 @@ def test_a_chain_of_different_operators(encoder):
 
 @pytest.mark.slow
 @pytest.mark.tensorrt
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=CONVERTED_FIRST)])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_chain_in_an_engine(encoder, precision):
     profile = dict.fromkeys(encoder[1], ((1, 1), (BATCH, LENGTH), (4, 9)))
     assert_engine(*encoder, precision=precision, profiles=profile)
@@ -202,7 +199,7 @@ def test_the_chain_in_an_engine(encoder, precision):
 
 @pytest.mark.slow
 @pytest.mark.tensorrt
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=CONVERTED_FIRST)])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("seed", range(4))
 def test_attention_in_an_engine(fused_file, seed, precision):
     path, inputs = attention_case(fused_file, seed)

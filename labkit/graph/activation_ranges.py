@@ -91,7 +91,15 @@ def trace_activations(path: Path, inputs: Mapping[str, np.ndarray]) -> Activatio
             wanted = [name for name in made if name not in stuck]
             constants = [weights[name] for name in needed if name in weights and name not in feed]
             onnx.save(_step(model, nodes[start:end], feed, wanted, constants), file.name)
-            found = _run(file.name, feed) if wanted else {}
+            try:
+                found = _run(file.name, feed) if wanted else {}
+            except Exception as error:
+                # A step knows fewer shapes than the whole graph, so ONNX's inference may refuse a
+                # valid node. At the start of a step, what the node reads is declared.
+                if length == 1 or "ShapeInferenceError" not in str(error):
+                    raise
+                length = 1
+                continue
 
             arrays = {name: a for name, a in found.items() if isinstance(a, np.ndarray)}
             seen |= {name: Activation.of(array) for name, array in arrays.items()}

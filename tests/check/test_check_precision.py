@@ -195,3 +195,26 @@ def test_a_trace_in_steps_of_one_node_gives_what_one_session_does(
     np.testing.assert_equal(result.outputs, expected)
     assert result.seen["early"].peak == np.abs(expected["early"]).max()
     assert result.seen["other"].shape == (4, 2)
+
+
+@pytest.mark.parametrize("before", range(13))
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        "all = Shape(t)  sides = Slice(all, start, end)",
+        "all = Shape(t)  h = Gather(all, two)  n = Abs(h)  v = Unsqueeze(n, first)"
+        "  sides = Concat<axis=0>(v, v)",
+    ],
+    ids=["from a shape", "from a scalar"],
+)
+def test_a_weight_is_resized_to_computed_sizes_wherever_a_step_begins(graph_file, sizes, before):
+    padding = " ".join(f"p{index} = Neg(x)" for index in range(before))
+    path = graph_file(
+        f"""g (float[1,1,n,n] x) => (float[1,1,n,n] y) <int64 two = {{2}}, int64[1] first = {{0}},
+                int64[1] start = {{2}}, int64[1] end = {{4}}, int64[2] ones = {{1, 1}}> {{
+            {padding}  t = Relu(x)  {sizes}
+            to = Concat<axis=0>(ones, sides)  y = Resize<mode="cubic">(table, "", "", to) }}""",
+        table=noise(1, 1, 3, 3),
+    )
+    inputs = {"x": noise(1, 1, 5, 5)}
+    np.testing.assert_equal(trace_activations(path, inputs).outputs, run_onnx(path, inputs))

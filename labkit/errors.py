@@ -89,9 +89,11 @@ class CacheWarning(UserWarning):
 
 
 def summary(error: BaseException) -> str:
-    """An exception as one line: its type and the first line of its message."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    """An exception as one line: its type, its first line, and the next if that ends in a colon."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
+    return " ".join([f"{type(error).__name__}:", *lines[: 1 + lines[0].endswith(":")]])
 
 
 def listed(names: Iterable[str | None], most: int = 5) -> str:

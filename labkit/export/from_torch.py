@@ -3,6 +3,7 @@
 import inspect
 import logging
 import operator
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,11 @@ from labkit.export.onnx_runtime import run_onnx
 from labkit.export.translations import TRANSLATIONS
 from labkit.files import StrPath, user_path
 from labkit.numerics import Deviation, deviation, tolerance_for
+
+# How torch speaks of a dynamic axis that the trace fixed. `values` is _ByName's parameter.
+_FIXED = re.compile(
+    r"static shape of (\d+) for dimension inputs\['values'\]\[(\d+)\]\.shape\[(\d+)"
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,12 @@ def export_onnx(
             )
     except Exception as error:
         cause = summary(error.__cause__ or error)
+        if fixed := _FIXED.search(cause):
+            cause = (
+                f"axis {fixed[3]} of {list(inputs)[int(fixed[2])]!r} was fixed at {fixed[1]} by "
+                "forward or by an operator in it. Give that axis one size, or look for an int() "
+                "or a number that stands for it."
+            )
         raise ExportError(f"torch could not export {type(model).__name__}: {cause}") from error
     assert program is not None
     _require_as_asked(program.model, inputs, dynamic or {}, opset)

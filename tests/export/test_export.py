@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import labkit
-from labkit.errors import ExportError, UsageError
+from labkit.errors import ExportError, UsageError, summary
 from labkit.models import TinyBlock
 
 A, B = torch.randn(2, 3), torch.randn(2, 3)
@@ -87,6 +87,18 @@ def test_an_export_that_computes_something_else_is_caught(path):
 def test_an_exporter_failure_names_its_cause(path):
     with pytest.raises(ExportError, match="could not export Model: .*(guard|data-dependent)"):
         labkit.export_onnx(module(lambda _, x: x if x.sum() > 0 else -x), {"x": A}, path)
+
+
+def test_an_axis_that_the_trace_fixes_is_named_with_its_input(path):
+    model = module(lambda _, a, b: a.sum() + b @ torch.ones(3, 5))
+    with pytest.raises(ExportError, match="axis 1 of 'b' was fixed"):
+        labkit.export_onnx(model, {"a": A, "b": B}, path, dynamic={"b": {0: "rows", 1: "width"}})
+
+
+def test_a_cause_that_follows_a_colon_is_not_cut_off():
+    assert summary(ValueError("Conflicts:\n\n  first\n  second")) == "ValueError: Conflicts: first"
+    assert summary(ValueError("Wrong.\nA long trace")) == "ValueError: Wrong."
+    assert summary(ValueError()) == "ValueError"
 
 
 def test_dict_outputs_keep_their_keys(path):

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.transformers.onnx_model import OnnxModel
 from rewriting import assert_engine, assert_exact, rewritten, run_as_written
 
 import labkit
@@ -227,3 +228,19 @@ def test_what_a_session_saves_is_repaired(check, fused_file):
     labkit.compare(
         labkit.run_onnx(result.repaired, inputs), run_as_written(source, inputs), "fp16"
     ).require()
+
+
+@pytest.mark.tensorrt
+def test_a_graph_that_was_optimised_and_then_made_fp16_is_repaired(check, fused_file):
+    path, inputs = fused_file(
+        """a = ms.Attention<num_heads=2>(x, Q, B)  n = ms.SkipLayerNormalization(a, x, G)
+        m = MatMul(n, W)  y = ms.BiasGelu(m, G)""",
+        x=TOKENS,
+        **{"G": (WIDTH,), "Q": (WIDTH, 24), "B": (24,), "W": (WIDTH, WIDTH)},
+    )
+    model = OnnxModel(onnx.load(path))
+    model.convert_float_to_float16(keep_io_types=True)
+    model.save_model_to_file(str(path))
+    result = check(path, inputs)
+    assert {finding.code for finding in result.findings} == {"fused-operator"}
+    assert (result.status, result.applied) == ("repaired", "fp16"), result.verdict

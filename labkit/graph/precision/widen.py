@@ -84,7 +84,7 @@ def _is_narrow(value: ir.Value) -> bool:
 
 def _can_widen(node: ir.Node) -> bool:
     return (
-        is_standard(node)
+        (is_standard(node) or node.domain == "com.microsoft")  # ONNX Runtime's own operators.
         and not subgraphs(node)
         and not node.op_type.startswith(_SOURCES)
         and not node.attributes.get_int("output_dtype")

@@ -10,6 +10,9 @@ from labkit.shapes import Shape
 
 # Until 1.24, ONNX's own tests give some nodes another meaning than ONNX Runtime and torch do.
 OLDER_ONNX = Version(onnx.__version__).release < (1, 24)
+# In the metadata of a node that rounds to 8-bit codes, but holds them as floats.
+ROUNDS_TO_8_BITS = "labkit.rounds_to_8_bits"
+_MAKE_CODES = ("DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")
 _MAKE_SEQUENCES = (
     *("SequenceEmpty", "SequenceConstruct", "SplitToSequence"),
     *("SequenceInsert", "SequenceErase", "SequenceMap"),
@@ -146,8 +149,10 @@ def coarsest_arithmetic(model: ir.Model) -> str | None:
 
 def quantized_types(model: ir.Model) -> set[ir.DataType]:
     """The 8-bit types that the graph rounds its weights or activations to."""
-    types = set()
+    types: set[ir.DataType | None] = set()
     for node in all_nodes(model):
+        if is_standard(node, *_MAKE_CODES) or ROUNDS_TO_8_BITS in node.metadata_props:
+            types.add(ir.DataType.UINT8)
         if not is_standard(node, "QuantizeLinear", "DequantizeLinear"):
             continue
         if len(node.inputs) > 2 and (zero_point := node.inputs[2]) is not None:

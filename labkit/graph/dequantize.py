@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import is_standard, remove_dead_nodes
+from labkit.graph.analysis import ROUNDS_TO_8_BITS, is_standard, remove_dead_nodes
 from labkit.graph.expressions import FP32, INT32, Formula, Term, Writer, replace_nodes
 from labkit.graph.simplify import fold_constants
 
@@ -83,6 +83,8 @@ def _codes(steps: Term, zero: Term | None, dtype: ir.DataType | None) -> Term:
     if dtype is None:
         raise RewriteError("has an output of unknown type")
     limits, steps = ml_dtypes.iinfo(dtype.numpy()), steps.apply("Round")
+    if dtype.bitwidth <= 8:
+        steps.writer.nodes[-1].metadata_props[ROUNDS_TO_8_BITS] = "true"
     codes = (steps + zero if zero else steps).clamp(limits.min, limits.max)
     return _marked(codes.cast(dtype), "codes", codes)
 

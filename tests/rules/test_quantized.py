@@ -97,6 +97,10 @@ def quantised(graph_file, name, **options):
         **{n: rng.normal(0, 0.1, shape).astype(np.float32) for n, shape in shapes.items()},
     )
     inputs = {"x": rng.normal(size=(4, 3, 8, 8)).astype(np.float32), "ids": np.int64([3, 0, 19, 7])}
+    return quantise(source, inputs, name, **options), inputs
+
+
+def quantise(source, inputs, name, **options):
     path, options = source.with_name("quantised.onnx"), QUANTISERS[name] | options
     if name.startswith("dynamic"):
         quantization.quantize_dynamic(source, path, reduce_range=True, **options)
@@ -104,7 +108,7 @@ def quantised(graph_file, name, **options):
         quantization.quantize_static(
             source, path, Calibration(inputs), reduce_range=True, **options
         )
-    return path, inputs
+    return path
 
 
 @pytest.mark.parametrize("name", QUANTISERS)
@@ -169,3 +173,36 @@ def test_uint8_may_be_an_input_and_an_output(graph_file, zero):
         zero=np.array(zero, np.uint8),
     )
     assert_engine(path, {"x": np.arange(256, dtype=np.uint8)})
+
+
+@pytest.mark.slow
+@pytest.mark.tensorrt
+@pytest.mark.parametrize("name", ["dynamic", "static uint8", "static operators"])
+def test_a_deep_graph_is_still_held_to_8_bits_once_it_is_in_floats(check, graph_file, name):
+    """A code that fp16 moves by one moves others in the next layer, and so on."""
+    rng = np.random.default_rng(0)
+    layers = " ".join(f"m{i} = MatMul(h{i}, w{i})  h{i + 1} = Tanh(m{i})" for i in range(8))
+    source = graph_file(
+        f"g (float[32,64] h0) => (float[32,64] h8) {{ {layers} }}",
+        opset=17,
+        **{f"w{i}": rng.normal(0, 0.15, (64, 64)).astype(np.float32) for i in range(8)},
+    )
+    inputs = {"h0": rng.normal(size=(32, 64)).astype(np.float32)}
+    path = quantise(source, inputs, name)
+    result = check(path, inputs, precision="fp16")
+    assert result.status == "repaired", result.verdict
+    assert "precision-loss" not in {finding.code for finding in result.findings}
+    limits = {row["name"]: row["tolerance"] for row in result.comparisons}
+    assert (limits["rewritten graph, CPU"], limits["16-bit rounding, CPU"]) == (5e-5, 0.1)
+    assert labkit.build_engine(result.repaired).precision == "int8"
+
+
+@pytest.mark.tensorrt
+def test_codes_that_are_only_weights_loosen_no_tolerance(graph_file):
+    path = graph_file(
+        """g (float[4,8] x) => (float[4,8] y) <float scale = {0.1}, uint8 zero = {9}> {
+            q = QuantizeLinear(w, scale, zero)  d = DequantizeLinear(q, scale, zero)
+            y = MatMul(x, d) }""",
+        w=np.eye(8, dtype=np.float32),
+    )
+    assert labkit.build_engine(path, precision="fp16", repair=True).precision == "fp16"

@@ -12,7 +12,7 @@ from labkit.check.reference import Reference, runnable
 from labkit.check.refusals import Inquiry
 from labkit.errors import RewriteError, RunError
 from labkit.graph.analysis import narrow_floats
-from labkit.numerics import TOLERANCES
+from labkit.numerics import TOLERANCES, Tolerance
 from labkit.records.check import Finding
 from labkit.rules.registry import RULES
 from labkit.rules.repairing import apply_rule, kept_after, repair_miscomputed, repair_until_built
@@ -128,9 +128,15 @@ class Candidate(Outcome):
             if not samples:
                 raise RewriteError(f"nothing could verify one: {self.tested.no_reference}")
             if self.repaired is not self.tested.model or not narrow_floats(graph):
-                exact, tolerance = runnable(self.repaired), TOLERANCES["fp32"]
+                exact, tolerance = runnable(self.repaired), _rewrite_tolerance(self.repaired)
                 self.record("rewritten graph, CPU", [rounded(exact, s, tolerance) for s in samples])
             rounding = [rounded(graph, sample) for sample in samples if narrow_floats(graph)]
         self.record("16-bit rounding, CPU", rounding)
         if problem := next(filter(None, (c.problem for c in self.comparisons.values())), None):
             raise RewriteError(f"the best attempt differs from the original ({problem})")
+
+
+def _rewrite_tolerance(model: ir.Model) -> Tolerance:
+    """In a 16-bit graph, a rewrite's constants are rounded. fp16 rounds them as TF32 does."""
+    narrow = narrow_floats(model)
+    return TOLERANCES["bf16" if ir.DataType.BFLOAT16 in narrow else "tf32" if narrow else "fp32"]

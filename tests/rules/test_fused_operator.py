@@ -232,9 +232,10 @@ def test_what_a_session_saves_is_repaired(check, fused_file):
 
 @pytest.mark.tensorrt
 def test_a_graph_that_was_optimised_and_then_made_fp16_is_repaired(check, fused_file):
+    """fp16 holds neither the attention's scale nor this alpha, and the rewrite has both."""
     path, inputs = fused_file(
-        """a = ms.Attention<num_heads=2>(x, Q, B)  n = ms.SkipLayerNormalization(a, x, G)
-        m = MatMul(n, W)  y = ms.BiasGelu(m, G)""",
+        """a = ms.Attention<num_heads=1>(x, Q, B)  n = ms.SkipLayerNormalization(a, x, G)
+        m = ms.FusedMatMul<alpha=1.0004>(n, W)  y = ms.BiasGelu(m, G)""",
         x=TOKENS,
         **{"G": (WIDTH,), "Q": (WIDTH, 24), "B": (24,), "W": (WIDTH, WIDTH)},
     )

@@ -231,7 +231,7 @@ def test_what_a_session_saves_is_repaired(check, fused_file):
 
 
 @pytest.mark.tensorrt
-def test_a_graph_that_was_optimised_and_then_made_fp16_is_repaired(check, fused_file):
+def test_a_graph_that_was_optimised_and_then_made_fp16_is_repaired(check, fused_file, monkeypatch):
     """fp16 holds neither the attention's scale nor this alpha, and the rewrite has both."""
     path, inputs = fused_file(
         """a = ms.Attention<num_heads=1>(x, Q, B)  n = ms.SkipLayerNormalization(a, x, G)
@@ -239,6 +239,7 @@ def test_a_graph_that_was_optimised_and_then_made_fp16_is_repaired(check, fused_
         x=TOKENS,
         **{"G": (WIDTH,), "Q": (WIDTH, 24), "B": (24,), "W": (WIDTH, WIDTH)},
     )
+    monkeypatch.chdir(path.parent)  # The converter leaves a file where it runs.
     model = OnnxModel(onnx.load(path))
     model.convert_float_to_float16(keep_io_types=True)
     model.save_model_to_file(str(path))

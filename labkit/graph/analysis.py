@@ -10,6 +10,7 @@ from labkit.shapes import Shape
 
 # Until 1.24, ONNX's own tests give some nodes another meaning than ONNX Runtime and torch do.
 OLDER_ONNX = Version(onnx.__version__).release < (1, 24)
+ONNX_RUNTIME_DOMAIN = "com.microsoft"
 # In the metadata of a node that rounds to 8-bit codes, but holds them as floats.
 ROUNDS_TO_8_BITS = "labkit.rounds_to_8_bits"
 _MAKE_CODES = ("DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")

@@ -8,19 +8,18 @@ import onnx
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import is_standard
+from labkit.graph.analysis import ONNX_RUNTIME_DOMAIN, is_standard
 from labkit.graph.expressions import INT32, Formula, Term, replace_chain
 from labkit.graph.fused_attention import attention, multi_head_attention
 from labkit.graph.simplify import raise_opset
 from labkit.graph.sizes import count_to
 
-DOMAIN = "com.microsoft"
 _OPSET = 18
 _PARAMETERS = ("alpha", "beta", "gamma")
 
 
 def is_fused(node: ir.Node) -> bool:
-    own = node.domain == DOMAIN and node.op_type in _FORMULAS
+    own = node.domain == ONNX_RUNTIME_DOMAIN and node.op_type in _FORMULAS
     return own or is_standard(node, "SimplifiedLayerNormalization")
 
 
@@ -34,9 +33,9 @@ def unfuse(model: ir.Model) -> None:
         if is_standard(node)
         and (is_fused(node) or (early and node.op_type == "LayerNormalization"))
     ]
-    model.opset_imports.setdefault(DOMAIN, 1)
+    model.opset_imports.setdefault(ONNX_RUNTIME_DOMAIN, 1)
     for node in strays:
-        node.domain = DOMAIN
+        node.domain = ONNX_RUNTIME_DOMAIN
     raise_opset(model, _OPSET)
     replace_chain(model, is_fused, lambda node, *given: _FORMULAS[node.op_type](node, *given))
 

@@ -9,7 +9,14 @@ from collections.abc import Collection
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from labkit.graph.analysis import fed_inputs, is_standard, remove_dead_nodes, subgraphs, values_of
+from labkit.graph.analysis import (
+    ONNX_RUNTIME_DOMAIN,
+    fed_inputs,
+    is_standard,
+    remove_dead_nodes,
+    subgraphs,
+    values_of,
+)
 from labkit.graph.precision.casts import FP32, HALVES, cast_before, cast_node, cast_output
 
 # Their output's type is fixed by an attribute, or by a graph of their own.
@@ -84,7 +91,7 @@ def _is_narrow(value: ir.Value) -> bool:
 
 def _can_widen(node: ir.Node) -> bool:
     return (
-        (is_standard(node) or node.domain == "com.microsoft")  # ONNX Runtime's own operators.
+        (is_standard(node) or node.domain == ONNX_RUNTIME_DOMAIN)
         and not subgraphs(node)
         and not node.op_type.startswith(_SOURCES)
         and not node.attributes.get_int("output_dtype")

@@ -89,11 +89,12 @@ class CacheWarning(UserWarning):
 
 
 def summary(error: BaseException) -> str:
-    """An exception as one line: its type, its first line, and the next if that ends in a colon."""
+    """An exception as one line: its type and first line. After a colon, the second line too."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
-    return " ".join([f"{type(error).__name__}:", *lines[: 1 + lines[0].endswith(":")]])
+    message = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    return f"{type(error).__name__}: {message}"
 
 
 def listed(names: Iterable[str | None], most: int = 5) -> str:

@@ -1,6 +1,7 @@
 """No page names a home folder, a user or a host, and no ordinary word suffers for that."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from nbformat.v4 import new_output
@@ -12,6 +13,8 @@ from labkit.report.comparison import RunComparison
 from labkit.report.pages import render
 from labkit.report.privacy import anonymise_page, scrubber
 from labkit.report.write import write_comparison, write_report
+
+SUPERUSERS_HOME = Path("~root").expanduser()
 
 
 @pytest.fixture
@@ -45,7 +48,7 @@ def test_names_leave_every_part_of_a_report(tmp_path, become, rewritten_elsewher
     ("text", "expected"),
     [
         ("/srv/people/jd/x and /srv/people/jd2/x", "~/x and /srv/people/jd2/x"),
-        ("-I/root/include file:///root/a", "-I~/include file://~/a"),
+        (f"-I{SUPERUSERS_HOME}/include file://{SUPERUSERS_HOME}/a", "-I~/include file://~/a"),
         ("/Users/Ann/x, C:\\Users\\Ann\\x", "~/x, ~\\x"),
         ("/mnt/nfs/home/first.last/x.", "/mnt/nfs/~/x."),
         ("/tmp/pytest-of-lab/x /media/lab/disk", "/tmp/pytest-of-[user]/x /media/[user]/disk"),

@@ -1,7 +1,6 @@
 """ONNX's node tests, from the installed onnx package, in the form in which models hold them."""
 
 import re
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import onnx
 
 from labkit.errors import UsageError
+from labkit.isolate import Worker
 
 _LEFT_OUT = re.compile("expanded|training|random|bernoulli")
 _TYPES = {"float32", "int32", "int64", "bool"}
@@ -58,13 +58,16 @@ def node_tests(per_operator: int | None = None) -> list[NodeTest]:
 
 @cache
 def _all_tests() -> list[NodeTest]:
+    # onnx collects once in a process, only for the operator that the first caller names, and
+    # seeds NumPy as it does so.
+    with Worker() as worker:
+        return worker.call(_collect)
+
+
+def _collect() -> list[NodeTest]:
     from onnx.backend.test.case.node import collect_testcases
 
-    state = np.random.get_state()  # They seed NumPy for the whole process.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Some divide by zero on purpose.
-        cases = collect_testcases(None)
-    np.random.set_state(state)
+    cases = collect_testcases(None)
     return [
         _as_a_model_has_it(case) for case in sorted(cases, key=lambda c: c.name) if _usable(case)
     ]

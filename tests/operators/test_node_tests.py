@@ -3,11 +3,13 @@
 import os
 import re
 import time
+import warnings
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx.backend.test.case.node import collect_testcases
 
 import labkit
 from labkit.errors import UnavailableError, UsageError
@@ -44,6 +46,14 @@ def test_only_plain_tests_are_taken_and_each_has_its_own_name(every):
         a for test in every.values() for a in (*test.inputs.values(), *test.expected.values())
     ]
     assert {a.dtype.name for a in arrays} == {"float32", "int32", "int64", "bool"}
+
+
+def test_all_are_taken_after_onnx_was_asked_for_one_operator(every):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert {case.model.graph.node[0].op_type for case in collect_testcases("Abs")} == {"Abs"}
+    cases._all_tests.cache_clear()
+    assert [test.name for test in labkit.node_tests()] == list(every)
 
 
 def test_the_spread_takes_even_steps_through_each_operator(every):

@@ -1,5 +1,4 @@
 import itertools
-import warnings
 
 import numpy as np
 import onnx
@@ -7,7 +6,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from onnx.backend.test.case.node import collect_testcases
 from rounding import halved, run
 
 import labkit
@@ -104,24 +102,15 @@ def test_it_matches_torch_in_a_dynamic_engine(graph_file, how):
     for_many_cases(check, 15)
 
 
-@pytest.fixture(scope="module")
-def volumetric_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for case in collect_testcases("GridSample") if "volumetric" in case.name]
-
-
 @WHERE
-def test_onnxs_own_volumetric_cases(tmp_path, volumetric_cases, execute):
-    assert len(volumetric_cases) >= 4
-    for case in volumetric_cases:
-        onnx.save(case.model, tmp_path / "case.onnx")
-        ((inputs, (expected,)),) = case.data_sets
-        feeds = {
-            value.name: array for value, array in zip(case.model.graph.input, inputs, strict=True)
-        }
-        (actual,) = execute(rewritten(tmp_path / "case.onnx"), feeds).values()
-        np.testing.assert_allclose(torch.as_tensor(actual).cpu(), expected, case.rtol, case.atol)
+def test_onnxs_own_volumetric_cases(tmp_path, execute):
+    volumetric = [test for test in labkit.node_tests() if "gridsample_volumetric" in test.name]
+    assert len(volumetric) >= 4
+    for test in volumetric:
+        onnx.save(test.model, tmp_path / "case.onnx")
+        (actual,) = execute(rewritten(tmp_path / "case.onnx"), test.inputs).values()
+        (expected,) = test.expected.values()
+        np.testing.assert_allclose(torch.as_tensor(actual).cpu(), expected, 1e-3, 1e-7)
 
 
 @WHERE

@@ -9,9 +9,12 @@ import numpy as np
 import onnx
 
 from labkit.errors import UsageError
+from labkit.graph.analysis import OLDER_ONNX
 from labkit.isolate import Worker
 
 _LEFT_OUT = re.compile("expanded|training|random|bernoulli")
+# From onnx 1.24 its answer counts places beyond the padding, which ONNX Runtime and torch do not.
+_DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 _TYPES = {"float32", "int32", "int64", "bool"}
 # The inputs that are sizes, axes or weights, by ONNX's names. A test feeds them, and a model has
 # them as constants, which is what TensorRT asks for.
@@ -76,7 +79,8 @@ def _collect() -> list[NodeTest]:
 def _usable(case: Any) -> bool:
     arrays = [array for side in case.data_sets[0] for array in side]
     plain = all(isinstance(a, np.ndarray | np.generic) and a.dtype.name in _TYPES for a in arrays)
-    return plain and not _LEFT_OUT.search(f"{case.name} {case.model.graph.node[0].domain}")
+    left_out = _LEFT_OUT.search(f"{case.name} {case.model.graph.node[0].domain}")
+    return plain and not left_out and (OLDER_ONNX or case.name != _DISPUTED)
 
 
 def _as_a_model_has_it(case: Any) -> NodeTest:

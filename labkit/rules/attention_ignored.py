@@ -1,4 +1,4 @@
-"""An Attention with `nonpad_kv_seqlen` or a sliding window. TensorRT attends to every key.
+"""An Attention with `nonpad_kv_seqlen`. TensorRT attends to every key.
 
 The repair is ONNX's own function body, in simpler operators.
 """
@@ -11,12 +11,8 @@ from labkit.rules.rule import Rule
 
 
 def match(node: ir.Node) -> str | None:
-    if not is_standard(node, "Attention"):
-        return None
-    windows = (f"{side}_window_size" for side in ("left", "right"))
-    ignored = [name for name in windows if node.attributes.get_int(name, -1) >= 0]
-    ignored += ["nonpad_kv_seqlen" for value in node.inputs[6:7] if value]
-    return f"TensorRT ignores this Attention's {' and '.join(ignored)}." if ignored else None
+    message = "TensorRT ignores this Attention's nonpad_kv_seqlen."
+    return message if is_standard(node, "Attention") and any(node.inputs[6:7]) else None
 
 
 rule = Rule(

@@ -9,6 +9,7 @@ from rewriting import assert_same, rewritten
 
 import labkit
 from labkit.errors import BuildError
+from labkit.rules.registry import explain
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -38,9 +39,13 @@ def clip(rng, normal):
     )
 
 
+def needs_opset(opset):
+    if onnx.defs.onnx_opset_version() < opset:
+        pytest.skip(f"this onnx has no opset {opset}")
+
+
 def space_to_depth(rng, normal):
-    if onnx.defs.get_schema("SpaceToDepth").since_version < 28:
-        pytest.skip("this onnx has no mode for it")
+    needs_opset(28)
     block = int(rng.integers(2, 4))
     node = f'SpaceToDepth<blocksize={block}, mode="CRD">(x)'
     return node, {"x": normal(2, 3, 2 * block, 3 * block)}, {}, [4], 28
@@ -67,7 +72,32 @@ def attention(rng, normal):
     return node, inputs | {"lengths": np.int64([6, 4])}, {}, [4], 24
 
 
-CASES = [triu, clip, space_to_depth, recurrent, tiny_recurrent, attention]
+def sliding_window(rng, normal):
+    needs_opset(25)
+    inputs = {name: normal(2, 2, 6, 8) for name in "qkv"}
+    return f"Attention<left_window_size={rng.integers(3)}>(q, k, v)", inputs, {}, [4], 25
+
+
+def normalization(rng, normal):
+    needs_opset(29)
+    node = f"MeanVarianceNormalization<axes=[{rng.integers(3)}], epsilon={rng.random():f}>(x)"
+    return node, {"x": normal(3, 4, 5)}, {}, [3], 29
+
+
+def global_norm(rng, normal):
+    x = normal(2, 3, *rng.integers(2, 5, rng.integers(1, 4)))
+    return f"GlobalLpPool<p={rng.choice([1, 3, 5])}>(x)", {"x": x}, {}, [x.ndim], 22
+
+
+def cropped_wrap(rng, normal):
+    needs_opset(29)  # Before it, ONNX's reference cannot crop.
+    ends = rng.permutation([-rng.integers(1, 3), rng.integers(1, 4)])
+    weights = {"p": np.int64([ends[0], 1, ends[1], 0]), "axes": np.int64([-1, 0])}
+    return 'Pad<mode="wrap">(x, p, "", axes)', {"x": normal(2, 3, 6)}, weights, [3], 20
+
+
+CASES = [triu, clip, space_to_depth, recurrent, tiny_recurrent, attention, sliding_window]
+CASES += [normalization, global_norm, cropped_wrap]
 
 
 def case(graph_file, make, seed):
@@ -105,6 +135,37 @@ def test_the_engine_is_right_with_no_option(graph_file, make, seed, precision):
     assert_same(outputs, expected, "fp16" if half else "tf32")
 
 
+@pytest.mark.parametrize(
+    ("given", "alpha", "beta"), [("", 0.54, 0.46), ("<alpha=0.6, beta=0.4>", 0.6, 0.4)]
+)
+def test_a_hamming_window_has_the_coefficients_of_its_opset(graph_file, given, alpha, beta):
+    needs_opset(29)
+    text = "g () => (float[10] y) <int32 n = {10}> { y = HammingWindow%s(n) }"
+    (window,) = ReferenceEvaluator(str(rewritten(graph_file(text % given, opset=29)))).run(None, {})
+    np.testing.assert_allclose(window, alpha - beta * np.cos(np.arange(10) * np.pi / 5), atol=1e-6)
+    assert not explain("miscomputed", labkit.load_model(graph_file(text % "", opset=28)).graph[0])
+
+
+def test_a_newer_attribute_at_its_default_is_left_alone(graph_file):
+    text = """g (float[1,3,4,6] x) => (float[1,12,2,3] y)
+        { y = SpaceToDepth<blocksize=2, mode="DCR">(x) }"""
+    assert not explain("miscomputed", labkit.load_model(graph_file(text, opset=28)).graph[0])
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("node_tests")
+def test_each_of_onnxs_tests_that_a_rule_takes_for_wrong_is_rewritten_rightly(tmp_path):
+    operators = set()
+    for test in labkit.node_tests():
+        onnx.save(test.model, path := tmp_path / "case.onnx")
+        node = labkit.load_model(path).graph[0]
+        if test.operator != "Resize" and explain("miscomputed", node):  # Some Resizes are refused.
+            actual = ReferenceEvaluator(str(rewritten(path))).run(None, test.inputs)
+            assert_same(dict(zip(test.expected, actual, strict=True)), test.expected, "tf32")
+            operators.add(test.operator)
+    assert operators >= {"Attention", "LogSoftmax", "Trilu"}
+
+
 @pytest.mark.tensorrt
 def test_the_record_lists_it_also_in_a_function_and_a_branch_and_no_guard_leaves_it(graph_file):
     path = graph_file(
@@ -119,10 +180,15 @@ def test_the_record_lists_it_also_in_a_function_and_a_branch_and_no_guard_leaves
 
 @pytest.mark.tensorrt
 @pytest.mark.parametrize(
-    "node", ["Trilu<upper=0>(x)", "Clip(x, low, high)", "Clip(x, high, high)", 'Clip(x, "", low)']
+    "node",
+    [
+        *("Trilu<upper=0>(x)", "Clip(x, low, high)", "Clip(x, high, high)", 'Clip(x, "", low)'),
+        'Pad<mode="wrap">(x, two_axes)',
+    ],
 )
 def test_the_forms_that_are_right_are_left_alone(check, graph_file, node):
-    text = f"g (float[4,4] x) => (float[4,4] y) <float low={{0}}, float high={{1}}> {{y={node}}}"
+    weights = "float low={0}, float high={1}, int64[4] two_axes={-1,1,0,0}"
+    text = f"g (float[4,4] x) => (float[?,?] y) <{weights}> {{y={node}}}"
     assert labkit.build_engine(graph_file(text)).record.repairs == []
     assert found(check(graph_file(text))) == []
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from labkit.kernel.fatbin import gpu_code
     from labkit.kernel.on_torch import grid_sample_5d, workspace_bytes
     from labkit.kernel.sources import plugin_source
+    from labkit.loading import load
     from labkit.machine.board import describe_board
     from labkit.machine.diagnosis import cuda_series, diagnose, generation, sm
     from labkit.measure.ceilings import count_flops, measure_ceilings

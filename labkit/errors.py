@@ -72,6 +72,10 @@ class RunError(LabkitError):
     """TensorRT or CUDA reported a failure while running."""
 
 
+class DataSizedError(RunError):
+    """An output's size depends on the data, so it has no memory until the engine has run."""
+
+
 class CrashError(RunError):
     """A child process died, or gave no answer in time."""
 

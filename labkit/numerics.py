@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +99,15 @@ def without_agreed_extremes(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarr
         return got, want
     extreme, agreed = ~np.isfinite(want), (got == want) | (np.isnan(got) & np.isnan(want))
     return np.where(extreme, np.where(agreed, 0, np.nan), got), np.where(extreme, 0, want)
+
+
+def faults(actual: Mapping[str, Any], expected: Mapping[str, Any], limit: float) -> list[str]:
+    """What is wrong with each output that `expected` has."""
+    pairs = {name: (to_numpy(actual[name]), to_numpy(want)) for name, want in expected.items()}
+    found = {
+        name: deviation(*without_agreed_extremes(*pair), limit) for name, pair in pairs.items()
+    }
+    return [f"{name}: {each.problem}" for name, each in found.items() if each.problem]
 
 
 def _side_by_side(actual: Any, reference: Any) -> tuple[Any, Any, Any]:

@@ -9,6 +9,7 @@ from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.original import Original
 from labkit.check.refusals import Inquiry
 from labkit.check.tracing import computes_rightly
+from labkit.graph.marks import OUTSIDE, mark, marked, nodes_inside
 from labkit.records.check import Finding
 from labkit.rules.registry import RULES
 from labkit.rules.repairing import apply_rule
@@ -27,12 +28,12 @@ class AsWritten(Outcome):
     def run(self, no_tensorrt: str | None, *, on_gpu: bool) -> "AsWritten":
         nodes = list(self.tested.model.graph.all_nodes())
         self.findings = [found for node in nodes for found in findings_of("graph", node, node)]
-        wrong, doubts = self._miscomputed(nodes, on_gpu)
+        wrong, doubts = self._miscomputed(nodes_inside(self.tested.model), on_gpu)
         if no_tensorrt:
             self.findings += [found for n in nodes for found in findings_of("refusal", n, n)]
             self.gaps = [f"The parser and the builder, so traps are unconfirmed: {no_tensorrt}."]
         else:
-            self.inquiry = Inquiry(self._safe_to_build(wrong), self.tested).run(whole=False)
+            self.inquiry = self._ask(self._safe_to_build(wrong))
             explained = {found.node for found in self.findings}
             self.findings += [f for f in self.inquiry.findings.values() if f.node not in explained]
             self.gaps = list(self.inquiry.gaps)
@@ -45,6 +46,17 @@ class AsWritten(Outcome):
         order = {node.name: index for index, node in enumerate(nodes)}
         self.findings.sort(key=lambda found: order.get(found.node, -1))
         return self
+
+    def _ask(self, model: ir.Model) -> Inquiry:
+        """About sizes that depend on the data, TensorRT is asked once, and not node by node."""
+        sized = self.tested.data_sized
+        if sized and self.tested.reference and not marked(model.graph, OUTSIDE):
+            mark(around := model.clone(), OUTSIDE, sized)
+            if not (inquiry := Inquiry(around, self.tested).run(whole=False)).builds_as_one():
+                first = next(node for node in model.graph if node.name == sized[0])
+                self.findings += findings_of("data-sized", first, first)
+                return inquiry
+        return Inquiry(model, self.tested).run(whole=False)
 
     def _miscomputed(self, nodes: list[ir.Node], on_gpu: bool) -> tuple[list[Finding], list[str]]:
         """The findings, and what only a GPU could confirm of them."""

@@ -40,15 +40,17 @@ class Boundary(Generic[Verdict]):
 
 
 def first_wrong(
-    model: ir.Model, whole: Verdict, judge: Callable[[ir.Model], Verdict | None]
+    model: ir.Model, whole: Verdict, judge: Callable[[ir.Model], Verdict | None], good: int = 0
 ) -> Boundary[Verdict]:
     """`judge` gives a true verdict for a part that is right, and None for one it cannot judge.
 
-    `whole` is its false verdict on all of the graph.
+    `whole` is its false verdict on all of the graph. The first `good` nodes are known to be right.
     """
     nodes = variable_nodes(model)
-    good, bad = 0, len(nodes)
+    bad = len(nodes)
     trials: dict[int, Verdict | None] = {bad: whole}
+    if good:  # For its figure.
+        trials[good] = judge(prefix(model, good))
     while len(trials) < MOST_TRIALS and (open_ := set(range(good + 1, bad)) - trials.keys()):
         count = min(open_, key=lambda count: (abs(2 * count - good - bad), count))
         part = prefix(model, count)

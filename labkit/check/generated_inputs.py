@@ -117,3 +117,9 @@ def _channels(image: ir.Value) -> int | None:
         if weights and len(weights) == len(image.shape or ()) and isinstance(weights[1], int):
             return weights[1] * node.attributes.get_int("group", 1)
     return 3 if len(image.shape or ()) == 4 else None
+
+
+def generate_noise(kind: str, count: int, seed: int) -> np.ndarray:
+    """Standard "normal" or "uniform" values, for what was a random node."""
+    generator = np.random.default_rng(seed)
+    return (generator.standard_normal if kind == "normal" else generator.random)(count, np.float32)

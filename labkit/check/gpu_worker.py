@@ -1,59 +1,90 @@
 """The GPU's part of a check. It runs in the worker."""
 
 import pickle
+import statistics
 import time
 import warnings
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 from labkit.check.reference import Reference
 from labkit.check.workdir import Feeds
 from labkit.engine.backend import backend
-from labkit.errors import RunError, TimingWarning, summary
-from labkit.measure.contenders import Contender, checked_call, checked_graph
+from labkit.errors import DataSizedError, RunError, TimingWarning, summary
+from labkit.measure.contenders import (
+    RUNS,
+    Contender,
+    Judge,
+    checked_call,
+    checked_graph,
+    worst_of_runs,
+)
 from labkit.measure.parity import Comparison, worst
 from labkit.measure.stopwatch import time_contenders
-from labkit.measure.timings import Timings
+from labkit.measure.timings import Timing, Timings
 from labkit.numerics import TOLERANCES, Tolerance, to_numpy
+from labkit.records.bundle import ENGINE, parts_in
 from labkit.runtime.cuda_graph import CudaGraph
-from labkit.runtime.runner import Runner
+from labkit.runtime.pipeline import Pipeline
+from labkit.runtime.replayer import RECURS, Replayer
+from labkit.runtime.shape_set import Slot
 
 _AUTOCAST = {TOLERANCES["fp16"]: torch.float16, TOLERANCES["bf16"]: torch.bfloat16}
 _SECONDS_A_CONTENDER = 2
 
 
 def judge_engine(
-    plan: Path, feeds: Feeds, reference: Reference, tolerance: Tolerance
+    folder: Path, feeds: Feeds, reference: Reference, tolerance: Tolerance
 ) -> Comparison:
     """The worst of many runs, with and without a CUDA graph."""
-    contenders, _ = _engine_contenders(plan, feeds, reference, tolerance)
+    contenders, _ = _engine_contenders(folder, feeds, reference, tolerance)
     return worst(each.comparison for each in contenders.values() if each.comparison is not None)
 
 
-def run_engine(plan: Path, feeds: Feeds) -> Feeds:
-    """With the kernels that it settles on: TensorRT-RTX starts a dynamic shape on stand-ins."""
-    runner = Runner(plan, runtime_cache=plan.with_suffix(".kernels"))
-    if cache := runner.runtime_cache:
-        eager = backend().trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        cache.config.dynamic_shapes_kernel_specialization_strategy = eager
-    outputs = runner.run({name: feeds[name] for name in runner.inputs}, convert=True)
-    return {name: to_numpy(output) for name, output in outputs.items()}
+def run_engine(folder: Path, feeds: Feeds) -> Feeds:
+    values = _pipeline(folder, settled=True).run(feeds, plain=True)
+    return {name: to_numpy(value) for name, value in values.items() if name not in feeds}
+
+
+def replay_ms(folder: Path, feeds: Feeds) -> float:
+    (part,) = _pipeline(folder).parts
+    assert isinstance(part, Replayer)
+    slot = Slot.capture(part.runner, {name: feeds[name] for name in part.inputs}, None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TimingWarning)
+        timings = time_contenders({"": Contender(slot.graph.replay, None)}, samples=10, burst=4)
+    return timings[""].clocks["gpu"].median
 
 
 def race(
-    plan: Path,
+    folder: Path,
     feeds: Feeds,
     reference: Reference | None,
     tolerance: Tolerance,
     pickled: bytes | None,
     for_torch: Reference | None,
-) -> tuple[Timings, dict[str, str]]:
-    """Compare and time the engine, and the `pickled` TorchModel. Also gives what could not run."""
-    contenders, absent = _engine_contenders(plan, feeds, reference, tolerance)
+) -> tuple[Timings, dict[str, str], float | None]:
+    """Compare and time the engine, and the `pickled` TorchModel.
+
+    Also gives what could not run, and a hybrid's milliseconds outside TensorRT.
+    """
+    contenders, absent = _engine_contenders(folder, feeds, reference, tolerance)
+    if any(each.comparison is not None and not each.comparison for each in contenders.values()):
+        return (
+            Timings({n: Timing(c.comparison, {}) for n, c in contenders.items()}, ()),
+            absent,
+            None,
+        )
+    outside = None
+    if any(part.suffix == ".onnx" for part in parts_in(folder)):
+        pipeline = _pipeline(folder, settled=True)
+        outside = statistics.median(pipeline.milliseconds_outside(feeds) for _ in range(5))
     if pickled is not None:
         try:
             _add_torch(contenders, absent, pickle.loads(pickled), feeds, for_torch, tolerance)
@@ -67,20 +98,47 @@ def race(
     samples = max(10, min(200, int(_SECONDS_A_CONTENDER / 2 / each)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TimingWarning)  # The timings carry them.
-        return time_contenders(contenders, samples=samples, warm_up=samples // 10), absent
+        return time_contenders(contenders, samples=samples, warm_up=samples // 10), absent, outside
 
 
-@lru_cache(maxsize=1)
-def _runner(plan: Path) -> Runner:
-    return Runner(plan)
+@lru_cache(maxsize=2)
+def _pipeline(folder: Path, *, settled: bool = False) -> Pipeline:
+    """TensorRT-RTX starts a dynamic shape on stand-in kernels, unless it is to be `settled`."""
+    pipeline = Pipeline(parts_in(folder), runtime_cache=folder.with_name("kernels"))
+    for part in pipeline.parts if settled else ():
+        if isinstance(part, Replayer) and (cache := part.runner.runtime_cache):
+            eager = backend().trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            cache.config.dynamic_shapes_kernel_specialization_strategy = eager
+    return pipeline
+
+
+def _hybrid_contenders(folder: Path, feeds: Feeds, judge: Judge | None) -> dict[str, Contender]:
+    pipeline, contenders = _pipeline(folder, settled=True), {}
+    on_gpu = {name: torch.tensor(array).cuda() for name, array in feeds.items()}
+    for name, plain in (("engine", True), ("engine + graph", False)):
+        work = partial(pipeline.run, on_gpu, plain=plain)
+        for _ in range(RECURS):
+            started, _ = time.perf_counter(), work()
+        runs = int(np.clip(_SECONDS_A_CONTENDER / (time.perf_counter() - started), 3, RUNS))
+        contenders[name] = Contender(work, judge and worst_of_runs(work, judge, runs=runs))
+    engines = [part for part in pipeline.parts if isinstance(part, Replayer)]
+    return contenders if any(part.shapes for part in engines) else {"engine": contenders["engine"]}
 
 
 def _engine_contenders(
-    plan: Path, feeds: Feeds, reference: Reference | None, tolerance: Tolerance
+    folder: Path, feeds: Feeds, reference: Reference | None, tolerance: Tolerance
 ) -> tuple[dict[str, Contender], dict[str, str]]:
-    runner = _runner(plan)
-    call = runner.prepare({name: feeds[name] for name in runner.inputs}, convert=True)
-    judge = partial(reference.judge, precision=tolerance) if reference else None
+    judge, call = partial(reference.judge, precision=tolerance) if reference else None, None
+    if (folder / ENGINE).exists():
+        (part,) = _pipeline(folder).parts
+        assert isinstance(part, Replayer)
+        with suppress(DataSizedError):
+            call = part.runner.prepare({name: feeds[name] for name in part.inputs}, convert=True)
+    if call is None:
+        contenders = _hybrid_contenders(folder, feeds, judge)
+        return contenders, dict.fromkeys(
+            {"engine + graph"} - contenders.keys(), "no part can be captured"
+        )
     contenders = {"engine": checked_call(call, judge) if judge else Contender(call.enqueue, None)}
     try:
         graph = call.capture()

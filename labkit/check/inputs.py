@@ -15,6 +15,7 @@ from labkit.check.workdir import Feeds
 from labkit.errors import UsageError
 from labkit.files import StrPath, user_path
 from labkit.graph.analysis import declared_shape
+from labkit.graph.noise import NOISE
 from labkit.numerics import to_numpy
 from labkit.shapes import Shape, fits, spell_shape
 
@@ -67,6 +68,8 @@ def conform(given: Feeds, inputs: Sequence[ir.Value], notes: list[str]) -> Feeds
     if list(given) == ["arr_0"] and len(names) == 1 and names != ["arr_0"]:
         notes.append(f"The one array had no name, and was taken for {names[0]!r}.")
         given = {names[0]: given["arr_0"]}
+    # The inputs that a check saves include the noise that it drew.
+    given = {n: array for n, array in given.items() if n in names or not n.startswith(NOISE)}
     if given.keys() != set(names):
         raise UsageError(f"the inputs are named {list(given)}, but the model takes {names}")
     require_shapes({name: array.shape for name, array in given.items()}, inputs, "the inputs give")

@@ -11,7 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.check import limits
-from labkit.check.generated_inputs import DEFAULT_SIZES, SPREADS, default_shapes, generate_inputs
+from labkit.check.generated_inputs import (
+    DEFAULT_SIZES,
+    SPREADS,
+    default_shapes,
+    generate_inputs,
+    generate_noise,
+)
 from labkit.check.inputs import conform, read_inputs, resized, spell_declared
 from labkit.check.reference import Reference
 from labkit.check.shapes_option import read_ranges, spell, spell_range
@@ -19,8 +25,11 @@ from labkit.check.sizes import Size, sizes_to_try
 from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import CrashError, RunError, UsageError, summary
 from labkit.files import user_path
-from labkit.graph.analysis import declared_shapes, fed_inputs, flatten, is_standard
+from labkit.graph.analysis import declared_shapes, fed_inputs, flatten
+from labkit.graph.data_sizes import sized_by_data
+from labkit.graph.marks import DATA_SIZED, mark
 from labkit.graph.model_file import load_model, weight_files
+from labkit.graph.noise import is_random, noise_as_inputs
 from labkit.rules.registry import explain
 from labkit.shapes import Profile, ProfileSpec, Shape, within
 
@@ -50,6 +59,20 @@ class ModelUnderTest:
     reference: Reference | None = None
     no_reference: str | None = None
     notes: list[str] = field(default_factory=list)
+    as_read: ir.Model = field(kw_only=True)
+    """`model` before its random nodes became the inputs in `noise`, which gives each one's kind."""
+    noise: dict[str, str] = field(default_factory=dict)
+    data_sized: list[str] = field(default_factory=list)
+    """The nodes with a size that depends on the data."""
+    corners: list[Feeds] = field(default_factory=list)
+    """Inputs that the model runs on: its own, and those at the ends of the range."""
+
+    def find_data_sized(self, model: ir.Model) -> list[str]:
+        """Mark them in `model`, which is this graph or a rewrite of it."""
+        shapes = {name: array.shape for name, array in self.feeds.items()}
+        found = sized_by_data(model, shapes, {n: _values_of(self.feeds[n]) for n in self.values})
+        mark(model, DATA_SIZED, found)
+        return found
 
     @property
     def profile(self) -> Profile:
@@ -73,7 +96,7 @@ class ModelUnderTest:
         ranges |= {name: f"values {spell_range(x)}" for name, x in self.asked_values.items()}
         return [
             {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
-            | {"range": ranges.get(name), "generated": self.generated}
+            | {"range": ranges.get(name), "generated": self.generated or name in self.noise}
             for name, array in self.feeds.items()
         ]
 
@@ -150,7 +173,7 @@ def _open_file(path: Path, label: str, workdir: Workdir) -> ModelUnderTest:
         flatten(model)
     except (ValueError, RuntimeError, KeyError, IndexError, TypeError) as error:
         raise UsageError(f"{label} is damaged: {summary(error.__cause__ or error)}") from error
-    return ModelUnderTest(label, files, model, workdir)
+    return ModelUnderTest(label, files, model, workdir, as_read=model)
 
 
 def _name_the_function(path: Path, label: str) -> str:
@@ -166,7 +189,8 @@ def _open_torch(
     model: Any, inputs: Any, shapes: str | ProfileSpec | None, workdir: Workdir
 ) -> ModelUnderTest:
     # Here, because a check of an ONNX file need not wait for torch to load.
-    from labkit.check.torch_model import TorchModel, load_torch_model
+    from labkit.check.torch_model import TorchModel
+    from labkit.check.torch_source import load_torch_model
 
     if isinstance(model, str):
         label, module = model, load_torch_model(model)
@@ -193,6 +217,7 @@ def _open_torch(
     _require_something_in(feeds, {})
     module.answer(feeds)
     module.export(feeds, asked, path := workdir.folder / "export" / "exported.onnx")
+    notes += module.advice(asked)
     tested = _open_file(path, label, workdir)
     tested.torch, tested.feeds, tested.asked, tested.notes = module, feeds, asked, notes
     tested.asked_values = values
@@ -227,10 +252,15 @@ def _generate(tested: ModelUnderTest) -> None:
 
 def _find_reference(tested: ModelUnderTest) -> str | None:
     """Set the reference. Returns what is wrong with its inputs, if anything is."""
-    model = tested.model
     _require_something_in(tested.feeds, {})
+    tested.model = model = tested.as_read.clone()
     largest = {name: three[2] for name, three in tested.profile.items()}
     limits.require_tensors_fit(model, largest, {n: x[2] for n, x in tested.asked_values.items()})
+    drawn = noise_as_inputs(model, largest, {n: x[2] for n, x in tested.asked_values.items()})
+    for name, (kind, count) in drawn.items():
+        tested.noise[name] = kind
+        tested.feeds[name] = generate_noise(kind, count, seed=list(drawn).index(name))
+    tested.data_sized, tested.corners = tested.find_data_sized(model), [tested.feeds]
     tested.reference = tested.no_reference = None
     try:
         tested.reference = Reference.of(model, tested.feeds, tested.workdir)
@@ -244,7 +274,7 @@ def _find_reference(tested: ModelUnderTest) -> str | None:
         if blames_inputs(error) and _inputs_could_be_at_fault(tested, cause):
             return cause
         tested.no_reference = f"ONNX Runtime cannot run it: {cause}"
-    if node := next(filter(_is_random, model.graph.all_nodes()), None):
+    if node := next(filter(is_random, model.graph.all_nodes()), None):
         tested.reference, tested.no_reference = None, f"node {node.name!r} draws random numbers"
     return None
 
@@ -260,10 +290,6 @@ def _inputs_could_be_at_fault(tested: ModelUnderTest, cause: str) -> bool:
     return bool(free) and not any(
         f"'{node.name}'" in cause and explain("refusal", node) for node in nodes
     )
-
-
-def _is_random(node: ir.Node) -> bool:
-    return is_standard(node) and node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
 
 
 def _values_of(array: np.ndarray) -> Shape:

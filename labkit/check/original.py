@@ -1,5 +1,6 @@
 """Stage 2: the model as it is, on the CPU, at the inputs' sizes and over the range."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,10 +12,10 @@ from labkit.check.model_under_test import ModelUnderTest, blames_inputs
 from labkit.check.precision import tolerance_of
 from labkit.check.reference import CHOICES, Reference, Sample, decider
 from labkit.check.shapes_option import spell_sizes
-from labkit.check.sizes import Size
+from labkit.check.sizes import BETWEEN, Size
 from labkit.check.ties import allowing_for_ties
 from labkit.check.workdir import Feeds
-from labkit.errors import RunError, UsageError
+from labkit.errors import RunError, UsageError, listed
 from labkit.graph.analysis import reads
 from labkit.rules.rule import Difference, Failure, Subject
 
@@ -44,6 +45,18 @@ class Original(Outcome):
         self._add(Sample(tested.feeds, reference), self._torch(tested.feeds))
         for size in tested.sizes():
             self._try(size)
+        tested.corners = [each.feeds for each in self.samples if each.kind != BETWEEN]
+        if tested.torch is not None and tested.torch.traced:
+            self._try_other_values()
+        if tested.noise:
+            self.notes.append(
+                f"Random nodes became the inputs {listed(tested.noise)}, so that results can be "
+                "compared. The bundle draws new noise for each call."
+            )
+        if tested.torch is not None and not tested.torch.repeatable:
+            self.gaps.append("The export against torch, which cannot be given the same noise.")
+        if not any(array.any() for array in reference.outputs.values()):
+            self.gaps.append("Any output but zero: on these inputs the model gives nothing else.")
         if empty := [name for name, array in reference.outputs.items() if not array.size]:
             self.gaps.append(f"The values of {empty}: on these inputs there are none.")
         if tried := [sample.sizes for sample in self.samples[1:]]:
@@ -72,12 +85,29 @@ class Original(Outcome):
         else:
             self._add(Sample(feeds, reference, size.kind, sizes), answer)
 
+    def _try_other_values(self) -> None:
+        """A trace holds one run's course, so its example cannot show what it froze."""
+        tested = self.tested
+        floats = {n: a for n, a in tested.feeds.items() if a.dtype.kind == "f" and a.ndim}
+        feeds = tested.feeds | {name: np.flip(array) / 2 for name, array in floats.items()}
+        with suppress(UsageError):  # The model itself may not take them.
+            answer, where = self._torch(feeds), "other values"
+            try:
+                reference = Reference.of(tested.model, feeds, tested.workdir)
+            except RunError as error:
+                self.add_once(
+                    findings_of("export", Difference(str(error), where=f" at {where}"), None)
+                )
+            else:
+                self._add(Sample(feeds, reference, BETWEEN, where), answer)
+                self.samples = [each for each in self.samples if each.feeds is not feeds]
+
     def _torch(self, feeds: Feeds) -> list[np.ndarray] | None:
         return None if self.tested.torch is None else self.tested.torch.answer(feeds)
 
     def _add(self, sample: Sample, answer: list[np.ndarray] | None) -> None:
         """`answer` is torch's, if the model is a torch model."""
-        if answer is not None:
+        if answer is not None and self.tested.torch and self.tested.torch.repeatable:
             outputs: Feeds = dict(zip(sample.reference.outputs, answer, strict=True))
             model, choices = self.tested.model, partial(self._torchs_choices, sample)
             judge = partial(Reference.judge, outputs=outputs, precision=tolerance_of(model))

@@ -1,28 +1,28 @@
 """The folder that a check writes. It replaces an earlier check's files, and no one else's."""
 
+import json
 import os
 import shutil
-import zipfile
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from labkit.check.reproduce import INPUTS, Recipe
 from labkit.check.workdir import Feeds
 from labkit.errors import UsageError
 from labkit.files import own_folder, strict_json
-from labkit.graph.model_file import INLINE_LIMIT, save_model, weight_bytes, with_weights_inside
+from labkit.graph.model_file import save_whole
+from labkit.records.bundle import BUNDLE, MANIFEST, write_arrays
 from labkit.records.check import CheckResult
 from labkit.records.environment import facts
 from labkit.report.pages import render
 
 REPAIRED, EXPORTED = "repaired.onnx", "exported.onnx"
 _DRAFT = ".check.partial"
-_NAMES = ("report.html", INPUTS, REPAIRED, f"{REPAIRED}.data", EXPORTED, f"{EXPORTED}.data")
+_NAMES = ("report.html", INPUTS, BUNDLE, REPAIRED, f"{REPAIRED}.data", EXPORTED, f"{EXPORTED}.data")
 
 
 def require_free(folder: Path, users_files: Collection[Path]) -> None:
@@ -34,14 +34,21 @@ def require_free(folder: Path, users_files: Collection[Path]) -> None:
         ours = {"check.json", *CheckResult.load(folder).files}
     except UsageError:
         ours = set()
-    for path in (folder / name for name in ("check.json", *_NAMES)):
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        listed = json.loads((folder / BUNDLE / MANIFEST).read_bytes())["files"]
+        ours |= {f"{BUNDLE}/{name}" for name in (MANIFEST, "__pycache__", *listed)}
+    for path in (*(folder / name for name in ("check.json", *_NAMES)), *folder.glob(f"{BUNDLE}/*")):
         in_use = path.exists() and any(map(path.samefile, users_files))
-        if in_use or (os.path.lexists(path) and path.name not in ours):
+        if in_use or (os.path.lexists(path) and str(path.relative_to(folder)) not in ours):
             raise UsageError(f"the check would overwrite {path}. Give another --out.")
 
 
 def write_results(
-    result: CheckResult, feeds: Feeds, graphs: dict[str, ir.Model], recipe: Recipe | None
+    result: CheckResult,
+    feeds: Feeds,
+    graphs: dict[str, ir.Model],
+    recipe: Recipe | None,
+    write_bundle: Callable[[Path], None] | None,
 ) -> None:
     """Every file is complete before any takes its place."""
     folder = result.folder
@@ -50,18 +57,17 @@ def write_results(
         draft.mkdir()
         cleanup.callback(shutil.rmtree, draft)
         for name, graph in graphs.items():
-            if weight_bytes(graph) <= INLINE_LIMIT:  # One file is easier to hand on.
-                graph = with_weights_inside(graph)
-            save_model(graph, draft / name)
-        with zipfile.ZipFile(draft / INPUTS, "w") as archive:  # np.savez has names of its own.
-            for name, array in feeds.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.lib.format.write_array(file, array, allow_pickle=False)
+            save_whole(graph, draft / name)
+        write_arrays(draft / INPUTS, feeds)
+        if write_bundle:
+            write_bundle(draft / BUNDLE)
         result.files = sorted(["report.html", *(path.name for path in draft.iterdir())])
         shown = replace(result, usage=recipe.script(folder, inside=True) if recipe else None)
         page = render("check.html.j2", check=shown, facts=facts(result.environment))
         for name, text in (("report.html", page), ("check.json", strict_json(result.as_dict()))):
             (draft / name).write_text(text, "utf-8", "backslashreplace")
+        if os.path.lexists(folder / BUNDLE):
+            (folder / BUNDLE).replace(draft / "earlier")
         for name in set(_NAMES) - set(result.files):
             (folder / name).unlink(missing_ok=True)
         for name in (*result.files, "check.json"):

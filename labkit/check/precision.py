@@ -25,9 +25,12 @@ from labkit.graph.analysis import (
     reads,
     variable_nodes,
 )
+from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, marked, nodes_inside, unfuse
+from labkit.graph.partition import alternate
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
 from labkit.graph.precision.convert import LARGEST, always_fp32, convert_to_half, position_inputs
 from labkit.graph.precision.overflow import Overflow, overflows
+from labkit.graph.precision.tf32 import without_tf32
 from labkit.graph.precision.widen import narrow_nodes, widen
 from labkit.measure.parity import Comparison
 from labkit.numerics import Tolerance, tolerance_for
@@ -44,13 +47,22 @@ _BOUNDS = {"Clip", "Max", "Min", "Equal", "Greater", "GreaterOrEqual", "Less", "
 
 
 def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
-    """A copy in `precision` with the nodes in `keep` in fp32, even those written in 16 bits."""
+    """A copy in `precision` with the nodes in `keep` in fp32, even those written in 16 bits.
+
+    The nodes' marks take effect here.
+    """
     copy = model.clone()
+    whole = [
+        node for node in copy.graph if node.metadata_props.keys() & {DATA_SIZED, EXACT, OUTSIDE}
+    ]
+    keep = {*keep, *(each.name or "" for node in whole for each in (node, *inner_nodes(node)))}
     if narrow := narrow_nodes(copy) & set(keep):
         widen(copy, narrow)
     if precision in HALVES:
         with suppress(PrecisionError):  # Nothing was left to convert.
             convert_to_half(copy, precision, node_names(copy) & set(keep))
+    unfuse(copy)
+    without_tf32(copy, marked(nodes_inside(copy), EXACT))
     return copy
 
 
@@ -63,16 +75,28 @@ def tolerance_of(model: ir.Model) -> Tolerance:
     return tolerance_for(coarsest_arithmetic(model) or "tf32")
 
 
+def crept(boundary: Boundary[Comparison]) -> bool:
+    """Whether the error was already most of the way to the tolerance before the node."""
+    before, after = boundary.trials.get(boundary.good), boundary.trials[boundary.bad]
+    return (
+        before is not None
+        and after is not None
+        and 0 < (after.nrmse or 0) < JUMP * (before.nrmse or 0)
+    )
+
+
 def growth(boundary: Boundary[Comparison]) -> str:
     """How the error stands on either side of the node."""
     before, after = boundary.trials.get(boundary.good), boundary.trials[boundary.bad]
     assert after is not None
     if before is None:
         return f"After it, {after.problem}.{boundary.doubt}"
-    crept = 0 < (after.nrmse or 0) < JUMP * (before.nrmse or 0)
     return (
         f"Before it, nRMSE is {before.nrmse or 0:.2g}. After it, {after.problem}.{boundary.doubt}"
-        + (" So small errors add up, and this node is only where they become too many." * crept)
+        + (
+            " So small errors add up, and this node is only where they become too many."
+            * crept(boundary)
+        )
     )
 
 
@@ -117,7 +141,10 @@ class PrecisionCheck(Outcome):
         workdir = self.tested.workdir
 
         def run(variant: ir.Model) -> Feeds:
-            return workdir.run(runnable(variant, rounding=True), sample.feeds).outputs
+            values, outside = dict(sample.feeds), marked(variant.graph, OUTSIDE)
+            for _, part in alternate(variant, outside) if outside else [(False, variant)]:
+                values |= workdir.run(runnable(part, rounding=True), values).outputs
+            return values
 
         judge = partial(
             Reference.judge, outputs=run(graph), precision=tolerance or tolerance_of(graph)
@@ -171,14 +198,14 @@ class PrecisionCheck(Outcome):
             boundary = self._bisect(judged.comparison, sample)
             node = boundary.node
             # A loss beside a node that is already kept is the same one, moving on.
-            if not self.findings or (node and self.keep.isdisjoint(_with_sources(node, 1))):
+            if not self.findings or (node and self.keep.isdisjoint(with_sources(node, 1))):
                 problem, kind = judged.comparison.problem, coarsest_arithmetic(graph) or ""
                 loss = Difference(problem, node, kind, sample.where, growth(boundary))
                 self.findings += findings_of("rounded graph", loss, node)
             if node is None:
                 return
             reach[node] = 3 * reach.get(node, 0) + 1
-            self.keep |= _with_sources(node, reach[node] - 1)
+            self.keep |= with_sources(node, reach[node] - 1)
 
     def _bisect(self, whole: Comparison, sample: Sample) -> Boundary[Comparison]:
         tested, keep = self.tested, kept_in_parts(self.tested.model, self.keep)
@@ -240,7 +267,7 @@ def _harmless(node: ir.Node, seen: Mapping[str, Activation]) -> bool:
     return passed_over or node.op_type in _BOUNDS
 
 
-def _with_sources(node: ir.Node, depth: int) -> set[str]:
+def with_sources(node: ir.Node, depth: int) -> set[str]:
     found = level = {node}
     for _ in range(depth):
         level = {source for n in level for v in reads(n) if (source := v.producer())} - found

@@ -10,12 +10,14 @@ import onnx_ir as ir
 from labkit.check.workdir import Feeds, Workdir
 from labkit.graph.activation_ranges import Activation, finite_peak
 from labkit.graph.analysis import constant, is_standard
+from labkit.graph.marks import DATA_SIZED, marked
 from labkit.graph.plugin_node import uses_plugin, without_plugin
 from labkit.graph.precision.widen import in_fp32
 from labkit.measure.parity import Comparison, compare
 from labkit.numerics import PEAK_FACTOR, Tolerance, to_numpy, tolerance_for, without_agreed_extremes
 
 CHOICES = ("ArgMax", "ArgMin", "TopK", "MaxPool")
+_ROUNDING: dict[str, Any] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -40,6 +42,9 @@ class _Decision:
         margin = limit * finite_peak(first)
         if self.op_type in _COMPARISONS:
             return np.abs(first - self.evidence[1]) <= margin
+        if rounded := _ROUNDING.get(self.op_type):
+            margin = min(margin, 0.25)
+            return (rounded(first - margin) <= got) & (got <= rounded(first + margin))
         if self.op_type == "Cast":
             return np.abs(got.astype(float) - first) <= 1 + margin
         shape = list(first.shape)
@@ -77,16 +82,22 @@ class Reference:
 
     def judge(self, outputs: Mapping[str, Any], precision: str | Tolerance) -> Comparison:
         """Close calls count as decided alike, and an infinity has to be met by the same one."""
-        actual, expected = {}, dict(self.outputs)
-        for name, want in self.outputs.items():
-            got = to_numpy(outputs[name])
+        settled = self.settled(outputs, tolerance_for(precision).nrmse)
+        actual = {name: to_numpy(outputs[name]) for name in settled}
+        for name, want in settled.items():
             if want.dtype.kind == "f" and not np.isnan(want).any():
-                got, expected[name] = without_agreed_extremes(got, want)
-            elif got.shape == want.shape and want.size and (decision := self.decisions.get(name)):
-                close = decision.close_calls(got, want, tolerance_for(precision).nrmse)
-                got = np.where(close, want, got)
-            actual[name] = got
-        return compare(actual, expected, precision)
+                actual[name], settled[name] = without_agreed_extremes(actual[name], want)
+        return compare(actual, settled, precision)
+
+    def settled(self, outputs: Mapping[str, Any], limit: float) -> dict[str, np.ndarray]:
+        """The right outputs, with each close call decided as it is in `outputs`."""
+        expected = dict(self.outputs)
+        for name in self.decisions.keys() & expected.keys():
+            got, want = to_numpy(outputs[name]), expected[name]
+            if got.shape == want.shape and want.size:
+                close = self.decisions[name].close_calls(got, want, limit)
+                expected[name] = np.where(close, got, want).astype(want.dtype)
+        return expected
 
 
 @dataclass(frozen=True)
@@ -120,7 +131,9 @@ def decider(value: ir.Value) -> ir.Node | None:
         return decider(first) if node.op_type in ("Cast", "Identity") else None
     picks = node.op_type in CHOICES and value.dtype == ir.DataType.INT64
     truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
-    decides = picks or truncates or node.op_type in _COMPARISONS
+    # Only where it decides a size, as a speech model's durations do. Elsewhere it is a position.
+    rounds = node.op_type in _ROUNDING and bool(marked(node.graph or (), DATA_SIZED))
+    decides = rounds or picks or truncates or node.op_type in _COMPARISONS
     return node if decides and constant(value) is None else None
 
 

@@ -2,20 +2,24 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
 from labkit.check.bisection import first_wrong
 from labkit.check.findings import findings_of
 from labkit.check.model_under_test import ModelUnderTest
+from labkit.check.parts import ask_in_parts, ask_whole
 from labkit.check.shapes_option import spell_sizes
-from labkit.engine.inquiry import Answer, ask
-from labkit.errors import CrashError, LabkitError, RunError
+from labkit.engine.inquiry import Answer
+from labkit.errors import LabkitError
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import is_sequence, variable_nodes
+from labkit.graph.marks import DATA_SIZED, nodes_inside
 from labkit.graph.shapes import pinned
 from labkit.graph.subgraphs import apart, without
 from labkit.records.check import Finding
@@ -45,8 +49,8 @@ class Inquiry:
     model: ir.Model
     tested: ModelUnderTest
     findings: dict[tuple[str, str | None], Finding] = field(default_factory=dict)
-    plan: Path | None = None
-    """The engine, if the whole graph built."""
+    folder: Path | None = None
+    """The engine, or a hybrid's parts, if the whole graph built."""
     unbuilt: str | None = None
     """Why there is none, if nothing was refused."""
     profile: Profile = field(default_factory=dict)
@@ -60,9 +64,9 @@ class Inquiry:
     def run(self, *, whole: bool) -> "Inquiry":
         """Unless it has to be built `whole`, a large graph is first built in pieces."""
         if whole or (answer := self._in_pieces()) is None:
-            plan = self.tested.workdir.new_path(".plan")
-            answer = self.ask(self.model, self.tested.profile, plan)
-            self.plan = plan if plan.exists() else None
+            folder = self.tested.workdir.new_folder()
+            answer = self.ask(self.model, self.tested.profile, folder)
+            self.folder = None if answer.refusals or answer.unbuilt else folder
         self.profile, self.unbuilt = answer.profile, answer.unbuilt
         self.warnings = [_NVIDIAS_SOURCE.sub("", warning) for warning in answer.warnings]
         graph = self.model
@@ -84,14 +88,16 @@ class Inquiry:
         self._try_other_sizes()
         return self
 
-    def ask(self, graph: ir.Model, profile: Profile, plan: Path | None) -> Answer:
-        with self.tested.workdir.written(graph) as path:
-            try:
-                return self.tested.workdir.worker.call(ask, path, profile, self.tested.values, plan)
-            except CrashError as error:
-                return Answer([Failure("crash", None, str(error))])
-            except RunError as error:  # The bindings raise what they do not log.
-                return Answer([Failure("builder", None, str(error))])
+    def ask(self, graph: ir.Model, profile: Profile, folder: Path | None) -> Answer:
+        return ask_in_parts(graph, self.tested, profile, folder)
+
+    def builds_as_one(self) -> bool:
+        """Whether TensorRT takes the nodes that are marked as outside, the refused ones apart."""
+        graph = without(self._pinned, self._refused, self._seen) if self._refused else self.model
+        plan = self.tested.workdir.new_path(".plan")
+        with suppress(LabkitError):
+            return not ask_whole(graph, self.tested, self.tested.profile, plan).refusals
+        return False
 
     def inconsistencies(self) -> list[Finding]:
         """The ends of the range at which TensorRT has seen that the sizes do not add up."""
@@ -138,11 +144,9 @@ class Inquiry:
 
     def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:
         """None if the part makes no fair question, as when it is given sizes without values."""
-        plan = self.tested.workdir.folder / "trial.plan" if build else None
-        try:
-            return self.ask(part, profile or self.tested.profile, plan)
-        except LabkitError:
-            return None
+        with suppress(LabkitError), TemporaryDirectory(dir=self.tested.workdir.folder) as folder:
+            return self.ask(part, profile or self.tested.profile, Path(folder) if build else None)
+        return None
 
     def _note_refusals(self, refusals: list[Failure], graph: ir.Model) -> bool:
         """Returns whether that named any new node."""
@@ -161,6 +165,8 @@ class Inquiry:
         said = _OUR_BEGINNING.sub("", _NVIDIAS_SOURCE.sub("", refusal.message))
         refusal = replace(refusal, message=said)
         known = findings_of("refusal", node, node) if node and refusal.stage != "crash" else []
+        if node and not known and DATA_SIZED in node.metadata_props:
+            known = findings_of("data-sized", node, node)
         self.refusals.append(refusal)
         self._refused |= {node.name or ""} if node else set()
         # A list is one fault, which is told at the node that begins it.
@@ -194,7 +200,7 @@ class Inquiry:
         Out of its context a node can fail for other reasons, so only a known one counts.
         """
         by_parser = {op_type for op_type, stage, _ in kinds if stage == "parser"}
-        for node in self._pinned.graph.all_nodes():
+        for node in nodes_inside(self._pinned):
             trap = None if node.name in self._refused else explain("refusal", node)
             if node.name in self._refused or not (trap or node.op_type in by_parser):
                 continue
@@ -213,7 +219,7 @@ class Inquiry:
 
     def _try_other_sizes(self) -> None:
         """An If on a size folds away at one shape. Unless the user chose that, try a range too."""
-        branches = (node for node in self._nodes.values() if node.op_type == "If")
+        branches = (node for node in nodes_inside(self.model) if node.op_type == "If")
         suspects = {node.name for node in branches if explain("refusal", node)} - self._refused
         if not suspects or self.tested.asked.keys() >= self.tested.profile.keys():
             return

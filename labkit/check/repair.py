@@ -5,13 +5,17 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from labkit.check.as_written import AsWritten
+from labkit.check.facts import precision_of
 from labkit.check.findings import Outcome
 from labkit.check.model_under_test import ModelUnderTest
-from labkit.check.precision import PrecisionCheck, lowered
+from labkit.check.precision import FP64, PrecisionCheck, kept_in_parts, lowered
 from labkit.check.reference import Reference, runnable
 from labkit.check.refusals import Inquiry
 from labkit.errors import RewriteError, RunError
-from labkit.graph.analysis import narrow_floats
+from labkit.graph.analysis import narrow_floats, values_of
+from labkit.graph.marks import OUTSIDE, mark, marked, nodes_inside
+from labkit.graph.min_cut import widened
+from labkit.graph.partition import top_level_owners
 from labkit.numerics import TOLERANCES, Tolerance
 from labkit.records.check import Finding
 from labkit.rules.registry import RULES
@@ -36,6 +40,16 @@ class Candidate(Outcome):
     repairs: list[str] = field(default_factory=list)
     built: Inquiry | None = None
     obstacle: str | None = None
+    _outside: set[str | None] = field(default_factory=set)
+
+    @property
+    def applied(self) -> str:
+        """The precision that it really has."""
+        graph, asked = self.built.model if self.built else None, self.in_16_bits.precision
+        # A finding was met in the precision that was asked for, even if its repair leaves none.
+        found = self.as_written.findings or self.in_16_bits.findings or self.findings
+        graph = graph or lowered(self.analysis.tested.model, asked, self.analysis.keep)
+        return precision_of(self.tested.model, asked if narrow_floats(graph) or found else "fp32")
 
     def run(self, *, for_gpu: bool) -> "Candidate":
         self.repaired, self.keep = self.tested.model, set(self.in_16_bits.keep)
@@ -45,7 +59,12 @@ class Candidate(Outcome):
         # What TensorRT refuses may yield to a general means, though no rule repairs it.
         rules = [RULES[f.code] for f in findings if all(f.node != each.node for each in refused)]
         rules += [RULES[f.code] for f in findings if RULES[f.code].stage == "graph"]
-        if hopeless := sorted({rule.code for rule in rules if not (rule.repair or rule.formula)}):
+        self._outside = {found.node for found in findings if _only_outside(found)}
+        if any(found.code == "fp64-needed" for found in findings):
+            nodes = self.tested.model.graph.all_nodes()
+            self._outside |= {n.name for n in nodes if any(v.dtype == FP64 for v in values_of(n))}
+        ways = {found.code for found in findings if _only_outside(found)}
+        if hopeless := sorted({r.code for r in rules if not (r.repair or r.formula)} - ways):
             self.obstacle = f"labkit has no repair that keeps the results for {', '.join(hopeless)}"
         elif self.as_written.inquiry is None:
             self.obstacle = "there is no TensorRT here to build it with"
@@ -59,29 +78,58 @@ class Candidate(Outcome):
                 self.obstacle = str(error)
         return self
 
+    def adopt(self, graph: ir.Model) -> None:
+        """Ship this variant, which has been seen to be right on the GPU."""
+        self.repaired, precision = graph, self.in_16_bits.precision
+        keep = kept_in_parts(graph, self.keep)  # As it was built then, so that the build is reused.
+        self.built = Inquiry(lowered(graph, precision, keep), self.tested).run(whole=True)
+
     def _rewrite(self, rules: list[Rule], refused: list[Failure]) -> None:
-        if not refused and not any(rule.rewrites for rule in rules):
+        if not (refused or self._outside or any(rule.rewrites for rule in rules)):
             return
         graph, misreadings = self.tested.model.clone(), list[Finding]()
         graph.graph.meta["profiles"] = [self.tested.profile]
 
         def ask() -> list[Failure]:
+            self._mark(graph)
             answer = Inquiry(graph, self.tested).run(whole=False)
             misreadings[:] = answer.findings.values()
             return answer.refusals
 
+        def leave_out(names: list[str | None], why: RewriteError) -> None:
+            inside = {node.name for node in nodes_inside(graph)}
+            if not self.in_16_bits.samples or inside.isdisjoint(names):
+                raise why
+            self._outside |= inside.intersection(names)
+            self._mark(graph)
+
+        self._mark(graph)
         if any(rule.stage == "miscomputed" for rule in rules):
-            self.repairs += repair_miscomputed(graph)
+            self.repairs += repair_miscomputed(graph, leave_out)
             refused = ask()
-        self.repairs += repair_until_built(graph, refused, ask)
+        self.repairs += repair_until_built(graph, refused, ask, leave_out)
         # The parser shows what it misreads only in a graph that it takes, so more may show now.
         met = [*self.as_written.findings, *misreadings]
         for code in dict.fromkeys(f.code for f in met if RULES[f.code].stage == "misreading"):
             names = {found.node for found in met if found.code == code}
-            nodes = [node for node in graph.graph.all_nodes() if node.name in names]
-            self.repairs += apply_rule(RULES[code], graph, nodes)
+            try:
+                if nodes := [node for node in nodes_inside(graph) if node.name in names]:
+                    self.repairs += apply_rule(RULES[code], graph, nodes)
+            except RewriteError as error:
+                leave_out(list(names), error)
+        if self._outside:
+            self._mark(graph)
+            seen = Reference.of(graph, self.tested.feeds, self.tested.workdir).seen
+            mark(graph, OUTSIDE, widened(graph, marked(graph.graph, OUTSIDE), seen))
         self.repaired, self.keep = graph, kept_after(graph, self.keep)
         self._keep_what_the_rewrite_needs()
+
+    def _mark(self, graph: ir.Model) -> None:
+        """Anew after each rewrite. If anything is outside, so is all that the data sizes."""
+        sized = self.tested.find_data_sized(graph) if self.tested.data_sized else []
+        owners = top_level_owners(graph)
+        outside = {owners[name].name for name in self._outside & owners.keys()}
+        mark(graph, OUTSIDE, {*outside, *sized} if outside else ())
 
     def _keep_what_the_rewrite_needs(self) -> None:
         """Its new nodes have values of their own, which may overflow or lose too much."""
@@ -96,7 +144,7 @@ class Candidate(Outcome):
     def _build(self, original: Inquiry, *, whole: bool) -> Inquiry:
         precision = self.in_16_bits.precision
         as_written = self.repaired is self.tested.model and precision == "fp32" and not self.keep
-        if as_written and (original.plan or not whole):
+        if as_written and (original.folder or not whole):
             self.built = original
             return original
         for _ in range(2):  # A node that TensorRT lacks in 16 bits gets a second try in fp32.
@@ -134,6 +182,13 @@ class Candidate(Outcome):
         self.record("16-bit rounding, CPU", rounding)
         if problem := next(filter(None, (c.problem for c in self.comparisons.values())), None):
             raise RewriteError(f"the best attempt differs from the original ({problem})")
+
+
+def _only_outside(found: Finding) -> bool:
+    """Whether it is a node's fault that has no rewrite, and that ONNX Runtime does not share."""
+    rule = RULES[found.code]
+    stages = ("data-sized", "miscomputed", "misreading", "fp64")
+    return bool(found.node) and rule.stage in stages and not rule.rewrites
 
 
 def _rewrite_tolerance(model: ir.Model) -> Tolerance:

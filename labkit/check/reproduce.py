@@ -3,9 +3,10 @@
 import os
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from labkit.records.bundle import BUNDLE
 from labkit.shapes import Profile
 
 INPUTS = "checked_inputs.npz"
@@ -13,16 +14,21 @@ INPUTS = "checked_inputs.npz"
 
 @dataclass(frozen=True)
 class Recipe:
-    """What build_engine is given."""
+    """What build_engine is given. Without `onnx`, only the bundle can run the model."""
 
-    onnx: Path
-    precision: str
-    keep: Collection[str]
-    profile: Profile
+    onnx: Path | None
+    precision: str = "fp32"
+    keep: Collection[str] = ()
+    profile: Profile = field(default_factory=dict)
 
     def script(self, folder: Path, *, inside: bool = False) -> str:
         """It runs from anywhere; or, to survive a move of the check's folder, from `inside` it."""
         start = folder if inside else None
+        if self.onnx is None:
+            return (
+                f"import labkit\n\nmodel = labkit.load({_spelled(folder / BUNDLE, start)!r})\n"
+                "outputs = model.run(model.example())\n"
+            )
         lines = [f"{_spelled(path, start)!r}," for path in (self.onnx, folder / "model.plan")]
         lines += [f"precision={self.precision!r},"] if self.precision != "fp32" else []
         if self.keep:

@@ -64,6 +64,10 @@ def spell(profile: Profile) -> str:
 def spell_sizes(shapes: Mapping[str, Shape]) -> str:
     if len(shapes) > 1 and len(distinct := set(shapes.values())) == 1:
         return f"*:{spell_shape(distinct.pop())}"
+    numbered = {name: re.sub(r"(?<=_)\d+$", "*", name) for name in shapes}  # A cache has dozens.
+    short = {numbered[name]: shape for name, shape in shapes.items()}
+    alike = all(short[numbered[name]] == shape for name, shape in shapes.items())
+    shapes = short if alike and len(short) < len(shapes) else shapes
     return spell({name: (shape, shape, shape) for name, shape in shapes.items()})
 
 

@@ -27,9 +27,13 @@ def sizes_to_try(
     ranges: Profile, axis_names: Mapping[str, Sequence[object]], thresholds: Collection[int] = ()
 ) -> list[Size]:
     """`thresholds` are the sizes at which the model's own code is known to change its course."""
-    # An empty tensor proves nothing, so a range from 0 is tried from 1.
+    # Empty inputs prove nothing, so a range from 0 is tried from 1. A decoder's cache is empty
+    # beside its tokens, though, and that is its first call.
+    least = int(not any(all(three[0]) for three in ranges.values()))
     axes = {
-        name: [(low or min(1, high), best, high) for low, best, high in zip(*three, strict=True)]
+        name: [
+            (low or min(least, high), best, high) for low, best, high in zip(*three, strict=True)
+        ]
         for name, three in ranges.items()
     }
     varying = {name: {a for a in each if a[0] < a[2]} for name, each in axes.items()}
@@ -48,6 +52,7 @@ def sizes_to_try(
         *(Size(BETWEEN, at(partial(_halfway, start)), unrelated) for start in (0, 1)),
         Size(BETWEEN, at(lambda axis: _near(axis[1] + (-1) ** (axis[1] == axis[2]), axis)), False),
         Size(BETWEEN, _crossed(axes, axis_names), False),
+        Size(BETWEEN, at(lambda axis: axis[0] and axis[2]), False),  # A long prompt, and no cache.
         *(Size(BETWEEN, at(partial(_near, size)), False) for size in inside[:_MOST_THRESHOLDS]),
     ]
     return [s for i, s in enumerate(sizes) if all(s.shapes != other.shapes for other in sizes[:i])]

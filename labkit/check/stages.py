@@ -3,13 +3,14 @@
 import os
 import time
 from datetime import datetime, timezone
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from labkit.check.as_written import AsWritten
+from labkit.check.bundle import write_bundle
 from labkit.check.findings import Outcome
 from labkit.check.gpu import GpuRun
 from labkit.check.model_under_test import open_model
@@ -27,7 +28,7 @@ from labkit.files import StrPath, user_path
 from labkit.isolate import Worker
 from labkit.machine.board import Board, describe_board_in
 from labkit.records.chapter import new_run_folder
-from labkit.records.check import PRECISIONS, CheckResult
+from labkit.records.check import PRECISIONS, TIME_BUDGET, CheckResult
 from labkit.records.stored import Row
 from labkit.shapes import ProfileSpec
 
@@ -39,13 +40,17 @@ def check_model(
     precision: str = "fp32",
     shapes: str | ProfileSpec | None = None,
     out: StrPath | None = None,
+    time_budget: float = TIME_BUDGET,
 ) -> CheckResult:
     """What `labkit check` does. The result is true if nothing was found.
 
     `model` is an ONNX file, "module:function", or a torch module with `inputs` as its example.
     `inputs` is an .npz file or a dict of arrays or tensors; without it they are generated.
+    `time_budget` is the seconds that may go to repairing and tuning the engine on the GPU.
     """
-    with ModelCheck(model, inputs, precision=precision, shapes=shapes, out=out) as check:
+    with ModelCheck(
+        model, inputs, precision=precision, shapes=shapes, out=out, time_budget=time_budget
+    ) as check:
         return check.finish()
 
 
@@ -62,12 +67,15 @@ class ModelCheck:
         out: StrPath | None = None,
         board: Board | None = None,
         worker: Worker | None = None,
+        time_budget: float = TIME_BUDGET,
     ) -> None:
+        if not time_budget >= 0:
+            raise UsageError(f"the time budget is a number of seconds, not {time_budget}")
         if precision not in PRECISIONS:
             raise UsageError(f"cannot check {precision!r}. Choose from: {', '.join(PRECISIONS)}")
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
         self._precision, self._out = precision, user_path(out) if out else None
-        self._given = model, inputs
+        self._given, self._time_budget = (model, inputs), time_budget
         self._given_board, self._workdir = board, Workdir(worker)
         # 1. Read the model and its inputs, and compute the reference.
         try:
@@ -134,12 +142,12 @@ class ModelCheck:
             self._why_not("There is nothing to repair."),
         )
 
-    # 6. Compare the engine on the GPU, and time it or trace its fault.
+    # 6. Compare the engine on the GPU, repair it if it is wrong, and time it.
     @cached_property
     def _on_gpu(self) -> GpuRun | None:
         if self._candidate.obstacle or self._board.lacks("gpu") or self._board.gpu is None:
             return None
-        return GpuRun(self._candidate, self._board.gpu.name).run()
+        return GpuRun(self._candidate, self._board.gpu.name, self._time_budget).run()
 
     def run_on_gpu(self) -> pd.DataFrame:
         """The engine against the reference. `finish()` has the timings."""
@@ -160,7 +168,11 @@ class ModelCheck:
         result.usage = recipe.script(folder) if recipe else None
         result.command = self._command(folder)
         require_free(result.folder, self._tested.files)
-        write_results(result, self._tested.feeds, graphs, recipe)
+        bundle = partial(
+            write_bundle, candidate=self._candidate, on_gpu=self._on_gpu, board=self._board
+        )
+        verified = recipe is not None and self._in_16_bits.samples
+        write_results(result, self._tested.feeds, graphs, recipe, bundle if verified else None)
         self._workdir.worker.stop()
         return result
 
@@ -173,7 +185,7 @@ class ModelCheck:
         return command(os.fspath(model), None if inputs is None else file, self._precision, ranges)
 
     def finish(self) -> CheckResult:
-        """Run what is left, and write check.json, report.html and any verified repair."""
+        """Run what is left, and write check.json, report.html, any repair and the bundle."""
         return self._result
 
     def trace(self) -> pd.DataFrame:

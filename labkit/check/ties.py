@@ -2,6 +2,8 @@
 
 Two boxes with all but equal scores then swap places, and every later value seems wrong. So the
 reference is computed again with the other graph's choices, once each is seen to be a close call.
+Nodes that are sized by the data, as a NonMaxSuppression is, make choices without number. They run
+in fp32, so all that they read is held to the tolerance, and then given to the reference.
 """
 
 from collections.abc import Callable
@@ -14,6 +16,8 @@ from labkit.check.reference import Reference, Sample, decider
 from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import RunError
 from labkit.graph.analysis import variable_nodes
+from labkit.graph.marks import DATA_SIZED, marked
+from labkit.graph.precision.casts import FP32, HALVES
 from labkit.measure.parity import Comparison
 
 
@@ -24,6 +28,8 @@ class Judged:
     sample: Sample
     comparison: Comparison
     note: str | None = None
+    forced: Reference | None = None
+    """What it was held to then."""
 
     def __bool__(self) -> bool:
         return bool(self.comparison)
@@ -42,10 +48,11 @@ def allowing_for_ties(
     if verdict or not (choices := _choices(original)):
         return verdict
     exposed = graph.clone()
-    shown = [value for node in exposed.graph for value in node.outputs if value.name in choices]
-    exposed.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
-    outputs = run(exposed) if shown else None
-    if not (taken := {name: array for name, array in (outputs or {}).items() if name in choices}):
+    found = (value for node in exposed.graph for value in node.outputs if value.name in choices)
+    shown = {value.name or "": _as_read(value) for value in found}
+    exposed.graph.outputs.extend([v for v in shown.values() if not v.is_graph_output()])
+    outputs = (run(exposed) if shown else None) or {}
+    if not (taken := {name: outputs[v.name] for name, v in shown.items() if v.name in outputs}):
         return verdict
     if any(array.shape != sample.reference.seen[name].shape for name, array in taken.items()):
         return verdict
@@ -65,24 +72,40 @@ def allowing_for_ties(
         f"{node.op_type} {node.name!r}, each between values that are within the tolerance of a "
         "tie. The outputs were compared with a reference that chooses alike."
     )
-    return Judged(sample, judge(replace(forced, outputs=results)), note)
+    if marked(original.graph, DATA_SIZED):
+        note = (
+            "rounding changes which values are selected, or how many. What the selection reads is "
+            f"within the tolerance (nRMSE {close.nrmse or 0:.2g}), and the outputs were compared "
+            "with a reference that reads the same."
+        )
+    return Judged(sample, judge(forced := replace(forced, outputs=results)), note, forced)
 
 
 def _choices(model: ir.Model) -> dict[str, ir.Node]:
-    """The indices and booleans that are decided from floats, and that later nodes read."""
+    """The indices and booleans that are decided from floats, and all that data-sized nodes read."""
     return {
         value.name or "": node
         for node in variable_nodes(model)
         for value in node.outputs
-        if value.uses() and node.op_type != "Cast" and decider(value) is node
+        if DATA_SIZED not in node.metadata_props and value.uses()
+        if (node.op_type != "Cast" and decider(value) is node)
+        or marked(value.consumers(), DATA_SIZED)
     }
+
+
+def _as_read(value: ir.Value) -> ir.Value:
+    """Its fp32 copy, if data-sized nodes read one. That leaves the engine already."""
+    copies = (node.outputs[0] for node in value.consumers() if node.op_type == "Cast")
+    read = (v for v in copies if v.dtype == FP32 and marked(v.consumers(), DATA_SIZED))
+    return next(read, value) if value.dtype in HALVES.values() else value
 
 
 def _choosing(model: ir.Model, taken: Feeds) -> ir.Model:
     """A copy whose later nodes read these choices. Those that it would make become outputs."""
     graph = (copy := model.clone()).graph
     for value in [value for node in graph for value in node.outputs if value.name in taken]:
-        given = ir.val(f"{value.name}_taken", const_value=ir.tensor(taken[value.name or ""]))
+        array = np.asarray(taken[value.name or ""], value.dtype.numpy() if value.dtype else None)
+        given = ir.val(f"{value.name}_taken", const_value=ir.tensor(array))
         graph.register_initializer(given)
         for node, slot in value.uses():
             node.replace_input_with(slot, given)

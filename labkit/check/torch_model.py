@@ -1,11 +1,8 @@
 """A torch model with its example inputs, in whichever form the user has them."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -20,19 +17,30 @@ from labkit.check.inputs import resized
 from labkit.check.workdir import Feeds
 from labkit.errors import ExportError, UsageError, summary
 from labkit.export.from_torch import export_onnx
-from labkit.files import user_path
+from labkit.graph.noise import NOISE
 from labkit.numerics import to_numpy
-from labkit.shapes import Profile
+from labkit.records.stored import Row
+from labkit.runtime.structure import as_stored, assemble, describe, is_cache, tensors_in
+from labkit.shapes import Profile, spell_shape
 
-_HOW = "It should return the model and its example inputs: return model, {'x': x}"
+HOW = "It should return the model and its example inputs: return model, {'x': x}"
 _CHOOSING = {"topk", "sort", "argmax", "argmin", "max", "min"}
 _POOLING = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}  # The axes of a plane.
-_imported: set[str] = set()
+_DRAWING = {"rand", "rand_like", "randn", "randn_like"}
 
 
-@dataclass(frozen=True)
-class _Slot:
-    name: str
+class _Noise(TorchDispatchMode):
+    """Each draw gets the next of the graph's noise inputs."""
+
+    def __init__(self, feeds: Feeds) -> None:
+        super().__init__()
+        self.left = [array for name, array in feeds.items() if name.startswith(NOISE)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in _DRAWING and self.left:
+            result.copy_(torch.tensor(np.resize(self.left.pop(0), result.shape)))
+        return result
 
 
 class _Choices(TorchDispatchMode):
@@ -59,25 +67,69 @@ class TorchModel(torch.nn.Module):
         self.model, self.training = model, False
         self.example: dict[str, torch.Tensor] = {}
         self.thresholds: tuple[int, ...] = ()
-        self.arguments: tuple[list[Any], dict[str, Any]]
-        if isinstance(example, Mapping):
-            self.arguments = [], {name: self._slots(name, v) for name, v in example.items()}
-        else:
+        self.traced, self.repeatable = False, True
+        """The latter is false if it draws noise in a way that `answer` cannot replace."""
+        parameters = inspect.signature(model.forward).parameters.values()
+        self.positions = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.by_name = isinstance(example, Mapping)
+        if not self.by_name:
             values = list(example) if isinstance(example, tuple | list) else [example]
-            parameters = inspect.signature(model.forward).parameters.values()
-            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-            names += [f"input{index}" for index in range(len(names), len(values))]
-            self.arguments = [self._slots(*pair) for pair in zip(names, values, strict=False)], {}
+            self.positions += [f"input{i}" for i in range(len(self.positions), len(values))]
+            example = dict(zip(self.positions, values, strict=False))
+        self.arguments = {name: self._describe(name, value) for name, value in example.items()}
         if not self.example:
-            raise UsageError(f"the example inputs hold no tensor. {_HOW}")
+            raise UsageError(f"the example inputs hold no tensor. {HOW}")
 
     def forward(self, **tensors: torch.Tensor) -> Any:
-        given, named = pytree.tree_map_only(_Slot, lambda slot: tensors[slot.name], self.arguments)
-        result = self.model(*given, **named)
+        result = self._run(tensors)[1]
         by_name = isinstance(result, Mapping) and all(map(torch.is_tensor, result.values()))
         if by_name and not result.keys() & tensors.keys():
             return dict(result)
-        return [leaf for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf)]
+        return tensors_in(result)
+
+    def call(self, outputs: list[str]) -> Row:
+        """How it is called and what it returns. `outputs` name the returned tensors in order."""
+        with torch.no_grad(), self.evaluating():
+            given, result = self._run({name: x.clone() for name, x in self.example.items()})
+        names = iter(outputs)
+        returns = as_stored(describe(result, lambda _: next(names)))
+        stored = {name: as_stored(described) for name, described in self.arguments.items()}
+        call = {"positions": self.positions, "arguments": stored, "returns": returns}
+        known = dict(zip(map(id, tensors_in(result)), outputs, strict=True))
+        for name, cache in given.items():  # Hugging Face's models extend theirs in place.
+            if is_cache(cache) and known.keys() >= set(map(id, tensors_in(cache))):
+                call |= {"updates": name, "update": describe(cache, lambda x: known[id(x)])}
+        return call
+
+    def advice(self, profile: Profile) -> list[str]:
+        """Notes on an export that takes less than the user may think."""
+        notes = [
+            "torch.export cannot take the model, so it was traced. A trace keeps the course of one "
+            "run, and was therefore also compared with torch on other values."
+        ] * self.traced
+        for name, described in self.arguments.items():
+            first = self.example.get(f"{name}_0")
+            if described.get("kind") == "cache" and first is None:
+                notes.append(
+                    f"{name} is empty, so only a first call was exported. To decode, "
+                    "give the cache that one returns."
+                )
+            elif (
+                described.get("kind") == "cache"
+                and first is not None
+                and f"{name}_0" not in profile
+            ):
+                batch, heads, length, width = first.shape
+                three = (spell_shape((batch, heads, n, width)) for n in (0, length, 8 * length))
+                notes.append(
+                    f"{name} is fixed at {length} tokens. For prompts and decoding in one bundle, "
+                    f"give the tokens a range in --shapes, and add {name}*:{'/'.join(three)}."
+                )
+        return notes
+
+    def _run(self, tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, Any], Any]:
+        given = {name: assemble(described, tensors) for name, described in self.arguments.items()}
+        return given, self.model(**given) if self.by_name else self.model(*given.values())
 
     def declared_inputs(self) -> list[ir.Value]:
         """The inputs' names, types and ranks. torch does not fix their sizes."""
@@ -91,10 +143,13 @@ class TorchModel(torch.nn.Module):
 
     def answer(self, feeds: Feeds) -> list[np.ndarray]:
         try:
-            with torch.no_grad(), self.evaluating():
-                return list(map(to_numpy, pytree.tree_leaves(self(**self.tensors(feeds)))))
+            noise = _Noise(feeds)
+            with torch.no_grad(), self.evaluating(), noise if noise.left else nullcontext():
+                result = self(**self.tensors(feeds))
         except Exception as error:
             raise UsageError(f"the model does not run on its inputs: {summary(error)}") from error
+        self.repeatable &= not noise.left
+        return list(map(to_numpy, pytree.tree_leaves(result)))
 
     def choices(self, feeds: Feeds) -> list[np.ndarray]:
         """The indices that each topk, sort, argmax, argmin or pool gives, in running order."""
@@ -116,11 +171,13 @@ class TorchModel(torch.nn.Module):
         printed = StringIO()  # On a failure the exporter prints the whole graph so far.
         with self.evaluating(), redirect_stdout(printed), redirect_stderr(printed):
             try:
-                done = export_onnx(self, self.tensors(example), path, dynamic=dynamic, check=False)
+                done = export_onnx(
+                    self, self.tensors(example), path, dynamic=dynamic, check=False, trace=True
+                )
             except ExportError as error:
                 name = type(self.model).__name__
                 raise ExportError(str(error).replace(type(self).__name__, name)) from error
-        self.thresholds = done.thresholds
+        self.thresholds, self.traced = done.thresholds, done.traced
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -133,53 +190,12 @@ class TorchModel(torch.nn.Module):
             for module, training in modes.items():
                 module.training = training
 
-    def _slots(self, name: str, value: Any) -> Any:
-        arrays = torch.Tensor | np.ndarray
-        count = sum(isinstance(leaf, arrays) for leaf in pytree.tree_leaves(value))
+    def _describe(self, name: str, value: Any) -> Row:
+        count = len(tensors_in(value))
         names = iter([name] if count == 1 else [f"{name}_{index}" for index in range(count)])
 
-        def slot(tensor: Any) -> _Slot:
+        def keep(tensor: Any) -> str:
             self.example[own := next(names)] = torch.as_tensor(tensor).detach()
-            return _Slot(own)
+            return own
 
-        return pytree.tree_map_only((torch.Tensor, np.ndarray), slot, value)
-
-
-def load_torch_model(target: str) -> TorchModel:
-    """Call `module:function` or `path/to/file.py:function`. Modules are sought here first."""
-    home, _, name = target.rpartition(":")
-    file = user_path(home)
-    if file.suffix == ".py" and not file.is_file():
-        raise UsageError(f"{file.absolute()} is not a file")
-    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), home)
-    if str(folder.absolute()) not in sys.path:
-        sys.path.insert(0, str(folder.absolute()))
-    # A training script may parse its arguments as it is imported, and must not get labkit's.
-    usual = sys.dont_write_bytecode, sys.argv
-    sys.dont_write_bytecode, sys.argv = True, [home]
-    try:
-        if module in _imported:  # In a notebook, its file may have been edited since.
-            sys.modules.pop(module, None)
-        fresh, loaded = module not in sys.modules, importlib.import_module(module)
-        if file.suffix == ".py" and not file.samefile(loaded.__file__ or ""):
-            raise UsageError(f"another module is already called {module}. Rename {file}.")
-        _imported.update([module] * fresh)
-        function = getattr(loaded, name, None)
-        if not callable(function) or isinstance(function, torch.nn.Module):
-            raise UsageError(f"{home} has no function {name!r}. {_HOW}")
-        result = function()
-    except UsageError:
-        raise
-    except SystemExit as error:
-        raise UsageError(
-            f"{target} exited as it ran with no arguments. Put the script's own work, and "
-            "parse_args(), under: if __name__ == '__main__':"
-        ) from error
-    except Exception as error:
-        raise UsageError(f"{target} failed: {summary(error)}") from error
-    finally:
-        sys.dont_write_bytecode, sys.argv = usual
-    match result:
-        case (torch.nn.Module() as model, *example) if example:
-            return TorchModel(model, example[0] if len(example) == 1 else example)
-    raise UsageError(f"{target} returned a {type(result).__name__}. {_HOW}")
+        return describe(value, keep)

@@ -1,7 +1,10 @@
 """An engine that is off: is it only TF32 or a near-tie, and if not, at which node does it begin?"""
 
+import math
+import shutil
+import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,9 +14,9 @@ import onnx_ir as ir
 
 from labkit.check.bisection import Boundary, first_wrong
 from labkit.check.model_under_test import ModelUnderTest, open_model
+from labkit.check.parts import ask_in_parts
 from labkit.check.precision import kept_in_parts, lowered, tolerance_of
 from labkit.check.reference import Reference, Sample, runnable
-from labkit.check.refusals import Inquiry
 from labkit.check.ties import Judged, allowing_for_ties
 from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import LabkitError, UsageError
@@ -28,7 +31,7 @@ from labkit.rules.rule import Rule
 _MOST_ALLOWED = 3e-2
 _SECONDS_FOR_AN_EXAMPLE = 40  # One of the faults is a hang.
 # By name, so that only the worker loads torch.
-_JUDGE, _RUN = "labkit.check.gpu_worker:judge_engine", "labkit.check.gpu_worker:run_engine"
+_JUDGE, RUN = "labkit.check.gpu_worker:judge_engine", "labkit.check.gpu_worker:run_engine"
 
 
 def allowing_for_tf32(
@@ -63,7 +66,7 @@ class Tracer:
 
     def hold(
         self,
-        plan: Path,
+        folder: Path,
         graph: ir.Model,
         original: ir.Model,
         sample: Sample,
@@ -72,11 +75,11 @@ class Tracer:
     ) -> Judged:
         """The engine of `graph` against `original`. A `tolerance` that is given is never raised."""
         workdir = self.tested.workdir
-        compare = judge or partial(workdir.worker.call, _JUDGE, plan, sample.feeds)
+        compare = judge or partial(workdir.worker.call, _JUDGE, folder, sample.feeds)
 
         def run(variant: ir.Model) -> Feeds | None:
             with self._built(variant) as other:
-                return workdir.worker.call(_RUN, other, sample.feeds) if other else None
+                return workdir.worker.call(RUN, other, sample.feeds) if other else None
 
         def within(limit: Tolerance) -> Judged:
             return allowing_for_ties(
@@ -87,33 +90,47 @@ class Tracer:
         wider = not tolerance and allowing_for_tf32(judged.comparison, original, sample, workdir)
         return within(wider) if wider else judged
 
-    def bisect(self, whole: Judged) -> Boundary[Comparison]:
+    def bisect(
+        self, whole: Judged, good: int = 0, deadline: float = math.inf
+    ) -> Boundary[Comparison]:
         feeds, tolerance = whole.sample.feeds, whole.comparison.tolerance
 
         def judge(part: ir.Model) -> Comparison | None:
-            judged = self.judge(part, feeds, tolerance)
+            judged = (
+                self.judge_part(part, feeds, tolerance) if time.monotonic() < deadline else None
+            )
             return None if judged is None else judged.comparison
 
-        return first_wrong(self.model, whole.comparison, judge)
+        return first_wrong(self.model, whole.comparison, judge, good)
 
-    def judge(self, part: ir.Model, feeds: Feeds, tolerance: Tolerance | None) -> Judged | None:
-        """None if the part gives no engine that runs."""
-        try:
+    def judge_part(
+        self, part: ir.Model, feeds: Feeds, tolerance: Tolerance | None
+    ) -> Judged | None:
+        """Against the part's own reference."""
+        with suppress(LabkitError):
             sample = Sample(feeds, Reference.of(part, feeds, self.tested.workdir))
-            with self._built(graph := lowered(part, self.precision, self.keep)) as plan:
-                return self.hold(plan, graph, part, sample, tolerance) if plan else None
+            return self.judge(part, sample, tolerance, part)
+        return None
+
+    def judge(
+        self, graph: ir.Model, sample: Sample, tolerance: Tolerance | None, original: ir.Model
+    ) -> Judged | None:
+        """None if the graph gives no engine that runs."""
+        try:
+            with self._built(graph := lowered(graph, self.precision, self.keep)) as folder:
+                return self.hold(folder, graph, original, sample, tolerance) if folder else None
         except LabkitError:
             self.tested.workdir.worker.stop()
             return None
 
     @contextmanager
     def _built(self, graph: ir.Model) -> Iterator[Path | None]:
-        plan = self.tested.workdir.new_path(".plan")
+        folder = self.tested.workdir.new_folder()
         try:
-            refused = Inquiry(graph, self.tested).ask(graph, self.tested.profile, plan).refusals
-            yield None if refused else plan
+            refused = ask_in_parts(graph, self.tested, self.tested.profile, folder).refusals
+            yield None if refused else folder
         finally:
-            plan.unlink(missing_ok=True)
+            shutil.rmtree(folder)
 
 
 def computes_rightly(rule: Rule, workdir: Workdir) -> bool:
@@ -123,7 +140,7 @@ def computes_rightly(rule: Rule, workdir: Workdir) -> bool:
     try:
         tested = open_model(file, None, None, workdir)
         return bool(
-            Tracer(tested.model, tested, "fp32", ()).judge(tested.model, tested.feeds, None)
+            Tracer(tested.model, tested, "fp32", ()).judge_part(tested.model, tested.feeds, None)
         )
     finally:
         workdir.worker.timeout = usual
@@ -132,7 +149,7 @@ def computes_rightly(rule: Rule, workdir: Workdir) -> bool:
 def trace_as_written(tested: ModelUnderTest, precision: str, keep: Collection[str]) -> list[Row]:
     """Each prefix that was tried: only the whole graph, if that is right."""
     tracer, nodes = Tracer(tested.model, tested, precision, keep), variable_nodes(tested.model)
-    if (judged := tracer.judge(tested.model, tested.feeds, None)) is None:
+    if (judged := tracer.judge_part(tested.model, tested.feeds, None)) is None:
         raise UsageError("cannot trace a fault: the graph as written gives no engine that runs")
     whole, boundary = judged.comparison, None if judged else tracer.bisect(judged)
     return [

@@ -14,6 +14,8 @@ from labkit.check.repair import Candidate
 from labkit.check.reproduce import Recipe
 from labkit.errors import listed
 from labkit.graph.analysis import narrow_floats, subgraphs
+from labkit.graph.marks import OUTSIDE, marked, nodes_inside
+from labkit.graph.precision.arithmetic import share_of
 from labkit.graph.precision.convert import fp32_nodes
 from labkit.machine.board import Board
 from labkit.measure.parity import Comparison
@@ -43,17 +45,17 @@ def conclude(
         comparisons |= stage.comparisons
     result.not_checked += _other_gaps(candidate, on_gpu, board)
     result.comparisons = comparison_rows(comparisons)
-    obstacle = candidate.obstacle
-    if on_gpu and on_gpu.findings:
-        obstacle = "the fault shows only in the engine, on the GPU"
+    obstacle = on_gpu.obstacle if on_gpu else candidate.obstacle
     _add_facts(result, candidate)
+    if candidate.built and not obstacle:
+        _add_outside(result, candidate, on_gpu)
     ran, whole_range = (
         bool(on_gpu and on_gpu.comparisons),
         candidate.as_written.original.whole_range,
     )
     result.settle(obstacle, ran=ran, whole_range=whole_range)
 
-    graphs = {EXPORTED: tested.model} if tested.torch is not None else {}
+    graphs = {EXPORTED: tested.as_read} if tested.torch is not None else {}
     if (obstacle and result.findings) or candidate.built is None:
         return result, graphs, None
     graph, profile, keep = candidate.built.model, candidate.built.profile, candidate.keep
@@ -65,7 +67,11 @@ def conclude(
             result.changes += kept + [f"The rest is in {result.applied}."] * bool(
                 narrow_floats(graph)
             )
+        if result.outside:
+            return result, graphs, Recipe(None)
         return result, graphs | {REPAIRED: graph}, Recipe(folder / REPAIRED, "fp32", (), profile)
+    if tested.noise:
+        return result, graphs, Recipe(None)
     if precision not in result.applied:
         precision, keep = "fp32", set()
     if keep:
@@ -85,9 +91,7 @@ def _add_facts(result: CheckResult, candidate: Candidate) -> None:
         if candidate.built
         else lowered(analysis.tested.model, asked, analysis.keep)
     )
-    # A finding was met in the precision that was asked for, even if its repair leaves none of that.
-    tried = asked if narrow_floats(graph) or result.findings else "fp32"
-    result.applied = facts.precision_of(model, tried)
+    result.applied = candidate.applied
     if asked != "fp32" and asked not in result.applied:
         reason = (
             f"is already in {result.applied}" if narrow_floats(model) else "has to stay in fp32"
@@ -103,6 +107,18 @@ def _add_facts(result: CheckResult, candidate: Candidate) -> None:
     if inquiry := candidate.built or candidate.as_written.inquiry:
         result.tensorrt_warnings = inquiry.warnings
         result.notes += facts.plain_warnings(inquiry.warnings)
+
+
+def _add_outside(result: CheckResult, candidate: Candidate, on_gpu: GpuRun | None) -> None:
+    if outside := marked(candidate.repaired.graph, OUTSIDE):
+        causes = {found.node for found in result.findings}
+        result.outside = sorted(outside, key=lambda name: name not in causes)
+        seen = candidate.analysis.samples[0].reference.seen
+        inside = {node.name or "" for node in nodes_inside(candidate.repaired)}
+        result.outside_share = (
+            max(0, 1 - share_of(candidate.repaired, inside, seen)) if inside else 1
+        )
+        result.outside_ms = on_gpu.outside_ms if on_gpu else None
 
 
 def comparison_rows(comparisons: Mapping[str, Comparison]) -> list[Row]:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -28,9 +29,15 @@ class Workdir:
         self.worker = worker or Worker()
         self.close = weakref.finalize(self, _clear, self.worker, self.folder)
         self._numbers = itertools.count()
+        self.builds: dict[str, tuple[Any, Path]] = {}
+        """The latest plans, each with TensorRT's answer, by a hash of the graph."""
 
     def new_path(self, suffix: str) -> Path:
         return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def new_folder(self) -> Path:
+        (folder := self.new_path("")).mkdir()
+        return folder
 
     def adopt(self, model: ir.Model) -> None:
         """Move the model's weights here, so that nothing reads the user's files again."""
@@ -44,8 +51,8 @@ class Workdir:
 
     @contextmanager
     def written(self, model: ir.Model) -> Iterator[Path]:
-        """The model as a file, for the length of the block."""
-        path, data = self.new_path(".onnx"), self.new_path(".data")
+        """The model as a file, for the length of the block. Equal graphs give equal bytes."""
+        path, data = self.folder / "variant.onnx", self.folder / "variant.data"
         new = {
             value: tensor
             for value, tensor in weights(model).items()
@@ -69,7 +76,7 @@ class Workdir:
 
     def run(self, model: ir.Model, feeds: Mapping[str, np.ndarray]) -> Activations:
         """Run it on the CPU, with those of `feeds` that it takes, in the types that it takes."""
-        types = {v.name: v.dtype.numpy() for v in model.graph.inputs if v.dtype}
+        types = {v.name: v.dtype.numpy() if v.dtype else None for v in model.graph.inputs}
         given = {name: np.asarray(a, types[name]) for name, a in feeds.items() if name in types}
         with self.written(model) as path:
             return self.worker.call(trace_activations, path, given)

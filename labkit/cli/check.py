@@ -2,7 +2,9 @@
 
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import groupby
 from pathlib import Path
 
 import click
@@ -11,7 +13,7 @@ from rich.padding import Padding
 from labkit.cli import PATH
 from labkit.cli.terminal import plain_console, printable
 from labkit.isolate import Worker
-from labkit.records.check import PRECISIONS, CheckResult
+from labkit.records.check import PRECISIONS, TIME_BUDGET, CheckResult
 from labkit.records.check_rows import grouped
 
 # Of findings with one code. The report has them all.
@@ -24,13 +26,32 @@ _MOST_SHOWN = 5
 @click.option("--precision", type=click.Choice(PRECISIONS), default="fp32")
 @click.option("--shapes", metavar="SPEC", help="x:1x3x224x224, or a range: x:MIN/OPT/MAX.")
 @click.option("--out", type=PATH, metavar="DIR", help="Default: results/checks/<time>.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(["finding", "unrepaired"]),
+    default="finding",
+    help="With unrepaired, a verified repair or hybrid exits 0.",
+)
+@click.option(
+    "--time-budget",
+    type=float,
+    default=TIME_BUDGET,
+    metavar="SECONDS",
+    help=f"For repairing and tuning the engine on the GPU. Default: {TIME_BUDGET}.",
+)
 def check(
-    model: str, inputs: Path | None, precision: str, shapes: str | None, out: Path | None
+    model: str,
+    inputs: Path | None,
+    precision: str,
+    shapes: str | None,
+    out: Path | None,
+    fail_on: str,
+    time_budget: float,
 ) -> None:
-    """Check MODEL on this TensorRT, and repair it if that can be verified.
+    """Check MODEL on this TensorRT, repair it, and write a bundle for labkit.load.
 
     MODEL is an ONNX file, or module:function returning a torch model and its example inputs.
-    The exit status is 1 if anything is found, even if it was repaired.
+    The exit status is 1 if anything is found; by default even if it was repaired.
     """
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To clean up first.
     click.echo("reading the model and computing its reference", err=True)
@@ -40,7 +61,13 @@ def check(
         from labkit.check.stages import ModelCheck
 
         steps = ModelCheck(
-            model, inputs, precision=precision, shapes=shapes, out=out, worker=worker
+            model,
+            inputs,
+            precision=precision,
+            shapes=shapes,
+            out=out,
+            worker=worker,
+            time_budget=time_budget,
         )
         held.enter_context(steps)
         for doing, step in {
@@ -53,7 +80,7 @@ def check(
             step()
         result = steps.finish()
     _show(result)
-    sys.exit(0 if result else 1)
+    sys.exit(0 if result or (fail_on == "unrepaired" and result.status != "failed") else 1)
 
 
 def _show(result: CheckResult) -> None:
@@ -77,7 +104,7 @@ def _show(result: CheckResult) -> None:
         say(f"Fix: {group[0]['fix']}", 2)
     sections = {
         "What the repair changed": result.changes,
-        "Against the reference": list(map(_comparison, result.comparisons)),
+        "Against the reference": list(map(_comparison, _worst_of_many(result.comparisons))),
         "Median times": list(map(_timing, result.timings)),
         "Notes": result.notes,
         "Not checked": result.not_checked,
@@ -87,12 +114,25 @@ def _show(result: CheckResult) -> None:
             console.print(f"\n{title}", style="bold")
             for line in lines:
                 say(line, 2)
-    if result.usage:
+    if result.usage and "build_engine" in result.usage:
         console.print("\nTo build and run the engine", style="bold")
         console.print(result.usage.rstrip(), soft_wrap=True)
+    if result.bundle:
+        console.print("\nTo call it as the original was called, on any board", style="bold")
+        console.print(printable(f"model = labkit.load({str(result.bundle)!r})"), soft_wrap=True)
     console.print()
     say(result.verdict, style="bold")
     console.print(printable(f"Report: {result.folder / 'report.html'}"), soft_wrap=True)
+
+
+def _worst_of_many(rows: list[dict]) -> Iterator[dict]:
+    """A decoder has dozens of outputs, and the report has them all."""
+    for _, group in groupby(rows, key=lambda row: row["name"]):
+        if len(outputs := list(group)) <= _MOST_SHOWN:
+            yield from outputs
+        else:
+            worst = max(outputs, key=lambda row: (bool(row["problem"]), row["nrmse"] or 0))
+            yield worst | {"output": f"{worst['output']}, the worst of {len(outputs)} outputs"}
 
 
 def _comparison(row: dict) -> str:

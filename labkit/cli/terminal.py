@@ -24,7 +24,8 @@ from labkit.report.faults import faults
 from labkit.report.operators import summarise
 from labkit.trtexec.figures import TrtexecRun
 
-_COLOURS = {"passed": "green", "partial": "yellow", "repaired": "yellow", "failed": "red"}
+_COLOURS = {"passed": "green", "partial": "yellow", "failed": "red"}
+_COLOURS |= dict.fromkeys(("repaired", "hybrid"), "yellow")
 
 
 def plain_console(*, stderr: bool = False) -> Console:

@@ -1,4 +1,4 @@
-"""Building engines for all of a graph that TensorRT takes, and leaving the rest to torch."""
+"""Building engines for all of a graph that TensorRT takes, and leaving the rest outside."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,18 @@ import onnx_ir as ir
 from labkit.engine.build import apply_precision, build_engine, coarsest_precision
 from labkit.engine.options import BuildOptions
 from labkit.engine.store import Engine
-from labkit.engine.torch_ops import KernelOp, TorchOp, torch_op
+from labkit.engine.torch_ops import KernelOp, OnnxRuntimeOp, TorchOp, torch_op
 from labkit.errors import BuildError, PrecisionError, RewriteError, UsageError
 from labkit.files import StrPath
-from labkit.graph.analysis import declared_shapes, flatten, is_standard, remove_dead_nodes
+from labkit.graph.analysis import (
+    ONNX_RUNTIME_DOMAIN,
+    declared_shapes,
+    flatten,
+    is_standard,
+    reads,
+    remove_dead_nodes,
+)
+from labkit.graph.data_sizes import sized_by_data
 from labkit.graph.model_file import as_file, load_model
 from labkit.graph.partition import partition, top_level_owners
 from labkit.graph.precision.casts import HALVES
@@ -28,8 +36,17 @@ class TorchPart:
     function: TorchOp
     reason: str
 
+    @property
+    def inputs(self) -> Sequence[ir.Value | None]:
+        """What `function` is given."""
+        own = isinstance(self.function, OnnxRuntimeOp)
+        return list(dict.fromkeys(reads(self.node))) if own else self.node.inputs
+
     def __str__(self) -> str:
-        return f"{'labkit' if isinstance(self.function, KernelOp) else 'torch'} {self.node.op_type}"
+        runner = {KernelOp: "labkit", OnnxRuntimeOp: "ONNX Runtime"}.get(
+            type(self.function), "torch"
+        )
+        return f"{runner} {self.node.op_type}"
 
 
 @dataclass(frozen=True)
@@ -65,6 +82,7 @@ def build_hybrid(
 
     `in_torch` names further nodes to leave out. `fallbacks` maps an operator type to a torch
     function of the node's inputs and attributes; GridSample and TopK are built in.
+    Any other node runs in ONNX Runtime, as do all whose sizes depend on the data.
     A 5D GridSample runs on labkit's kernel once `build_kernel` has built it, unless `kernel=False`.
     """
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32)
@@ -80,22 +98,27 @@ def build_hybrid(
     if unknown := sorted(set(in_torch) - owners.keys()):
         raise UsageError(f"in_torch names nodes that the graph does not have: {unknown}")
     corners = _corners(model, options)
+    given = {name: corners[0][1][name] for name in declared_shapes(model.graph)}
+    sized = sized_by_data(model, given, {})
     narrow_shapes(model, [shapes for three in corners for shapes in three])
 
     left: dict[str, TorchPart] = {}
 
     def leave_to_torch(node: ir.Node, reason: str) -> None:
         function = torch_op(node, fallbacks, kernel=kernel)
-        if function is None:
+        if function is None and not (is_standard(node) or node.domain == ONNX_RUNTIME_DOMAIN):
             raise BuildError(
                 f"{reason}\nlabkit has no torch stand-in for {node.op_type} node {node.name!r}. "
                 f"Pass fallbacks={{{node.op_type!r}: function}}.",
                 node.name,
             )
+        function = function or OnnxRuntimeOp(node, model)
         left[node.name or ""] = TorchPart(node, function, reason)
 
     for name in in_torch:
         leave_to_torch(owners[name], "in_torch names it")
+    for name in sized:
+        leave_to_torch(owners[name], "its size depends on the data")
     for node in model.graph:
         if not is_standard(node) and node.op_type in fallbacks:
             leave_to_torch(node, "it is not an ONNX operator")

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from labkit.errors import ExportError, UsageError, summary
 from labkit.export.onnx_runtime import run_onnx
+from labkit.export.tracing import export_by_tracing
 from labkit.export.translations import TRANSLATIONS
 from labkit.files import StrPath, user_path
 from labkit.numerics import Deviation, deviation, tolerance_for
@@ -39,6 +40,8 @@ class Export:
     """ONNX Runtime against torch for each output; None when the check was turned off."""
     thresholds: tuple[int, ...] = ()
     """Sizes of a dynamic axis at which forward may take a branch that the export does not hold."""
+    traced: bool = False
+    """Whether torch.export failed, and this is the older exporter's record of one run."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -73,12 +76,14 @@ def export_onnx(
     opset: int = 20,
     external_weights: bool = False,
     check: bool = True,
+    trace: bool = False,
 ) -> Export:
     """Export `model`, and replace `path` only once the result has passed every check.
 
     `inputs` are named after the parameters of `forward`; their order does not matter.
     `constants` are arguments to freeze on purpose. `dynamic` names the axes that may vary:
     `{"x": {0: "batch"}}`. Weights go to `<path>.data` on request, and when they near 2 GB.
+    With `trace`, a model that torch.export cannot take is traced. Test that on other inputs.
     """
     path, constants = user_path(path), constants or {}
     _require_eval(model)
@@ -90,39 +95,54 @@ def export_onnx(
         result = by_name(*(tensor.detach().clone() for tensor in inputs.values()))
     expected = _name_outputs(result, outputs, inputs)
 
-    try:
-        with quiet_exporter():
-            program = torch.onnx.export(
-                by_name,
-                tuple(tensor.detach().clone() for tensor in inputs.values()),
-                input_names=list(inputs),
-                output_names=list(expected),
-                dynamic_shapes=(axes,) if dynamic else None,
-                opset_version=opset,
-                custom_translation_table=TRANSLATIONS,
-                dynamo=True,
-                verbose=False,
-            )
-    except Exception as error:
-        cause = summary(error.__cause__ or error)
-        if fixed := _FIXED.search(cause):
-            cause = (
-                f"axis {fixed[3]} of {list(inputs)[int(fixed[2])]!r} was fixed at {fixed[1]} by "
-                "forward or by an operator in it. Give that axis one size, or look for an int() "
-                "or a number that stands for it."
-            )
-        raise ExportError(f"torch could not export {type(model).__name__}: {cause}") from error
-    assert program is not None
-    _require_as_asked(program.model, inputs, dynamic or {}, opset)
+    with tempfile.TemporaryDirectory(prefix="labkit-") as traces, quiet_exporter():
+        try:
+            program = _exported(by_name, inputs, list(expected), axes if dynamic else None, opset)
+        except Exception as error:
+            cause = summary(error.__cause__ or error)
+            if fixed := _FIXED.search(cause):
+                cause = (
+                    f"axis {fixed[3]} of {list(inputs)[int(fixed[2])]!r} was fixed at {fixed[1]} "
+                    "by forward or by an operator in it. Give that axis one size, or look for an "
+                    "int() or a number that stands for it."
+                )
+            failed = f"torch could not export {type(model).__name__}: {cause}"
+            if fixed or not trace:
+                raise ExportError(failed) from error
+            try:
+                graph = export_by_tracing(
+                    by_name, inputs, list(expected), dynamic or {}, opset, Path(traces)
+                )
+            except Exception as second:
+                raise ExportError(f"{failed} Tracing failed too: {summary(second)}") from error
+            program = torch.onnx.ONNXProgram(graph, None)
+        _require_as_asked(program.model, inputs, dynamic or {}, opset)
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
-        draft = Path(scratch) / path.name
-        program.save(draft, external_data=external_weights)
-        deviations = _check(draft, inputs, expected, _precision(model, inputs)) if check else None
-        for file in sorted(Path(scratch).iterdir(), key=lambda file: file == draft):
-            file.replace(path.with_name(file.name))
-    return Export(path, tuple(inputs), tuple(expected), deviations, _thresholds(program))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
+            program.save(draft := Path(scratch) / path.name, external_data=external_weights)
+            found = _check(draft, inputs, expected, _precision(model, inputs)) if check else None
+            for file in sorted(Path(scratch).iterdir(), key=lambda file: file == draft):
+                file.replace(path.with_name(file.name))
+    traced = program.exported_program is None
+    thresholds = () if traced else _thresholds(program)
+    return Export(path, tuple(inputs), tuple(expected), found, thresholds, traced)
+
+
+def _exported(
+    model: _ByName, inputs: Mapping[str, torch.Tensor], outputs: list[str], axes: Any, opset: int
+) -> Any:
+    return torch.onnx.export(
+        model,
+        tuple(tensor.detach().clone() for tensor in inputs.values()),
+        input_names=list(inputs),
+        output_names=outputs,
+        dynamic_shapes=axes and (axes,),
+        opset_version=opset,
+        custom_translation_table=TRANSLATIONS,
+        dynamo=True,
+        verbose=False,
+    )
 
 
 def _thresholds(program: Any) -> tuple[int, ...]:

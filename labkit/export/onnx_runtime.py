@@ -37,11 +37,16 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def run_arrays(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, Any]:
     """Without `optimise`, no node is fused or folded away."""
-    # On several threads, a ScatterND with a reduction loses some of the updates to one place.
-    racing = all(_has(Path(path), word) for word in (b"ScatterND", b"reduction"))
-    session = _session(path, [CPU], optimise=optimise, threads=int(racing))
+    session = _session(path, [CPU], optimise=optimise, threads=int(_races(Path(path))))
     values = session.run(None, dict(inputs))
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
+
+
+def open_on_gpu(path: Path, gpu: int | None) -> Any:
+    """A session in true fp32 on that GPU. What ONNX Runtime cannot run there, the CPU does."""
+    cuda, exact = (CUDA, {"device_id": gpu or 0, "use_tf32": 0}), _has(path, b"DequantizeLinear")
+    providers = [cuda, CPU] if CUDA in ort.get_available_providers() else [CPU]
+    return _session(path, providers, optimise=not exact, threads=int(_races(path)))
 
 
 def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[dict[str, str]]:
@@ -49,8 +54,6 @@ def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[di
 
     The provider lists only say what is installed or registered; the profile says what happened.
     """
-    if CUDA in ort.get_available_providers() and hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()  # Finds the CUDA and cuDNN libraries that pip installed.
     with tempfile.TemporaryDirectory() as scratch:
         session = _session(model, [CUDA, CPU], optimise=False, profile_in=scratch)
         session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
@@ -87,6 +90,11 @@ def describe() -> dict[str, Any]:
     return {"version": ort.__version__, "providers": ort.get_available_providers(), "nodes": nodes}
 
 
+def _races(path: Path) -> bool:
+    """On several threads, a ScatterND with a reduction loses some of the updates to one place."""
+    return all(_has(path, word) for word in (b"ScatterND", b"reduction"))
+
+
 def _has(path: Path, operator: bytes) -> bool:
     """Operator names are plain text in the file, so this needs no second copy of the weights."""
     if not path.is_file() or not path.stat().st_size:
@@ -97,14 +105,22 @@ def _has(path: Path, operator: bytes) -> bool:
 
 def _session(
     model: StrPath | bytes,
-    providers: list[str],
+    providers: list[Any],
     *,
     optimise: bool,
     profile_in: str | None = None,
     threads: int = 0,
 ) -> Any:
+    if (
+        providers != [CPU]
+        and CUDA in ort.get_available_providers()
+        and hasattr(ort, "preload_dlls")
+    ):
+        ort.preload_dlls()  # Finds the CUDA and cuDNN libraries that pip installed.
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads  # 0 is all.
+    # ONNX Runtime alone pays no heed to the variable, and would take every core.
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = threads or (int(limit) if limit.isdecimal() else 0)
     options.log_severity_level = 4  # Whatever matters is raised as well as logged.
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -86,6 +86,11 @@ def with_weights_inside(model: ir.Model) -> ir.Model:
     return copy
 
 
+def save_whole(model: ir.Model, path: Path) -> None:
+    """As one file, which is easier to hand on, unless the weights are too large for that."""
+    save_model(with_weights_inside(model) if weight_bytes(model) <= INLINE_LIMIT else model, path)
+
+
 def rewrite_file(
     source: StrPath, destination: StrPath, rewrite: Callable[[ir.Model], Result]
 ) -> Result:

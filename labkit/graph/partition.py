@@ -22,14 +22,10 @@ def partition(model: ir.Model, excluded: Collection[str]) -> list[ir.Model | ir.
     from_outside = {value for node in outside for value in node.outputs}
     # For each value, how many excluded nodes lie in series before it.
     stage: dict[ir.Value, int] = defaultdict(int)
-    repeatable: set[ir.Value] = set(graph.initializers.values())
+    repeatable = _repeatable(graph, excluded)
     for node in graph:
         read, cut = reads(node), node.name in excluded
         stage.update(dict.fromkeys(node.outputs, max((stage[v] for v in read), default=0) + cut))
-        pure = is_standard(node) and not node.op_type.startswith(_RANDOM)
-        fixed = pure and repeatable.issuperset(read)
-        if not cut and (fixed or is_standard(node, "Shape", "Size")):
-            repeatable.update(node.outputs)
 
     wanted: dict[int, dict[ir.Value, None]] = defaultdict(dict)  # Sets that keep their order.
 
@@ -51,6 +47,63 @@ def partition(model: ir.Model, excluded: Collection[str]) -> list[ir.Model | ir.
     return parts[::-1]
 
 
+def alternate(model: ir.Model, excluded: Collection[str]) -> list[tuple[bool, ir.Model]]:
+    """Subgraphs in running order, each with whether it is one of excluded nodes.
+
+    As in `partition`, arithmetic on constants and shapes is repeated where it is needed.
+    """
+    graph = model.graph
+    excluded = {*excluded}
+    for node in graph:  # A cast between excluded nodes is not worth an engine.
+        if is_standard(node, "Cast", "Identity") and node.predecessors():
+            around = (*node.predecessors(), *node.successors())
+            excluded |= {node.name or ""} if all(n.name in excluded for n in around) else set()
+    repeatable = _repeatable(graph, excluded)
+    stage: dict[ir.Value, int] = defaultdict(int)  # Odd for the excluded.
+    for node in graph:
+        first = max((stage[value] for value in reads(node)), default=0)
+        moves = first % 2 != (node.name in excluded) and node.outputs[0] not in repeatable
+        stage.update(dict.fromkeys(node.outputs, first + moves))
+    _postpone(graph, stage, repeatable)
+
+    wanted: dict[int, set[ir.Value]] = defaultdict(set)
+    for value in graph.outputs:
+        wanted[stage[value]] |= set() if value.is_graph_input() else {value}
+    order, parts = {v: i for i, node in enumerate(graph) for v in node.outputs}, []
+    for level in range(max(stage.values(), default=0), -1, -1):
+        if outputs := sorted(wanted[level], key=lambda v: (order.get(v, -1), v.name)):
+            here = {value for value in order if stage[value] == level}
+            inputs = _frontier(outputs, here | repeatable)
+            for value in filter(order.__contains__, inputs):
+                wanted[stage[value]].add(value)
+            parts.append((level % 2 == 1, _extract(model, inputs, outputs, ranked=False)))
+    return parts[::-1]
+
+
+def _postpone(graph: ir.Graph, stage: dict[ir.Value, int], repeatable: set[ir.Value]) -> None:
+    """Move a node of one input to the part that reads it, so that one tensor crosses for many."""
+    readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+    for node in graph:
+        for value in reads(node):
+            readers[value].append(node)
+    for node in reversed(graph):
+        read = set(reads(node)) - repeatable
+        shared = len(read) == 1 and all(not v.producer() or len(readers[v]) > 1 for v in read)
+        later = [stage[each.outputs[0]] for value in node.outputs for each in readers[value]]
+        if shared and later and (min(later) - stage[node.outputs[0]]) % 2 == 0:
+            stage.update(dict.fromkeys(node.outputs, min(later)))
+
+
+def _repeatable(graph: ir.Graph, excluded: Collection[str]) -> set[ir.Value]:
+    found: set[ir.Value] = set(graph.initializers.values())
+    for node in graph:
+        pure = is_standard(node) and not node.op_type.startswith(_RANDOM)
+        fixed = pure and found.issuperset(reads(node))
+        if node.name not in excluded and (fixed or is_standard(node, "Shape", "Size")):
+            found.update(node.outputs)
+    return found
+
+
 def top_level_owners(model: ir.Model) -> dict[str | None, ir.Node]:
     """For each node's name, the node of the main graph that it is, or that it lies inside."""
     return {inner.name: node for node in model.graph for inner in (node, *inner_nodes(node))}
@@ -70,8 +123,10 @@ def _frontier(outputs: list[ir.Value], own: set[ir.Value]) -> list[ir.Value]:
     return inputs
 
 
-def _extract(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
-    for value in (*inputs, *outputs):
+def _extract(
+    model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value], *, ranked: bool = True
+) -> ir.Model:
+    for value in (*inputs, *outputs) if ranked else ():
         if not isinstance(value.type, ir.TensorType) or value.shape is None:
             raise RewriteError(
                 f"cannot cut the graph at {value.name!r}: its type or rank is unknown. "

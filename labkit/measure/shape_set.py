@@ -19,7 +19,7 @@ from labkit.measure.parity import compare
 from labkit.measure.shape_choice import MOST_ENGINES, Option, choose, memory_of
 from labkit.measure.stopwatch import time_contenders
 from labkit.numerics import Tolerance, tolerance_for
-from labkit.runtime.binding import Tensors, conform_all
+from labkit.runtime.binding import Tensors
 from labkit.runtime.cuda_graph import require_gpu
 from labkit.runtime.runner import Runner, cuda_device
 from labkit.runtime.shape_set import ShapeSet, Slot, shapes_of
@@ -58,7 +58,10 @@ class ShapeSetRunner(ShapeSet):
             self._cache = runtime_cache or Path(scratch, "kernels")
             self.options = self._try_all(examples)
             self.chosen = choose(self.options, (memory_mib or math.inf) * 2**20)
-            super().__init__(*self._load(examples))
+            slots, memory = self._load(examples)
+        super().__init__(list(self.shapes[0]), memory)
+        for slot in slots:
+            self.add(slot)
 
     @property
     def memory_mib(self) -> float:
@@ -124,22 +127,19 @@ def _capture(
     runner: Runner, engine: StrPath, profile: int, example: Tensors, scratch: torch.Tensor | None
 ) -> Slot:
     assert runner.record is not None
-    with torch.inference_mode(False):  # run() writes to them, in whichever mode it is called.
-        own = {n: x.clone() for n, x in conform_all(runner.inputs, example, convert=True).items()}
-        call = runner.prepare(own, profile=profile, scratch=scratch)
     where = f"{shapes_of(example)} in profile {profile} of {os.fspath(engine)}"
     try:
-        graph = call.capture()
+        slot = Slot.capture(runner, example, scratch, profile)
     except RunError as error:
         raise RunError(f"for {where}, {error}") from error
-    enqueued = call.results()  # From the runs that come before a capture.
+    enqueued = slot.call.results()
     judge = partial(compare, reference=enqueued, precision=runner.record.precision)
-    found = checked_graph(graph, judge).comparison
+    found = checked_graph(slot.graph, judge).comparison
     if found is not None and (problem := found.problem):
         raise RunError(f"for {where}, the graph does not give what a plain run does: {problem}")
     if runner.runtime_cache:
         runner.runtime_cache.save()
-    return Slot(runner, call, graph)
+    return slot
 
 
 def _servable(runner: Runner, examples: Sequence[dict[str, Shape]]) -> Iterator[tuple[int, int]]:

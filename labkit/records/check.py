@@ -4,11 +4,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from labkit.errors import listed
 from labkit.files import user_path
+from labkit.records.bundle import BUNDLE
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
 PRECISIONS = ("fp32", "fp16", "bf16")
+TIME_BUDGET = 600
+"""The seconds that a check may spend on repairing and tuning an engine."""
 # The keys that a reader of this format cannot count on.
 _OPTIONAL = {
     "detail",
@@ -18,6 +22,9 @@ _OPTIONAL = {
     "applied",
     "fp16_peak",
     "tensorrt_warnings",
+    "outside",
+    "outside_share",
+    "outside_ms",
 }
 
 
@@ -42,7 +49,7 @@ class CheckResult:
     model: str
     precision: str
     folder: Path
-    status: Literal["passed", "partial", "repaired", "failed"] = "failed"
+    status: Literal["passed", "partial", "repaired", "hybrid", "failed"] = "failed"
     verdict: str = ""
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
@@ -68,6 +75,12 @@ class CheckResult:
     fp16_peak: float | None = None
     """The largest activation in fp16."""
     tensorrt_warnings: list[str] = field(default_factory=list)
+    outside: list[str] = field(default_factory=list)
+    """The nodes that a hybrid runs in ONNX Runtime."""
+    outside_share: float | None = None
+    """Their part of the arithmetic, from 0 to 1."""
+    outside_ms: float | None = None
+    """Their part of one call, with the copies."""
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
@@ -79,6 +92,11 @@ class CheckResult:
     @property
     def repaired(self) -> Path | None:
         return self.folder / "repaired.onnx" if self.status == "repaired" else None
+
+    @property
+    def bundle(self) -> Path | None:
+        """What `labkit.load` takes."""
+        return self.folder / BUNDLE if BUNDLE in self.files else None
 
     def __bool__(self) -> bool:
         return not self.findings
@@ -106,6 +124,15 @@ class CheckResult:
         if self.findings and obstacle:
             self.status = "failed"
             self.verdict = f"Not ready: {problems}. There is no repaired model, as {obstacle}."
+        elif self.outside:
+            self.status, nodes = "hybrid", len(self.outside)
+            timed = f" and {self.outside_ms:.3g} ms of each call" if self.outside_ms else ""
+            self.verdict = (
+                f"TensorRT cannot run all of the model: {problems}. Use the bundle, a hybrid that "
+                f"leaves {nodes:,} node{'s' * (nodes > 1)} to ONNX Runtime: "
+                f"{listed(self.outside, 3)}. That is {_part(self.outside_share or 0).lower()} of "
+                f"the arithmetic{timed}. "
+            ) + proof.replace("the engine", "the hybrid")
         elif self.findings:
             self.status = "repaired"
             self.verdict = (
@@ -118,10 +145,13 @@ class CheckResult:
         else:
             self.status = "passed" if ran and whole_range else "partial"
             self.verdict = f"No problem was found in {precision}: it builds on {tensorrt}. {proof}"
-        if (share := self.fp32_share) is not None:
-            rounded = "Under 1%" if share < 0.01 else "Over 99%" if share > 0.99 else f"{share:.0%}"
-            part = {0.0: "None", 1.0: "All"}.get(share, rounded)
-            self.verdict += f" {part} of the arithmetic stays in fp32."
+        if self.fp32_share is not None:
+            self.verdict += f" {_part(self.fp32_share)} of the arithmetic stays in fp32."
+
+
+def _part(share: float) -> str:
+    rounded = "Under 1%" if share < 0.01 else "Over 99%" if share > 0.99 else f"{share:.0%}"
+    return {0.0: "None", 1.0: "All"}.get(share, rounded)
 
 
 def _without_empty_extras(items: list[tuple[str, object]]) -> Row:

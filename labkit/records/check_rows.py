@@ -14,6 +14,7 @@ _LISTS = ("changes", "notes", "not_checked")
 # From the worst to the best.
 STATUSES = {
     "failed": "not ready",
+    "hybrid": "runs as a hybrid",
     "repaired": "repaired",
     "partial": "unproven",
     "passed": "matches",

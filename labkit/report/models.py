@@ -11,7 +11,7 @@ from labkit.records.environment import flatten
 from labkit.records.stored import Row
 
 # "passed" and "partial" rank alike: that a GPU ran it is no merit of the model.
-_RANK = {"repaired": 1, "failed": 2}
+_RANK = {"repaired": 1, "hybrid": 2, "failed": 3}
 # Without one of these, a check cannot find all that it can with it.
 _MEANS = {"gpu.name": "a GPU", "tensorrt.version": "TensorRT"}
 

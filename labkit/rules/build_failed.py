@@ -3,7 +3,7 @@
 A node that fails only in 16 bits is repaired by keeping it in fp32.
 """
 
-from labkit.rules.rule import IN_TORCH, Failure, Rule
+from labkit.rules.rule import OUTSIDE_TENSORRT, Failure, Rule
 
 
 def match(found: Failure) -> str | None:
@@ -16,7 +16,7 @@ rule = Rule(
     code="build-failed",
     stage="failure",
     match=match,
-    fix=f"Write the step in another way, or try other shapes or types. {IN_TORCH}",
+    fix=f"Write the step in another way, or try other shapes or types. {OUTSIDE_TENSORRT}",
     example="""g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[1,2,10,10] y)
         { y = ConvTranspose(x, w) }""",
     precision="bf16",

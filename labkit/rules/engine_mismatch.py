@@ -1,6 +1,7 @@
 """On the GPU the engine is out of tolerance, on every run or on some.
 
-The node is where bisecting shows the error to begin.
+The node is where bisecting shows the error to jump. The check tries a cut in the fusion there, then
+fp32, and at last ONNX Runtime.
 """
 
 from labkit.rules.rule import Difference, Rule
@@ -17,8 +18,8 @@ rule = Rule(
     code="engine-mismatch",
     stage="engine",
     match=match,
-    fix="Try another precision, keep the node in fp32, or write the step in another way. Do not "
-    "ship this engine.",
+    fix="Use the bundle, if the check wrote one, and no engine of the original graph. Otherwise "
+    "try another precision, or write the step in another way.",
     example="""g (float[3,2,4] x, float[1,32,4] w, float[1,32,8] r, float[1,2,8] state)
         => (float[3,1,2,8] y)
         { y = LSTM<hidden_size=8, clip=0.3>(x, w, r, "", "", state, state) }""",

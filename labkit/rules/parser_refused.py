@@ -3,7 +3,7 @@
 A node that fails only in 16 bits is repaired by keeping it in fp32.
 """
 
-from labkit.rules.rule import IN_TORCH, Failure, Rule
+from labkit.rules.rule import OUTSIDE_TENSORRT, Failure, Rule
 
 
 def match(found: Failure) -> str | None:
@@ -18,6 +18,6 @@ rule = Rule(
     code="parser-refused",
     stage="failure",
     match=match,
-    fix=f"Write the step in another way, or try a newer TensorRT. {IN_TORCH}",
+    fix=f"Write the step in another way, or try a newer TensorRT. {OUTSIDE_TENSORRT}",
     example="g (float[2,3,3] x) => (float[2] y) { y = Det(x) }",
 )

@@ -11,23 +11,37 @@ import onnx_ir as ir
 from labkit.errors import RewriteError, listed
 from labkit.graph.analysis import constant, depends_on_data, flatten, node_names, remove_dead_nodes
 from labkit.graph.expressions import replace_nodes
+from labkit.graph.marks import nodes_inside
 from labkit.graph.simplify import fold_constants, inline_bodies, raise_opset
 from labkit.rules.registry import RULES, explain
 from labkit.rules.rule import Failure, Rule
 
 MOST_ROUNDS = 30
 _USUAL_OPSET = 18
+GiveUp = Callable[[list[str | None], RewriteError], None]
+"""Takes the nodes that have no rewrite, and why. It raises that, or finds them another way."""
+
+
+def _raise(_: list[str | None], error: RewriteError) -> None:
+    raise error from None
 
 
 def repair_until_built(
-    model: ir.Model, refusals: Sequence[Failure], ask: Callable[[], Sequence[Failure]]
+    model: ir.Model,
+    refusals: Sequence[Failure],
+    ask: Callable[[], Sequence[Failure]],
+    give_up: GiveUp = _raise,
 ) -> list[str]:
     """Repair what TensorRT has refused, and `ask` it again, until it refuses nothing."""
     repairs: list[str] = []
     for _ in range(MOST_ROUNDS):
         if not refusals:
             return repairs
-        repairs += repair_refused(model, refusals) + repair_miscomputed(model)
+        try:
+            repairs += repair_refused(model, refusals)
+        except RewriteError as error:
+            give_up([refusal.node for refusal in refusals], error)
+        repairs += repair_miscomputed(model, give_up)
         refusals = ask()
     raise RewriteError(f"TensorRT still refuses the graph after {MOST_ROUNDS} rounds of repairs")
 
@@ -38,7 +52,7 @@ def repair_refused(model: ir.Model, refusals: Sequence[Failure]) -> list[str]:
     names: list[str | None] = [refusal.node for refusal in refusals if refusal.node in known]
     if not names:  # The builder often names no node, so any known trap may be the one.
         said = " ".join(refusal.message for refusal in refusals)
-        nodes = list(model.graph.all_nodes())
+        nodes = nodes_inside(model)
         traps = [node.name for node in nodes if explain("refusal", node)]
         names = traps or [node.name for node in nodes if f"({node.op_type})" in said]
     repairs: list[str] = []
@@ -56,16 +70,17 @@ def repair_refused(model: ir.Model, refusals: Sequence[Failure]) -> list[str]:
     return repairs
 
 
-def repair_miscomputed(model: ir.Model) -> list[str]:
+def repair_miscomputed(model: ir.Model, give_up: GiveUp = _raise) -> list[str]:
     """The nodes that TensorRT would build and get wrong. One that has no rewrite is an error."""
     repairs = []
     for rule in (rule for rule in RULES.values() if rule.stage == "miscomputed"):
-        if nodes := list(filter(rule.match, model.graph.all_nodes())):
+        if nodes := list(filter(rule.match, nodes_inside(model))):
             fault = f"node {nodes[0].name!r}: {rule.match(nodes[0])} {rule.fix}"
             try:
                 repairs += apply_rule(rule, model, nodes)
             except RewriteError as error:
-                raise RewriteError(f"{fault} It cannot be rewritten: {error}") from None
+                why = RewriteError(f"{fault} It cannot be rewritten: {error}")
+                give_up([node.name for node in nodes], why)
     return repairs
 
 
@@ -125,7 +140,7 @@ def _means(node: ir.Node) -> Iterator[Callable[[ir.Model, ir.Node], list[str]]]:
 
 def _by_rule(rule: Rule, model: ir.Model, node: ir.Node) -> list[str]:
     """With all that the rule finds the same fault in, to spare a build for each."""
-    alike = [n for n in model.graph.all_nodes() if n.op_type == node.op_type and rule.match(n)]
+    alike = [n for n in nodes_inside(model) if n.op_type == node.op_type and rule.match(n)]
     return apply_rule(rule, model, alike)
 
 

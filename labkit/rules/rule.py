@@ -12,11 +12,19 @@ from labkit.graph.expressions import Formula
 
 Compared = Literal["reference", "export", "fp64", "rounded positions", "rounded graph", "engine"]
 Stage = Literal[
-    "refusal", "miscomputed", "graph", "guard", "failure", "misreading", "overflow", Compared
+    "refusal",
+    "miscomputed",
+    "graph",
+    "data-sized",
+    "guard",
+    "failure",
+    "misreading",
+    "overflow",
+    Compared,
 ]
 Subject = Literal["torch", "export", "graph", "profile"]
 KEEP_FP32: Literal["keep fp32"] = "keep fp32"
-IN_TORCH = "labkit.build_hybrid can leave the node to torch."
+OUTSIDE_TENSORRT = "A check's bundle, or labkit.build_hybrid, runs the node outside TensorRT."
 # What TensorRT and ONNX Runtime put before a cause, and the signs of one that only they can read.
 _PREAMBLE = re.compile(
     r"^.*(Assertion failed: .*?: |Error Code \d+: [\w ]+\(|Status Message: |\[\w+Error\] )"
@@ -41,8 +49,8 @@ class Rule:
     code: str
     stage: Stage = "refusal"
     """What `match` is shown: a node that TensorRT refused; any node, for what TensorRT builds and
-    has "miscomputed", for a fault of the "graph" or for a "guard" of a build; a Failure, a
-    Misreading, an Overflow, or the Difference of a Compared."""
+    has "miscomputed", for a fault of the "graph" or for a "guard" of a build; the first node that
+    is "data-sized"; a Failure, a Misreading, an Overflow, or the Difference of a Compared."""
     match: Callable[[Any], str | None]
     """The finding's message, or None if this is some other fault."""
     formula: Formula | None = None

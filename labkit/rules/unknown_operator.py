@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from labkit.graph.analysis import is_standard
-from labkit.rules.rule import IN_TORCH, Rule
+from labkit.rules.rule import OUTSIDE_TENSORRT, Rule
 
 
 def match(node: ir.Node) -> str | None:
@@ -16,6 +16,6 @@ def match(node: ir.Node) -> str | None:
 rule = Rule(
     code="unknown-operator",
     match=match,
-    fix=f"Write it with other operators, or supply a plugin. {IN_TORCH}",
+    fix=f"Write it with other operators, or supply a plugin. {OUTSIDE_TENSORRT}",
     example="g (float[4] x) => (float[4] y) { y = local.Mine(x) }",
 )

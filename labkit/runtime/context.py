@@ -1,6 +1,7 @@
 """One execution context, with every answer from TensorRT checked."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ class Context:
             except RuntimeError:
                 done = False
             self.require(done, f"set_optimization_profile_async({profile})")
+        self.late: dict[str, Any] = {}
+        """For each output whose size depends on the data, what allocates it during a run."""
         self._scratch = scratch
         if scratch is not None:
             self.raw.set_device_memory(scratch.data_ptr(), scratch.nbytes)
@@ -77,9 +80,9 @@ class Context:
         for name, spec in specs.items():
             shape = tuple(self.raw.get_tensor_shape(name))
             if any(size < 0 for size in shape):
-                raise RunError(
-                    f"the shape of {name!r} depends on the data, which labkit cannot run"
-                )
+                self.late[name] = late = self.late.get(name) or _allocator()(spec)
+                self.require(self.raw.set_output_allocator(name, late), "set_output_allocator")
+                continue
             if name in given:
                 _require_usable(spec, shape, given[name])
                 require_apart(name, given[name], {**inputs, **outputs})
@@ -101,6 +104,32 @@ class Context:
     def point(self, name: str, tensor: torch.Tensor) -> None:
         address = tensor.data_ptr() or self._nowhere.data_ptr()
         self.require(self.raw.set_tensor_address(name, address), f"set_tensor_address({name!r})")
+
+
+@cache
+def _allocator() -> Any:
+    base: Any = backend().trt.IOutputAllocator
+
+    class Allocator(base):
+        def __init__(self, spec: TensorSpec) -> None:
+            base.__init__(self)
+            self.spec = spec
+
+        def reallocate_output(self, name: str, old: int, size: int, *_: object) -> int:
+            room = size + 8 - size % 8  # Never empty, and whole elements of any type.
+            self.memory = torch.empty(room, dtype=torch.uint8, device=self.spec.device)
+            return self.memory.data_ptr()
+
+        reallocate_output_async = reallocate_output
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = torch.Size(shape)
+
+        def take(self) -> torch.Tensor:
+            """The last run's output. The next run gets new memory."""
+            return self.memory.view(self.spec.dtype)[: self.shape.numel()].view(self.shape)
+
+    return Allocator
 
 
 def _require_usable(spec: TensorSpec, shape: tuple[int, ...], tensor: Any) -> None:

@@ -35,7 +35,9 @@ class CudaGraph:
                 work()
             pool = torch.cuda.graph_pool_handle()
             try:
-                with torch.cuda.graph(self._graph, pool=pool, stream=stream):
+                with torch.cuda.graph(
+                    self._graph, pool, stream, "thread_local"
+                ):  # Others may go on.
                     self.outputs = work()
             except RuntimeError as error:
                 _leave_capture_mode(pool)

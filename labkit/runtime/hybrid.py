@@ -32,7 +32,7 @@ class HybridRunner:
         specs = [self._spec(hybrid.model, value) for value in fed_inputs(graph)]
         self.inputs = {spec.name: spec for spec in specs}
         self.output_names = [value.name or "" for value in graph.outputs]
-        read = [v for p in hybrid.parts if isinstance(p, TorchPart) for v in p.node.inputs if v]
+        read = [v for p in hybrid.parts if isinstance(p, TorchPart) for v in p.inputs if v]
         self.constants = {
             value.name or "": _to_torch(tensor).to(self.device)
             for value in (*read, *graph.outputs)
@@ -111,7 +111,7 @@ def _to_torch(tensor: ir.TensorProtocol) -> torch.Tensor:
 def _run_in_torch(part: TorchPart, values: Tensors) -> dict[str, torch.Tensor]:
     node = part.node
     with torch.no_grad():
-        results = part.function(*(values[v.name or ""] if v else None for v in node.inputs))
+        results = part.function(*(values[v.name or ""] if v else None for v in part.inputs))
     results = (results,) if isinstance(results, torch.Tensor) else tuple(results)
     if len(results) < len(node.outputs):
         raise RunError(

@@ -12,7 +12,7 @@ from labkit.engine.caches import RuntimeCache, usable_cache
 from labkit.engine.log import Log
 from labkit.engine.plugin import require_plugins
 from labkit.engine.store import read_engine
-from labkit.errors import EngineRefusedError, UsageError
+from labkit.errors import DataSizedError, EngineRefusedError, UsageError
 from labkit.files import StrPath
 from labkit.numerics import Deviation
 from labkit.records.input_contract import InputContract, Statement, require_contracts
@@ -102,7 +102,10 @@ class Runner:
     def run(
         self, inputs: Mapping[str, Any], *, convert: bool = False, profile: int | None = None
     ) -> dict[str, torch.Tensor]:
-        """Queue one run into new output tensors. Like any torch operation, it does not wait."""
+        """Queue one run into new output tensors. Like any torch operation, it does not wait.
+
+        Only if an output's size depends on the data does it wait, to learn that size.
+        """
         if torch.cuda.is_current_stream_capturing():
             raise UsageError("run() rebinds its context, so it cannot be captured. Use prepare().")
         with self._lock, torch.cuda.device(self.device):
@@ -112,7 +115,7 @@ class Runner:
             context = self._shared[index]
             outputs = context.bind(bound, self.outputs, {})
             Call(context, bound, outputs).enqueue()
-        return outputs
+            return {n: outputs[n] if n in outputs else context.late[n].take() for n in self.outputs}
 
     def prepare(
         self,
@@ -138,6 +141,11 @@ class Runner:
             bound, index = self._conform(inputs, convert, profile)
             context = self._new_context(index, scratch)
             results = context.bind(bound, self.outputs, outputs or {})
+            if context.late:
+                raise DataSizedError(
+                    f"the size of {list(context.late)} depends on the data, so it cannot be bound "
+                    "in advance. Use run()."
+                )
             return Call(context, bound, results, self.contracts)
 
     @property

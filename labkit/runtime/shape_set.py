@@ -1,18 +1,20 @@
-"""Running a known set of shapes, each as a CUDA graph of its own, in one scratch buffer."""
+"""Running a set of shapes, each as a CUDA graph of its own, in one scratch buffer."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from labkit.errors import UsageError
-from labkit.runtime.binding import conform
+from labkit.runtime.binding import conform, conform_all
 from labkit.runtime.call import Call
 from labkit.runtime.cuda_graph import CudaGraph
 from labkit.runtime.runner import Runner
 from labkit.shapes import Shape, require_names
+
+_capturing = torch.cuda.is_current_stream_capturing
 
 
 @dataclass(frozen=True)
@@ -21,37 +23,81 @@ class Slot:
     call: Call
     graph: CudaGraph
 
+    @classmethod
+    def capture(
+        cls,
+        runner: Runner,
+        example: Mapping[str, Any],
+        scratch: torch.Tensor | None,
+        profile: int | None = None,
+    ) -> "Slot":
+        """The call's outputs then hold those of the plain runs that come before a capture."""
+        with torch.inference_mode(False):  # A run writes to them, in whichever mode it is called.
+            given = conform_all(runner.inputs, example, convert=True)
+            own = {name: tensor.clone() for name, tensor in given.items()}
+            call = runner.prepare(own, profile=profile, scratch=scratch)
+        return cls(runner, call, call.capture())
+
 
 class ShapeSet:
-    """`labkit.ShapeSetRunner` chooses the slots, by timing them."""
+    """Subclasses choose the slots. Of the outputs it returns those `wanted`, or all."""
 
-    def __init__(self, slots: Sequence[Slot], scratch: torch.Tensor) -> None:
-        self.shapes = [shapes_of(slot.call.inputs) for slot in slots]
-        self.inputs, self.device, self._slots = list(self.shapes[0]), scratch.device, slots
-        self._memory = [scratch, *(tensor for slot in slots for tensor in slot.call.tensors)]
-        self._lock, self._stream = threading.Lock(), torch.cuda.current_stream(self.device)
+    def __init__(
+        self, inputs: Sequence[str], scratch: torch.Tensor, wanted: Collection[str] | None = None
+    ) -> None:
+        self.inputs, self.device, self._wanted = list(inputs), scratch.device, wanted
+        self.shapes: list[dict[str, Shape]] = []
+        self._slots: dict[tuple[Shape, ...], tuple[Any, ...]] = {}
+        self._memory, self._lock = [scratch], threading.RLock()
+        self._stream, self._index = torch.cuda.current_stream(self.device), self.device.index
+        self._handle: int | None = self._stream.cuda_stream
+        self._current_handle = torch._C._cuda_getCurrentRawStream
+
+    def add(self, slot: Slot) -> None:
+        buffers = [slot.call.inputs[name] for name in self.inputs]
+        outputs = [x for x in slot.call.outputs.items() if x[0] in (self._wanted or x[:1])]
+        self._slots[tuple(own.shape for own in buffers)] = slot, buffers, slot.graph.replay, outputs
+        self.shapes.append(shapes_of(slot.call.inputs))
+        self._memory += slot.call.tensors
+        self._handle = None
 
     def run(self, inputs: Mapping[str, Any], *, convert: bool = False) -> dict[str, torch.Tensor]:
         """Queue a copy of the inputs and a replay of their shape's graph, into new outputs."""
+        # The GPU idles until the replay, so all that comes before it is kept short.
+        try:
+            given = [inputs[name] for name in self.inputs]
+            found = self._slots.get(tuple([tensor.shape for tensor in given]))
+        except (LookupError, TypeError, AttributeError):
+            found = None
+        if found is None or len(inputs) != len(given):
+            return self._run_other(inputs, convert)
+        slot, buffers, replay, outputs = found
+        if _capturing():
+            raise UsageError("run() replays a graph of its own, so it cannot be captured")
+        with self._lock:
+            if self._current_handle(self._index) != self._handle:
+                self._move_to_current_stream()
+            for name, own, x in zip(self.inputs, buffers, given, strict=True):
+                if (
+                    not (x.dtype is own.dtype and x.is_cuda and x.is_contiguous())
+                    or x.requires_grad
+                ):
+                    x = conform(slot.runner.inputs[name], x, convert=convert)
+                own.copy_(x)
+            replay()
+            return {name: tensor.clone() for name, tensor in outputs}
+
+    def _run_other(self, inputs: Mapping[str, Any], convert: bool) -> dict[str, torch.Tensor]:
         require_names(inputs, self.inputs)
-        if (shapes := shapes_of(inputs)) not in self.shapes:
-            raise UsageError(f"{shapes} is not in this runner's set: {self.shapes}")
-        slot = self._slots[self.shapes.index(shapes)]
-        given = {
-            n: conform(spec, inputs[n], convert=convert) for n, spec in slot.runner.inputs.items()
-        }
-        with self._lock, torch.cuda.device(self.device):
-            if torch.cuda.is_current_stream_capturing():
-                raise UsageError("run() replays a graph of its own, so it cannot be captured")
-            if (stream := torch.cuda.current_stream()) != self._stream:
-                stream.wait_stream(self._stream)  # All the shapes share their scratch memory.
-                self._stream = stream
-                for tensor in self._memory:
-                    tensor.record_stream(stream)
-            for name, tensor in given.items():
-                slot.call.inputs[name].copy_(tensor)
-            slot.graph.replay()
-            return {name: tensor.clone() for name, tensor in slot.call.outputs.items()}
+        raise UsageError(f"{shapes_of(inputs)} is not in this runner's set: {self.shapes}")
+
+    def _move_to_current_stream(self) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_stream(self._stream)  # All the shapes share their scratch memory.
+        self._stream, self._handle = stream, stream.cuda_stream
+        for tensor in self._memory:
+            if tensor.is_cuda:
+                tensor.record_stream(stream)
 
 
 def shapes_of(inputs: Any) -> dict[str, Shape]:

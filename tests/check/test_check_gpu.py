@@ -90,8 +90,14 @@ def test_a_fault_that_only_the_engine_shows_is_a_finding_at_its_node(
     if not labkit.find_misreadings(model):
         pytest.skip("this parser reads the planted node rightly")
     result = check(model, precision="fp16")
-    assert found(result) == [("engine-mismatch", "make_v21")] and result.status == "failed"
-    assert all(row["gpu_ms"] is None for row in result.timings)
+    assert found(result) == [("engine-mismatch", "make_v21")] and result.status == "hybrid"
+    assert result.outside == ["make_v21"] and result.outside_ms > 0
+    x = noise(1, 16, 16, 16, scale=2)
+    (expected,) = labkit.run_onnx(model, {"x": x}).values()
+    labkit.compare(labkit.load(result.bundle)(x), expected, "fp16").require()
+
+    hurried = check(model, precision="fp16", time_budget=0)
+    assert "make_v21" in hurried.outside and "time budget ran out" in str(hurried.notes)
 
 
 @pytest.mark.gpu

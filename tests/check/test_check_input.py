@@ -307,7 +307,7 @@ def test_the_page_opens_offline_at_any_width(check, graph_file):
 
 @needs_tensorrt
 def test_a_repair_with_large_weights_brings_them_along(check, graph_file, monkeypatch):
-    monkeypatch.setattr("labkit.check.output.INLINE_LIMIT", 1000)
+    monkeypatch.setattr("labkit.graph.model_file.INLINE_LIMIT", 1000)
     text = "g (uint8[64,2] x) => (float[2,64] y) { t = Transpose(x)\n f = Cast<to=1>(t)\n"
     model = graph_file(f"{text} y = MatMul(f, w) }}", w=noise(64, 64))
     inputs = {"x": np.arange(128, dtype=np.uint8).reshape(64, 2)}

@@ -10,7 +10,7 @@ import pytest
 from checking import abort_on_softsign, assert_repaired, chain, found, noise
 
 import labkit
-from labkit.check import refusals
+from labkit.check import parts, refusals
 from labkit.check.model_under_test import open_model
 from labkit.check.workdir import Workdir
 from labkit.files import ROOT
@@ -125,7 +125,7 @@ def test_a_misread_mode_is_repaired_in_a_function(on_1_4, check, graph_file, mod
 def test_cubic_beside_a_newer_operator_has_no_repair(on_1_4, check, graph_file):
     model = graph_file(f'{WARP} {{ a = Gelu(x)\n y = GridSample<mode="cubic">(a, grid) }}')
     result = check(model, WARP_INPUTS)
-    assert result.status == "failed" and "Gelu has changed" in result.verdict
+    assert result.status == "hybrid" and result.outside == ["make_y"] and not result.repaired
 
 
 def test_several_repairs_go_into_one_file_with_dynamic_shapes(on_1_4, check, graph_file):
@@ -177,7 +177,7 @@ def test_uint8_arithmetic_is_not_repaired_though_these_inputs_would_match(check,
         "g (uint8[4] x) => (float[4] y) { twice = Add(x, x)\n y = Cast<to=1>(twice) }"
     )
     result = check(model, {"x": np.uint8([1, 2, 3, 4])})
-    assert result.status == "failed" and "computes Add in uint8" in result.verdict
+    assert result.status == "hybrid" and "make_twice" in result.outside
 
 
 def test_a_rewrite_that_builds_and_changes_the_result_is_no_repair(check, graph_file, monkeypatch):
@@ -195,13 +195,14 @@ def test_a_rewrite_that_builds_and_changes_the_result_is_no_repair(check, graph_
 
 def test_a_repair_that_nothing_can_verify_is_not_written(check, graph_file):
     model = graph_file(
-        "g (float[4] x) => (float[4] y) "
-        "{ r = RandomUniformLike(x)\n a = Mul(r, big)\n y = Add(a, x) }",
+        "g (float[1,4] x) => (float[1,4] y) "
+        "{ n = Multinomial<sample_size=4>(x)\n r = Cast<to=1>(n)\n"
+        "a = Mul(r, big)\n y = Add(a, x) }",
         big=np.float32(1e9),
     )
     result = check(model, precision="fp16")
-    assert found(result) == [("fp16-constant-overflow", "make_a")]
-    assert result.status == "failed" and "nothing could verify" in result.verdict
+    assert ("fp16-constant-overflow", "make_a") in found(result)
+    assert result.status == "failed" and not result.bundle and "random" in str(result.not_checked)
 
 
 def test_an_if_on_a_size_is_a_finding_unless_the_user_fixes_that_size(check, graph_file):
@@ -287,11 +288,12 @@ def test_a_type_that_the_parser_changes_is_a_finding(check, graph_file):
 
 def test_an_unknown_operator_is_named_and_what_follows_is_still_read(check, graph_file):
     model = graph_file(
-        "g (float[4] x) => (int64[1,n] y) { a = local.A(x)\n b = local.B(a)\n y = NonZero(b) }"
+        "g (float[4] x) => (float[4] y) { a = local.A(x)\n b = local.B(a)\n y = Mul(b, low) }",
+        low=np.float32(-np.inf),
     )
     result = check(model)
     codes = {node: code for code, node in found(result)}
-    assert codes.pop("make_y") == "data-dependent-shape"
+    assert codes.pop("make_y") == "infinite-constant"
     assert codes.keys() == {"make_a", "make_b"}
     assert set(codes.values()) <= {"unknown-operator", "tensorrt-crashed"}
     assert any("ONNX Runtime cannot run it" in gap for gap in result.not_checked)
@@ -365,7 +367,7 @@ def test_a_range_of_shapes_does_not_end_the_list_early(on_1_4, check, graph_file
 
 
 def test_an_abort_is_a_finding_at_its_node(check, graph_file, monkeypatch):
-    monkeypatch.setattr(refusals, "ask", abort_on_softsign)
+    monkeypatch.setattr(parts, "ask", abort_on_softsign)
     text, weights = chain(6, 3, "{y} = Softsign({x})")
     result = check(graph_file(text, **weights))
     assert found(result) == [("tensorrt-crashed", "make_v3")]
@@ -377,14 +379,6 @@ def test_nan_in_the_reference_is_traced_to_its_node(check, graph_file):
     assert found(check(model, {"x": np.float32([1, -1, 2, 3])})) == [
         ("non-finite-output", "make_b")
     ]
-
-
-def test_random_outputs_are_built_and_not_compared(check, graph_file):
-    model = graph_file(
-        "g (float[4] x) => (float[4] y) { r = RandomUniformLike(x)\n y = Add(x, r) }"
-    )
-    result = check(model)
-    assert result.status == "partial" and "draws random numbers" in str(result.not_checked)
 
 
 def test_without_tensorrt_traps_are_read_and_nothing_is_repaired(

@@ -133,9 +133,26 @@ def test_a_batch_norm_in_training_mode_is_not_built_as_inference(graph_file, pre
         y, mean, variance = BatchNormalization<training_mode=1>(t, ones, ones, ones, ones) }""",
         ones=np.ones(3, np.float32),
     )
-    for build in (labkit.build_engine, labkit.build_hybrid):
-        with pytest.raises(BuildError, match="make_y.*training_mode"):
-            build(path, precision=precision)
+    with pytest.raises(BuildError, match="make_y.*training_mode"):
+        labkit.build_engine(path, precision=precision)
+    hybrid = labkit.build_hybrid(path, precision=precision)
+    assert "ONNX Runtime BatchNormalization" in str(hybrid)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_any_other_node_runs_in_onnx_runtime(graph_file, this_board, precision):
+    path = graph_file(
+        """m (float[6,3,3] x) => (float[n] y) <float zero = {0}> { a = MatMul(x, w)  d = Det(a)
+        m = Greater(d, zero)  y = Compress(d, m) }""",
+        w=np.eye(3, dtype="f") * 2,
+    )
+    hybrid = labkit.build_hybrid(path, precision=precision)
+    assert str(hybrid).startswith("engine -> ONNX Runtime Det -> engine -> ONNX Runtime Compress")
+    x = torch.eye(3) * torch.tensor([1.0, -1, 2, -2, 3, 0.5])[:, None, None]
+    assert labkit.compare(hybrid.parts[1].function(x)[0], x.det(), "fp16")
+    if this_board.gpu:
+        outputs = labkit.HybridRunner(hybrid).run({"x": x.cuda()})
+        assert labkit.compare(outputs, labkit.run_onnx(path, {"x": x}), "fp16")
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 from checking import abort_on_softsign
 
 import labkit
-from labkit.check import gpu, refusals
+from labkit.check import gpu, parts
 from labkit.errors import PrecisionError
 from labkit.files import ROOT
 from labkit.rules import resize_align_corners
@@ -12,11 +12,15 @@ from labkit.rules.__main__ import page
 from labkit.rules.registry import MODULES, RULES, explain
 
 NEEDS = {"engine-mismatch": pytest.mark.gpu, "engine-failed": pytest.mark.gpu}
-
+# The model itself is at fault, or nothing can run it.
+NO_WAY_THROUGH = {
+    *("engine-failed", "export-mismatch", "fails-in-range", "infinite-constant", "misread"),
+    *("non-finite-output", "unknown-operator"),
+}
 
 # No small graph is known that does these to a real TensorRT, so the fault is put in its way.
 STAGED = {
-    "tensorrt-crashed": (refusals, "ask", abort_on_softsign),
+    "tensorrt-crashed": (parts, "ask", abort_on_softsign),
     "engine-failed": (gpu, "_RACE", "math:sqrt"),
     "resize-align-corners": (resize_align_corners, "OLDER_ONNX", True),
 }
@@ -44,7 +48,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(rule, check, graph_file, 
     if rule.repair or rule.formula:
         assert result.status == "repaired", result.verdict
     elif rule.precision == "fp32" and rule.code != "tensorrt-crashed":  # A function body does.
-        assert result.status == "failed"
+        assert result.status == ("failed" if rule.code in NO_WAY_THROUGH else "hybrid")
 
 
 def assert_guarded(rule, model):

@@ -11,6 +11,7 @@ import labkit
 from labkit.engine.inquiry import ask
 from labkit.errors import CrashError
 from labkit.isolate import Worker
+from labkit.records.bundle import read_manifest
 
 
 class Lasting(Worker):
@@ -44,6 +45,9 @@ def check(tmp_path, monkeypatch, one_worker, this_board):
         stored = json.loads((result.folder / "check.json").read_text(), parse_constant=pytest.fail)
         assert stored["status"] == result.status
         assert (result.folder / "repaired.onnx").exists() == (result.status == "repaired")
+        if result.bundle:
+            assert result.status != "failed"
+            assert set(read_manifest(result.bundle).outside) >= set(result.outside)
         return result
 
     return run

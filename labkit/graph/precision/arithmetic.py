@@ -27,12 +27,12 @@ def share_of(model: ir.Model, names: Collection[str], seen: Mapping[str, Activat
         and any(v.dtype and v.dtype.is_floating_point() for v in values_of(node))
     ]
     working = [node for node in nodes if node.op_type not in _ONLY_MOVE] or nodes
-    counts = {node.name: _operations(node, seen) for node in working}
+    counts = {node.name: operations(node, seen) for node in working}
     total = sum(counts.values())
     return sum(count for name, count in counts.items() if name in names) / total if total else 1.0
 
 
-def _operations(node: ir.Node, seen: Mapping[str, Activation]) -> int:
+def operations(node: ir.Node, seen: Mapping[str, Activation]) -> int:
     def shape(value: ir.Value) -> tuple[int, ...]:
         found = seen.get(value.name or "")
         return found.shape if found else static_shape(value) or (1,)

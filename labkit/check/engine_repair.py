@@ -1,0 +1,167 @@
+"""Putting right an engine that is wrong although its graph is right.
+
+Bisection finds where the error passes the tolerance. If it jumps there, and a change to that node
+alone cures it, a kernel is wrong. Otherwise rounding has added up, and more has to be in fp32.
+"""
+
+import sys
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from labkit.check.bisection import Boundary
+from labkit.check.findings import Outcome, findings_of
+from labkit.check.precision import crept, growth, with_sources
+from labkit.check.repair import Candidate
+from labkit.check.ties import Judged
+from labkit.check.tracing import Tracer
+from labkit.errors import listed
+from labkit.graph.analysis import variable_nodes
+from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, UNFUSED, mark, marked
+from labkit.graph.subgraphs import prefix
+from labkit.measure.parity import Comparison
+from labkit.rules.rule import Difference
+
+_CHANGES = {
+    UNFUSED: "Made outputs of these nodes, so that TensorRT does not fuse them: {}.",
+    EXACT: "In true fp32, with each product split in three so that TF32 loses nothing: {}.",
+}
+
+
+@dataclass
+class EngineRepair(Outcome):
+    """It changes `candidate`, and stops searching at `deadline`, on the monotonic clock."""
+
+    candidate: Candidate
+    deadline: float
+    _good: int = 0
+    """So many of the first nodes are seen to be right."""
+    _exact: int = 0
+    _met: set[object] = field(default_factory=set)
+
+    def run(self, wrong: Judged) -> bool:
+        """Whether the candidate's engine is now right on that sample."""
+        graph, found, self._good = self.candidate.repaired, wrong, 0
+        while not found and time.monotonic() < self.deadline:
+            self._say(f"the engine is wrong ({found.comparison.problem}); finding where")
+            boundary = self._tracer(graph).bisect(found, self._good, self.deadline)
+            self._good = boundary.good
+            if (better := self._cure_kernel(graph, boundary, found)) is None:
+                better, again = self._cure_rounding(graph, boundary, found)
+            else:
+                again = self._whole(better, wrong)
+            if again is None:
+                break
+            graph, found = better, again
+        if not self.findings:
+            self.findings = findings_of("engine", Difference(wrong.comparison.problem), None)
+        if (right := graph if found else self._rest_outside(graph, wrong)) is not None:
+            self.candidate.adopt(right)
+        return right is not None
+
+    def changes(self) -> list[str]:
+        names = {kind: marked(self.candidate.repaired.graph, kind) for kind in _CHANGES}
+        return [_CHANGES[kind].format(listed(each)) for kind, each in names.items() if each]
+
+    def _cure_kernel(
+        self, graph: ir.Model, boundary: Boundary[Comparison], found: Judged
+    ) -> ir.Model | None:
+        """The cheapest change to the node that makes the graph right up to it."""
+        node, after = boundary.node, boundary.trials[boundary.bad]
+        if node is None or after is None or (crept(boundary) and not after.intermittent):
+            return None
+        kind = node.op_type, sorted(each.op_type for each in node.predecessors())
+        # A fault that comes back is taken to be in every such place, to spare a search for each.
+        alike = [
+            each
+            for each in boundary.nodes[boundary.good :]
+            if (each.op_type, sorted(p.op_type for p in each.predecessors())) == kind
+        ]
+        places = alike if repr(kind) in self._met else [node]
+        for what, changed in self._remedies(graph, places):
+            self._say(f"trying {what} at the {node.op_type} {node.name!r}")
+            part, sample = prefix(changed, boundary.bad), found.sample
+            if self._tracer(changed).judge_part(part, sample.feeds, found.comparison.tolerance):
+                self._note("engine", boundary, found)
+                self._good = boundary.bad
+                self._met.add(repr(kind))
+                return changed
+        return None
+
+    def _remedies(self, graph: ir.Model, places: list[ir.Node]) -> Iterator[tuple[str, ir.Model]]:
+        variable = {node.name for node in variable_nodes(graph)}
+        for what, kind, depth in (
+            ("a cut in the fusion", UNFUSED, 2),
+            ("fp32", EXACT, 1),
+            ("ONNX Runtime", OUTSIDE, 0),
+            ("ONNX Runtime, with its sources,", OUTSIDE, 2),
+        ):
+            if time.monotonic() < self.deadline:
+                names = {name for node in places for name in with_sources(node, depth)}
+                yield what, _with(graph, kind, names & variable)
+
+    def _cure_rounding(
+        self, graph: ir.Model, boundary: Boundary[Comparison], found: Judged
+    ) -> tuple[ir.Model, Judged | None]:
+        """An early error grows the most, so ever more of the first nodes go to fp32."""
+        nodes, last = boundary.nodes, found
+        if time.monotonic() < self.deadline:
+            self._note("rounded graph", boundary, found)
+        while self._exact < len(nodes) and time.monotonic() < self.deadline:
+            self._exact = min(max(boundary.bad, self._exact * 3 // 2 + 1), len(nodes))
+            self._say(
+                f"rounding adds up; trying the first {self._exact} of {len(nodes)} nodes in fp32"
+            )
+            changed = _with(graph, EXACT, [node.name for node in nodes[: self._exact]])
+            again, self._good = self._whole(changed, found), 0
+            if again is None or again or not _improved(last.comparison, again.comparison):
+                return changed, again  # If it is no better, another fault has come in.
+            graph, last = changed, again
+        return graph, None
+
+    def _rest_outside(self, graph: ir.Model, wrong: Judged) -> ir.Model | None:
+        """The best that is known: what is right so far, and the rest in ONNX Runtime."""
+        nodes, good = variable_nodes(graph), self._good
+        late = time.monotonic() >= self.deadline
+        for count in dict.fromkeys((good, good // 2, 0)):
+            self._say(f"trying all after the first {count} of {len(nodes)} nodes in ONNX Runtime")
+            changed = _with(graph, OUTSIDE, [node.name for node in nodes[count:]])
+            if self._whole(changed, wrong):
+                self.notes += [
+                    "The time budget ran out, so the nodes that were not yet seen to be right run "
+                    "outside TensorRT. A larger --time-budget may bring them in."
+                ] * late
+                return changed
+        return None
+
+    def _whole(self, graph: ir.Model, wrong: Judged) -> Judged | None:
+        original, tolerance = self.candidate.tested.model, wrong.comparison.tolerance
+        return self._tracer(graph).judge(graph, wrong.sample, tolerance, original)
+
+    def _tracer(self, graph: ir.Model) -> Tracer:
+        candidate = self.candidate
+        return Tracer(graph, candidate.tested, candidate.in_16_bits.precision, candidate.keep)
+
+    def _note(self, stage: str, boundary: Boundary[Comparison], found: Judged) -> None:
+        where = f"{' in the engine' * (stage != 'engine')}{found.sample.where}"
+        wrong = Difference(found.comparison.problem, boundary.node, "", where, growth(boundary))
+        precision = "TF32" if self.candidate.applied == "fp32" else self.candidate.applied
+        findings = findings_of(stage, replace(wrong, precision=precision), boundary.node)  # type: ignore[arg-type]
+        self.findings += findings if stage == "engine" else []
+        self.add_once(findings)
+
+    def _say(self, text: str) -> None:
+        print(f"  {text} ({max(0, self.deadline - time.monotonic()):.0f} s left)", file=sys.stderr)
+
+
+def _with(graph: ir.Model, kind: str, names: Collection[str | None]) -> ir.Model:
+    mark(
+        copy := graph.clone(), kind, {*names, *marked(graph.graph, DATA_SIZED) * (kind == OUTSIDE)}
+    )
+    return copy
+
+
+def _improved(before: Comparison, after: Comparison) -> bool:
+    return not after.intermittent and (after.nrmse or 1e9) < 0.9 * (before.nrmse or 1e9)

@@ -1,0 +1,56 @@
+"""The nodes whose tensors are sized by the data, as those after a NonMaxSuppression are."""
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from labkit.graph.analysis import fed_inputs, is_standard, reads, static_shape, subgraphs
+from labkit.graph.shapes import folded
+from labkit.shapes import Shape
+
+SELECTING = {"NonZero": (0,), "Unique": (0,), "Compress": (1,), "NonMaxSuppression": (0, 1)}
+# The inputs whose values decide the size of the result.
+_DECIDING = SELECTING | {
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
+    **{"ConstantOfShape": (0,), "Range": (0, 1, 2), "Resize": (2, 3), "Slice": (1, 2)},
+}
+
+
+def sized_by_data(
+    model: ir.Model, shapes: Mapping[str, Shape], values: Mapping[str, Shape]
+) -> list[str]:
+    """Their names, in order.
+
+    `shapes` are any that the inputs can have. Those with `values` hold sizes, which are no data.
+    """
+    if any(is_standard(node, *SELECTING) for node in model.graph):
+        values = {}  # A few integers may be what it selects from.
+    if next(_walk(model, values), None) is None:
+        return []
+    names = {node.name for node in model.graph}
+    found = _walk(folded(model, shapes, values), values)
+    return [node.name or "" for node in found if node.name in names]
+
+
+def _walk(model: ir.Model, values: Mapping[str, Shape]) -> Iterator[ir.Node]:
+    data = {value for value in fed_inputs(model.graph) if value.name not in values}
+    unsized: set[ir.Value] = set()
+    for node in model.graph:
+        read = reads(node)
+        follows = not unsized.isdisjoint(read)
+        if follows or not (is_standard(node, "Shape", "Size") or data.isdisjoint(read)):
+            data.update(node.outputs)
+        open_ = {value for value in node.outputs if static_shape(value) is None}
+        if follows or (open_ and not data.isdisjoint(_deciding(node))):
+            unsized |= open_
+            yield node
+
+
+def _deciding(node: ir.Node) -> list[ir.Value | None]:
+    slots = _DECIDING.get(node.op_type, ()) if is_standard(node) else ()
+    if is_standard(node, "Loop") and len(ends := subgraphs(node)[0].outputs) >= len(node.inputs):
+        # It stacks a result from each trip, and a comparison in its body may end it at any.
+        going_on = ends[0].producer()
+        stops = going_on is not None and going_on.op_type not in ("Identity", "Constant")
+        return [*reads(node)] if stops else [*node.inputs[:2]]
+    return [node.inputs[slot] for slot in slots if slot < len(node.inputs)]

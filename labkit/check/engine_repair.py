@@ -4,29 +4,34 @@ Bisection finds where the error passes the tolerance. If it jumps there, and a c
 alone cures it, a kernel is wrong. Otherwise rounding has added up, and more has to be in fp32.
 """
 
+import math
 import sys
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from labkit.check.bisection import Boundary
 from labkit.check.findings import Outcome, findings_of
-from labkit.check.precision import crept, growth, with_sources
+from labkit.check.precision import JUMP, crept, growth, lowered, with_sources
 from labkit.check.repair import Candidate
 from labkit.check.ties import Judged
 from labkit.check.tracing import Tracer
-from labkit.errors import listed
+from labkit.errors import RewriteError, listed
 from labkit.graph.analysis import variable_nodes
-from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, UNFUSED, mark, marked
+from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, UNFUSED, WIDE, mark, marked, nodes_inside
+from labkit.graph.precision import split
+from labkit.graph.precision.convert import fp32_nodes
+from labkit.graph.simplify import raise_opset
 from labkit.graph.subgraphs import prefix
 from labkit.measure.parity import Comparison
-from labkit.rules.rule import Difference
+from labkit.rules.rule import Difference, Stage
 
 _CHANGES = {
     UNFUSED: "Made outputs of these nodes, so that TensorRT does not fuse them: {}.",
-    EXACT: "In true fp32, with each product split in three so that TF32 loses nothing: {}.",
+    EXACT: "Split these products in three, so that TF32 loses nothing: {}.",
 }
 
 
@@ -43,7 +48,10 @@ class EngineRepair(Outcome):
 
     def run(self, wrong: Judged) -> bool:
         """Whether the candidate's engine is now right on that sample."""
-        graph, found, self._good = self.candidate.repaired, wrong, 0
+        graph, found, self._good = self.candidate.repaired.clone(), wrong, 0
+        if not marked(graph.graph, OUTSIDE):  # A conversion may lose the marks.
+            with suppress(RewriteError):
+                graph = newer if raise_opset(newer := graph.clone(), split.OPSET) else graph
         while not found and time.monotonic() < self.deadline:
             self._say(f"the engine is wrong ({found.comparison.problem}); finding where")
             boundary = self._tracer(graph).bisect(found, self._good, self.deadline)
@@ -62,7 +70,11 @@ class EngineRepair(Outcome):
         return right is not None
 
     def changes(self) -> list[str]:
-        names = {kind: marked(self.candidate.repaired.graph, kind) for kind in _CHANGES}
+        graph = self.candidate.repaired.graph
+        names = {
+            UNFUSED: marked(graph, UNFUSED),
+            EXACT: marked(filter(split.is_product, graph), EXACT),
+        }
         return [_CHANGES[kind].format(listed(each)) for kind, each in names.items() if each]
 
     def _cure_kernel(
@@ -92,6 +104,8 @@ class EngineRepair(Outcome):
 
     def _remedies(self, graph: ir.Model, places: list[ir.Node]) -> Iterator[tuple[str, ir.Model]]:
         variable = {node.name for node in variable_nodes(graph)}
+        if (tf32 := self._tf32(graph)) & with_sources(places[0], 2):
+            yield "true fp32 in place of TF32", _with(graph, EXACT, tf32)
         for what, kind, depth in (
             ("a cut in the fusion", UNFUSED, 2),
             ("fp32", EXACT, 1),
@@ -105,21 +119,47 @@ class EngineRepair(Outcome):
     def _cure_rounding(
         self, graph: ir.Model, boundary: Boundary[Comparison], found: Judged
     ) -> tuple[ir.Model, Judged | None]:
-        """An early error grows the most, so ever more of the first nodes go to fp32."""
-        nodes, last = boundary.nodes, found
+        """Ever more goes to fp32, until the engine is right or another fault comes in."""
         if time.monotonic() < self.deadline:
             self._note("rounded graph", boundary, found)
-        while self._exact < len(nodes) and time.monotonic() < self.deadline:
-            self._exact = min(max(boundary.bad, self._exact * 3 // 2 + 1), len(nodes))
-            self._say(
-                f"rounding adds up; trying the first {self._exact} of {len(nodes)} nodes in fp32"
-            )
-            changed = _with(graph, EXACT, [node.name for node in nodes[: self._exact]])
-            again, self._good = self._whole(changed, found), 0
-            if again is None or again or not _improved(last.comparison, again.comparison):
-                return changed, again  # If it is no better, another fault has come in.
-            graph, last = changed, again
+        self._good, last = 0, found
+        while time.monotonic() < self.deadline and (step := self._next_step(graph, boundary)):
+            what, kind, names = step
+            self._say(f"rounding adds up; trying {what}")
+            if (again := self._whole(changed := _with(graph, kind, names), found)) is None:
+                break
+            before, after = last.comparison.nrmse or math.inf, again.comparison.nrmse or math.inf
+            if again or again.comparison.intermittent or after > JUMP * before:
+                return changed, again
+            if kind == EXACT or after < 0.8 * before:
+                graph, last = changed, again
+        self._good = boundary.good if last is found else 0
         return graph, None
+
+    def _next_step(
+        self, graph: ir.Model, boundary: Boundary[Comparison]
+    ) -> tuple[str, str, Collection[str | None]] | None:
+        """The cheapest first. An early error grows the most, so then come the first nodes."""
+        nodes = variable_nodes(graph)
+        if tf32 := self._tf32(graph):
+            return "true fp32 in place of TF32", EXACT, tf32
+        if "others" not in self._met:
+            self._met.add("others")
+            others = [node.name for node in nodes if not split.is_product(node)]
+            return "fp32 for all but the products", WIDE, others
+        if self._exact < len(nodes):
+            self._exact = min(max(boundary.bad, self._exact * 3 // 2 + 1), len(nodes))
+            first = [node.name for node in nodes[: self._exact]]
+            return f"true fp32 for the first {len(first)} of {len(nodes)} nodes", EXACT, first
+        return None
+
+    def _tf32(self, graph: ir.Model) -> set[str]:
+        """The products that are meant to be in fp32, which TensorRT computes in TF32."""
+        tracer = self._tracer(graph)
+        wide = set(fp32_nodes(lowered(graph, tracer.precision, tracer.keep)))
+        products = {node.name or "" for node in nodes_inside(graph) if split.is_product(node)}
+        top = {node.name for node in graph.graph}
+        return (products & wide & top) - set(marked(graph.graph, EXACT))
 
     def _rest_outside(self, graph: ir.Model, wrong: Judged) -> ir.Model | None:
         """The best that is known: what is right so far, and the rest in ONNX Runtime."""
@@ -144,11 +184,11 @@ class EngineRepair(Outcome):
         candidate = self.candidate
         return Tracer(graph, candidate.tested, candidate.in_16_bits.precision, candidate.keep)
 
-    def _note(self, stage: str, boundary: Boundary[Comparison], found: Judged) -> None:
+    def _note(self, stage: Stage, boundary: Boundary[Comparison], found: Judged) -> None:
         where = f"{' in the engine' * (stage != 'engine')}{found.sample.where}"
         wrong = Difference(found.comparison.problem, boundary.node, "", where, growth(boundary))
         precision = "TF32" if self.candidate.applied == "fp32" else self.candidate.applied
-        findings = findings_of(stage, replace(wrong, precision=precision), boundary.node)  # type: ignore[arg-type]
+        findings = findings_of(stage, replace(wrong, precision=precision), boundary.node)
         self.findings += findings if stage == "engine" else []
         self.add_once(findings)
 
@@ -161,7 +201,3 @@ def _with(graph: ir.Model, kind: str, names: Collection[str | None]) -> ir.Model
         copy := graph.clone(), kind, {*names, *marked(graph.graph, DATA_SIZED) * (kind == OUTSIDE)}
     )
     return copy
-
-
-def _improved(before: Comparison, after: Comparison) -> bool:
-    return not after.intermittent and (after.nrmse or 1e9) < 0.9 * (before.nrmse or 1e9)

@@ -1,5 +1,7 @@
 """Stage 4: which nodes have to stay in fp32, and why. It is found out on the CPU."""
 
+import math
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -25,12 +27,12 @@ from labkit.graph.analysis import (
     reads,
     variable_nodes,
 )
-from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, marked, nodes_inside, unfuse
+from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, WIDE, marked, nodes_inside, unfuse
 from labkit.graph.partition import alternate
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
 from labkit.graph.precision.convert import LARGEST, always_fp32, convert_to_half, position_inputs
 from labkit.graph.precision.overflow import Overflow, overflows
-from labkit.graph.precision.tf32 import without_tf32
+from labkit.graph.precision.split import split_products
 from labkit.graph.precision.widen import narrow_nodes, widen
 from labkit.measure.parity import Comparison
 from labkit.numerics import Tolerance, tolerance_for
@@ -53,7 +55,9 @@ def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
     """
     copy = model.clone()
     whole = [
-        node for node in copy.graph if node.metadata_props.keys() & {DATA_SIZED, EXACT, OUTSIDE}
+        node
+        for node in copy.graph
+        if node.metadata_props.keys() & {DATA_SIZED, EXACT, OUTSIDE, WIDE}
     ]
     keep = {*keep, *(each.name or "" for node in whole for each in (node, *inner_nodes(node)))}
     if narrow := narrow_nodes(copy) & set(keep):
@@ -61,8 +65,8 @@ def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
     if precision in HALVES:
         with suppress(PrecisionError):  # Nothing was left to convert.
             convert_to_half(copy, precision, node_names(copy) & set(keep))
+    split_products(copy, marked(nodes_inside(copy), EXACT))
     unfuse(copy)
-    without_tf32(copy, marked(nodes_inside(copy), EXACT))
     return copy
 
 
@@ -109,6 +113,8 @@ class PrecisionCheck(Outcome):
     samples: list[Sample]
     keep: set[str] = field(default_factory=set)
     rounding: list[Judged] = field(default_factory=list)
+    deadline: float = math.inf
+    """When its search has to end, on the monotonic clock."""
 
     def run(self) -> "PrecisionCheck":
         try:
@@ -195,6 +201,10 @@ class PrecisionCheck(Outcome):
             if (judged := self.rounded(graph, sample)) or (rounds := rounds + 1) > MOST_ROUNDS:
                 self.rounding.append(judged)
                 continue
+            if self.findings and time.monotonic() > self.deadline:
+                self.keep = node_names(model)
+                self.notes.append("The time budget ran out, so all stays in fp32.")
+                continue
             boundary = self._bisect(judged.comparison, sample)
             node = boundary.node
             # A loss beside a node that is already kept is the same one, moving on.
@@ -204,8 +214,23 @@ class PrecisionCheck(Outcome):
                 self.findings += findings_of("rounded graph", loss, node)
             if node is None:
                 return
+            if crept(boundary) and self._keep_the_first(boundary, sample):
+                continue
             reach[node] = 3 * reach.get(node, 0) + 1
             self.keep |= with_sources(node, reach[node] - 1)
+
+    def _keep_the_first(self, boundary: Boundary[Comparison], sample: Sample) -> bool:
+        """Whether that is enough. Where small errors add up, an early one has grown the most."""
+        model, names = self.tested.model, [node.name or "" for node in boundary.nodes]
+        count = max(1, boundary.bad // 8)
+        while (count := 2 * count) < len(names) and time.monotonic() < self.deadline:
+            graph = lowered(model, self.precision, keep := {*self.keep, *names[:count]})
+            found = self.rounded(graph, sample).comparison if narrow_floats(graph) else None
+            if found and (found.nrmse or 0) < found.tolerance.nrmse / 2:  # An engine has more.
+                self.keep = keep
+                return True
+        self.keep |= set(names[: boundary.bad])  # Then a later node has a fault of its own.
+        return False
 
     def _bisect(self, whole: Comparison, sample: Sample) -> Boundary[Comparison]:
         tested, keep = self.tested, kept_in_parts(self.tested.model, self.keep)

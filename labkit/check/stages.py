@@ -46,7 +46,7 @@ def check_model(
 
     `model` is an ONNX file, "module:function", or a torch module with `inputs` as its example.
     `inputs` is an .npz file or a dict of arrays or tensors; without it they are generated.
-    `time_budget` is the seconds that may go to repairing and tuning the engine on the GPU.
+    `time_budget` is the seconds that may go to searching for a right and fast engine.
     """
     with ModelCheck(
         model, inputs, precision=precision, shapes=shapes, out=out, time_budget=time_budget
@@ -123,7 +123,10 @@ class ModelCheck:
     # 4. Find what has to stay in fp32.
     @cached_property
     def _in_16_bits(self) -> PrecisionCheck:
-        return PrecisionCheck(self._tested, self._precision, self._original.samples).run()
+        samples, deadline = self._original.samples, time.monotonic() + self._time_budget
+        found = PrecisionCheck(self._tested, self._precision, samples, deadline=deadline).run()
+        self._time_budget = max(0, deadline - time.monotonic())
+        return found
 
     def check_precision(self) -> pd.DataFrame:
         """What overflows or is lost in 16 bits."""

@@ -37,7 +37,7 @@ _MOST_SHOWN = 5
     type=float,
     default=TIME_BUDGET,
     metavar="SECONDS",
-    help=f"For repairing and tuning the engine on the GPU. Default: {TIME_BUDGET}.",
+    help=f"For the search for a right and fast engine. Default: {TIME_BUDGET}.",
 )
 def check(
     model: str,

@@ -38,6 +38,8 @@ class OnnxRuntimeOp:
         for value in list(graph.initializers.values()):  # They are given, as all else is.
             value.const_value = None
             del graph.initializers[value.name or ""]
+        for value in (*graph.inputs, *graph.outputs):  # They may depend on the data.
+            value.shape = None
         self._model = in_fp32(ir.Model(graph, ir_version=model.ir_version))
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:

@@ -115,7 +115,7 @@ def export_onnx(
                 )
             except Exception as second:
                 raise ExportError(f"{failed} Tracing failed too: {summary(second)}") from error
-            program = torch.onnx.ONNXProgram(graph, None)
+            (program := torch.onnx.ONNXProgram(graph, None)).optimize()  # As the other route does.
         _require_as_asked(program.model, inputs, dynamic or {}, opset)
 
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,8 @@ OLDER_ONNX = Version(onnx.__version__).release < (1, 24)
 ONNX_RUNTIME_DOMAIN = "com.microsoft"
 # In the metadata of a node that rounds to 8-bit codes, but holds them as floats.
 ROUNDS_TO_8_BITS = "labkit.rounds_to_8_bits"
+# In that of a cast that only splits a value in two, and so rounds nothing.
+SPLITS = "labkit.splits"
 _MAKE_CODES = ("DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")
 _MAKE_SEQUENCES = (
     *("SequenceEmpty", "SequenceConstruct", "SplitToSequence"),
@@ -136,7 +138,11 @@ def narrow_floats(model: ir.Model) -> set[ir.DataType]:
     values = [v for graph in model.graphs() for v in (*graph.inputs, *graph.initializers.values())]
     types = {value.dtype for value in values}
     casts = (node for node in model.graph.all_nodes() if is_standard(node, "Cast"))
-    types |= {ir.DataType(node.attributes["to"].as_int()) for node in casts}
+    types |= {
+        ir.DataType(node.attributes["to"].as_int())
+        for node in casts
+        if SPLITS not in node.metadata_props
+    }
     return {dtype for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if dtype in types}
 
 

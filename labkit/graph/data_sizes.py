@@ -46,11 +46,23 @@ def _walk(model: ir.Model, values: Mapping[str, Shape]) -> Iterator[ir.Node]:
             yield node
 
 
+def stacks_until_stopped(node: ir.Node) -> bool:
+    """Whether it is a Loop that stacks a result from each trip, and that its body can end."""
+    going_on = (
+        subgraphs(node)[0].outputs[0].producer() if _stacks(node) and node.inputs[1] else None
+    )
+    while going_on is not None and going_on.op_type == "Identity" and going_on.inputs[0]:
+        going_on = going_on.inputs[0].producer()
+    return going_on is not None and going_on.op_type != "Constant"
+
+
+def _stacks(node: ir.Node) -> bool:
+    stacked = node.outputs[len(node.inputs) - 2 :] if is_standard(node, "Loop") else ()
+    return any(value.uses() or value.is_graph_output() for value in stacked)
+
+
 def _deciding(node: ir.Node) -> list[ir.Value | None]:
+    if _stacks(node):
+        return [*reads(node)] if stacks_until_stopped(node) else [*node.inputs[:2]]
     slots = _DECIDING.get(node.op_type, ()) if is_standard(node) else ()
-    if is_standard(node, "Loop") and len(ends := subgraphs(node)[0].outputs) >= len(node.inputs):
-        # It stacks a result from each trip, and a comparison in its body may end it at any.
-        going_on = ends[0].producer()
-        stops = going_on is not None and going_on.op_type not in ("Identity", "Constant")
-        return [*reads(node)] if stops else [*node.inputs[:2]]
     return [node.inputs[slot] for slot in slots if slot < len(node.inputs)]

@@ -12,7 +12,7 @@ from labkit.records.stored import Row, from_known_keys, reading
 FORMAT = 1
 PRECISIONS = ("fp32", "fp16", "bf16")
 TIME_BUDGET = 600
-"""The seconds that a check may spend on repairing and tuning an engine."""
+"""The seconds that a check may spend on searching for a right and fast engine."""
 # The keys that a reader of this format cannot count on.
 _OPTIONAL = {
     "detail",

@@ -46,6 +46,7 @@ _FILES = (
     "recurrent_layout",
     "recurrent_hang",
     "attention_ignored",
+    "loop_padded",
     "grid_sample_misread",
     "misread",
     "data_dependent_shape",

@@ -10,7 +10,7 @@ from labkit.errors import EngineRefusedError, UsageError
 from labkit.numerics import faults
 from labkit.records.bundle import Manifest, read_test
 from labkit.runtime.pipeline import Pipeline
-from labkit.runtime.replayer import RECURS
+from labkit.runtime.replayer import RECURS, Replayer
 from labkit.runtime.structure import assemble, gather, is_cache
 from labkit.shapes import require_names, spell_shape, within
 
@@ -28,11 +28,16 @@ class Bundle(torch.nn.Module):
         self.device = self.pipeline.device
         self._positions, self._arguments = manifest.call["positions"], manifest.call["arguments"]
         self._count, self._returns = len(manifest.inputs), manifest.call["returns"]
-        self._only = (
-            self.pipeline.parts[0] if len(parts) == 1 and parts[0].suffix == ".plan" else None
-        )
+        first_part, *others = self.pipeline.parts
+        self._only = first_part if isinstance(first_part, Replayer) and not others else None
+        inputs = self._only.inputs if self._only else []
+        first = [self._arguments.get(name) for name in self._positions[: len(inputs)]]
+        direct = first == [{"tensor": name} for name in inputs] and len(inputs) == self._count
+        self._replay = self._only.replay if self._only and direct else None
 
     def forward(self, *given: Any, **named: Any) -> Any:
+        if self._replay and not named and (replayed := self._replay(given, True)):
+            return assemble(self._returns, replayed)  # The usual call, in the fewest steps.
         arguments = dict(zip(self._positions, given, strict=False), **named)
         if len(arguments) != len(given) + len(named):
             raise UsageError(f"too many arguments: the model takes {self._positions} by position")

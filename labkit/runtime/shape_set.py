@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from labkit.runtime.cuda_graph import CudaGraph
 from labkit.runtime.runner import Runner
 from labkit.shapes import Shape, require_names
 
-_capturing = torch.cuda.is_current_stream_capturing
+_capturing, _shape = torch.cuda.is_current_stream_capturing, attrgetter("shape")
 
 
 @dataclass(frozen=True)
@@ -54,35 +55,40 @@ class ShapeSet:
         self._current_handle = torch._C._cuda_getCurrentRawStream
 
     def add(self, slot: Slot) -> None:
-        buffers = [slot.call.inputs[name] for name in self.inputs]
+        buffers = [(own, own.dtype) for own in map(slot.call.inputs.__getitem__, self.inputs)]
         outputs = [x for x in slot.call.outputs.items() if x[0] in (self._wanted or x[:1])]
-        self._slots[tuple(own.shape for own in buffers)] = slot, buffers, slot.graph.replay, outputs
+        self._slots[tuple(x.shape for x, _ in buffers)] = slot, buffers, slot.graph.replay, outputs
         self.shapes.append(shapes_of(slot.call.inputs))
         self._memory += slot.call.tensors
         self._handle = None
 
     def run(self, inputs: Mapping[str, Any], *, convert: bool = False) -> dict[str, torch.Tensor]:
         """Queue a copy of the inputs and a replay of their shape's graph, into new outputs."""
-        # The GPU idles until the replay, so all that comes before it is kept short.
         try:
             given = [inputs[name] for name in self.inputs]
-            found = self._slots.get(tuple([tensor.shape for tensor in given]))
-        except (LookupError, TypeError, AttributeError):
-            found = None
-        if found is None or len(inputs) != len(given):
-            return self._run_other(inputs, convert)
-        slot, buffers, replay, outputs = found
+        except (LookupError, TypeError):
+            given = []
+        replayed = self.replay(given, convert) if given and len(given) == len(inputs) else None
+        return self._run_other(inputs, convert) if replayed is None else replayed
+
+    def replay(self, given: Sequence[Any], convert: bool) -> dict[str, torch.Tensor] | None:
+        """`run` for tensors in the order of `inputs`; or None, if their shapes have no graph.
+
+        The GPU idles until the replay, so all that comes before it is kept short.
+        """
+        try:
+            slot, buffers, replay, outputs = self._slots[tuple(map(_shape, given))]
+        except (KeyError, AttributeError, TypeError):
+            return None
         if _capturing():
             raise UsageError("run() replays a graph of its own, so it cannot be captured")
         with self._lock:
             if self._current_handle(self._index) != self._handle:
                 self._move_to_current_stream()
-            for name, own, x in zip(self.inputs, buffers, given, strict=True):
-                if (
-                    not (x.dtype is own.dtype and x.is_cuda and x.is_contiguous())
-                    or x.requires_grad
-                ):
-                    x = conform(slot.runner.inputs[name], x, convert=convert)
+            for index, (own, dtype) in enumerate(buffers):
+                x = given[index]
+                if not (x.dtype is dtype and x.is_cuda and x.is_contiguous()) or x.requires_grad:
+                    x = conform(slot.runner.inputs[self.inputs[index]], x, convert=convert)
                 own.copy_(x)
             replay()
             return {name: tensor.clone() for name, tensor in outputs}

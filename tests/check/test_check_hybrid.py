@@ -7,13 +7,14 @@ import torch
 from checking import found, noise
 
 import labkit
-from labkit.errors import ExportError
-from labkit.graph.analysis import flatten
+from labkit.check.precision import lowered
+from labkit.errors import BuildError, ExportError
+from labkit.graph.analysis import flatten, narrow_floats
 from labkit.graph.data_sizes import sized_by_data
 from labkit.graph.marks import EXACT, mark
 from labkit.graph.model_file import as_file, load_model
 from labkit.graph.partition import alternate
-from labkit.graph.precision.tf32 import with_operands_cut, without_tf32
+from labkit.graph.precision.tf32 import with_operands_cut
 from labkit.records.bundle import read_manifest
 
 pytestmark = pytest.mark.tensorrt
@@ -26,11 +27,6 @@ NMS = """g (float[1,64,8] x) => (float[k,4] boxes, int64[k] kept)
     b = MatMul(x, w)  s = MatMul(x, v)  t = Transpose<perm=[0,2,1]>(s)
     picks = NonMaxSuppression<center_point_box=1>(b, t, most, overlap)
     kept = Gather<axis=1>(picks, two)  one = Gather(b, zero)  boxes = Gather(one, kept) }"""
-LOOP = """g (float[1] x) => (float[n,1] y) <bool go = {1}, int64 most = {99}, float[1] end = {50}> {
-    a = Sigmoid(x)
-    last, y = Loop(most, go, a) <body = b (int64 i, bool c, float[1] v)
-        => (bool d, float[1] w, float[1] o)
-        { w = Add(v, v)  e = Less(w, end)  d = Squeeze(e)  o = Identity(w) }> }"""
 
 
 def flat(path):
@@ -67,12 +63,16 @@ def test_nms_is_the_tail_and_the_rest_stays_a_cuda_graph(check, graph_file, this
         assert loaded.pipeline.parts[0].shapes and loaded(inputs["x"]).boxes.is_cuda
 
 
-def test_a_data_sized_output_that_tensorrt_builds_is_no_finding(check, graph_file, this_board):
-    result = check(graph := graph_file(LOOP), {"x": noise(1)})
-    assert result and not result.outside, result.findings
-    assert read_manifest(result.bundle).parts == ["part001.plan", "part002.plan"]
-    for x in (1, -9, 9):
-        assert_runs(result, graph, {"x": np.float32([x])}, this_board, "tf32")
+def test_where_tensorrt_builds_a_data_sized_output_it_is_no_finding(check, graph_file, this_board):
+    graph = graph_file("g (float[8] x) => (int64[1,n] y) { a = Relu(x)\n y = NonZero(a) }")
+    try:
+        labkit.build_engine(graph)
+    except BuildError:
+        pytest.skip("this TensorRT has no NonZero")
+    result = check(graph, {"x": noise(8)})
+    assert result and read_manifest(result.bundle).parts == ["part001.plan", "part002.plan"]
+    for x in (noise(8), -abs(noise(8)), abs(noise(8))):
+        assert_runs(result, graph, {"x": x}, this_board)
 
 
 def test_only_what_the_data_sizes_is_in_the_tail(graph_file):
@@ -110,20 +110,38 @@ def test_a_value_that_only_a_later_engine_needs_is_made_there(graph_file):
     assert [value.name for value in first[1].graph.outputs] == ["a"]
 
 
-def test_split_products_lose_nothing_to_tf32(graph_file):
+@pytest.mark.parametrize(
+    ("node", "x", "w"),
+    [
+        ("Conv<strides=[2,3], pads=[1,0,2,1], dilations=[1,2]>", (2, 4, 9, 12), (6, 4, 3, 2)),
+        ("Conv<group=2>", (1, 4, 9), (6, 2, 1)),
+        ("Conv<strides=[1,2,2]>", (1, 2, 4, 6, 7), (6, 2, 2, 3, 3)),
+        ('Conv<auto_pad="SAME_UPPER">', (1, 4, 5, 5), (6, 4, 3, 3)),
+        ("ConvTranspose<strides=[2,2]>", (1, 4, 5, 5), (4, 6, 3, 3)),
+        ("Gemm<transB=1, alpha=2.0>", (5, 16), (6, 16)),
+    ],
+)
+def test_a_split_product_loses_nothing_to_tf32(graph_file, this_board, node, x, w):
+    free, fixed = ",".join("?" * len(x)), ",".join(map(str, x[1:]))
     graph = graph_file(
-        "g (float[1,8,9,9] x) => (float[1,8,4,4] y) "
-        "{ a = Conv<strides=[2,2]>(x, w, b)\n y = MatMul(a, a) }",
-        w=noise(8, 8, 3, 3),
-        b=noise(8),
+        f"g (float[n,{fixed}] x) => (float[{free}] y) {{ y = {node}(x, w, b) }}",
+        w=noise(*w),
+        b=noise(6),
     )
-    inputs, errors = {"x": noise(1, 8, 9, 9, scale=1e6)}, []
-    for names in ((), ("make_a", "make_y")):
+    inputs = {"x": noise(*x, scale=1e6)}
+    expected = labkit.run_onnx(graph, inputs)["y"]
+    for names in ((), ("make_y",)):
         mark(model := flat(graph), EXACT, names)
-        without_tf32(model, names)
+        model = lowered(model, "fp32", ())
         with as_file(with_operands_cut(model)) as file:
-            errors += [labkit.compare(*(labkit.run_onnx(f, inputs) for f in (file, graph))).nrmse]
-    assert errors[0] > 3e-4 > 10 * errors[1]
+            assert labkit.compare(labkit.run_onnx(file, inputs)["y"], expected).passed == bool(
+                names
+            )
+    assert not narrow_floats(model)
+    with as_file(model) as file:
+        engine = labkit.build_engine(file, profiles={"x": x})
+    if this_board.gpu:
+        labkit.compare(labkit.Runner(engine).run(inputs, convert=True)["y"], expected).require()
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,20 @@ def test_it_holds_in_fp16(graph_file):
     assert_same(actual, {"y": torch.from_numpy(SCORES).log_softmax(-1).numpy()}, "fp16")
 
 
+def test_a_sure_class_keeps_its_tiny_loss_and_a_vocabulary_of_ties_is_counted(graph_file):
+    sure, ties = np.float32([[[0, -18, -18]]]), np.zeros((1, 1, 151_936), "f")
+    assert labkit.run_onnx(rewritten(graph(graph_file)), {"x": sure})["y"][
+        0, 0, 0
+    ] == pytest.approx(-2 * np.exp(-18), abs=1e-12)
+    path = graph_file("g (float[1,1,C] x) => (float[1,1,C] y) { t = Tanh(x)\n y = LogSoftmax(t) }")
+    assert_same(run(halved(rewritten(path))[0], {"x": ties}), {"y": ties - np.log(151_936)}, "fp16")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_engine_is_right_with_no_option(graph_file, precision):
-    path = graph_file("g (float[2,5,7] x) => (float[2,5,7] y) { y = LogSoftmax(x) }")
-    actual = labkit.build_and_run(path, {"x": SCORES}, precision=precision)
-    assert_same(actual, {"y": torch.from_numpy(SCORES).log_softmax(-1).numpy()}, precision)
+@pytest.mark.parametrize(("classes", "spread"), [(5, 1), (7, 100), (33, 5), (151_936, 0.01)])
+def test_the_engine_is_right_with_no_option(graph_file, precision, classes, spread):
+    path = graph_file("g (float[N,T,C] x) => (float[N,T,C] y) { r = Relu(x)\n y = LogSoftmax(r) }")
+    x = np.random.default_rng(0).normal(0, spread, (3, 4, classes)).astype("f")
+    actual = labkit.build_and_run(path, {"x": x}, precision=precision, profiles={"x": x.shape})
+    assert_same(actual, {"y": torch.from_numpy(x).relu().log_softmax(-1).numpy()}, precision)

@@ -17,6 +17,7 @@ from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST
 from labkit.errors import PrecisionError, UsageError
 from labkit.graph.activation_ranges import finite_peak
 from labkit.graph.analysis import constant, flatten, is_standard, remove_dead_nodes, subgraphs
+from labkit.graph.marks import WIDE, marked
 from labkit.graph.plugin_node import is_plugin
 from labkit.graph.precision.casts import (
     BF16,
@@ -67,14 +68,16 @@ def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] 
     nodes = list(model.graph.all_nodes())
     if unknown := set(keep_fp32) - {node.name for node in nodes}:
         raise UsageError(f"keep_fp32 names nodes that the graph does not have: {sorted(unknown)}")
-    kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in keep_fp32}
+    named = {*keep_fp32, *marked(nodes, WIDE)}
+    kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in named}
     _Converter(model.opset_imports.get("", 1), kept, HALVES[precision]).convert(model.graph)
     remove_dead_nodes(model)
     passes.NameFixPass()(model)
 
     working = [node for node in nodes if node.graph and node.op_type not in _NO_ARITHMETIC]
     left = fp32_nodes(model)
-    if not any(_float_type(node) == HALVES[precision] for node in working):
+    halved = any(_float_type(node) == HALVES[precision] for node in working)
+    if not halved and not marked(nodes, WIDE):  # labkit's own choice is no fault of the caller's.
         reason = f"{left[:5]} must stay fp32" if left else "it has no floating-point work"
         raise PrecisionError(
             f"nothing in this graph can run in {precision}: {reason}. Build it in fp32."
@@ -92,7 +95,8 @@ def always_fp32(model: ir.Model) -> set[str]:
     """The nodes of a flattened graph that a conversion leaves alone without being told."""
     nodes = list(model.graph.all_nodes())
     listed = (node for node in nodes if node.op_type in _STAY_FP32 | _NO_ARITHMETIC)
-    return {node.name or "" for node in (*listed, *_coordinate_nodes(nodes))}
+    found = {node.name or "" for node in (*listed, *_coordinate_nodes(nodes))}
+    return found | set(marked(nodes, WIDE))
 
 
 def position_inputs(node: ir.Node) -> list[ir.Value]:

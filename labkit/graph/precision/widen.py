@@ -11,6 +11,7 @@ from onnx_ir.passes import common as passes
 
 from labkit.graph.analysis import (
     ONNX_RUNTIME_DOMAIN,
+    SPLITS,
     fed_inputs,
     is_standard,
     remove_dead_nodes,
@@ -25,7 +26,7 @@ _SOURCES = ("Constant", "ConstantOfShape", "EyeLike", "Bernoulli", "Random", "Se
 
 def narrow_nodes(model: ir.Model) -> set[str]:
     """The names of the nodes that read or make a 16-bit float."""
-    nodes = model.graph.all_nodes()
+    nodes = (node for node in model.graph.all_nodes() if SPLITS not in node.metadata_props)
     return {node.name or "" for node in nodes if any(map(_is_narrow, values_of(node)))}
 
 

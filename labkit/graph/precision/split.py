@@ -1,0 +1,93 @@
+"""Products with fp32's accuracy, on a TensorRT that always uses TF32 for them.
+
+Each operand is split into a high part, which TF32 holds exactly, and the rest. Three of the four
+products of those parts are all that counts, so it costs three times the arithmetic. A convolution
+becomes a MatMul over its patches, since TensorRT-RTX's TF32 convolutions are wrong on some runs.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.graph.analysis import SPLITS, constant, is_standard, remove_dead_nodes, static_shape
+from labkit.graph.expressions import Term, replace_nodes
+from labkit.graph.marks import UNFUSED
+from labkit.graph.pooling import pads_to_same
+from labkit.graph.precision.casts import BF16, FP32, add_weight
+
+OPSET = 14
+_END = 2**31 - 1
+
+
+def is_product(node: ir.Node) -> bool:
+    """A depthwise convolution is none: it is too narrow for the tensor cores."""
+    if not is_standard(node, "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"):
+        return False
+    shape = static_shape(node.inputs[1]) if node.inputs[1:] and node.inputs[1] else None
+    depthwise = node.attributes.get_int("group", 1) > 1 and shape is not None and shape[1] == 1
+    return not depthwise and (node.op_type != "Einsum" or len(node.inputs) == 2)
+
+
+def split_products(model: ir.Model, names: Collection[str]) -> None:
+    """Rewrite those of these nodes that are fp32 products, in place."""
+    nodes = [node for node in model.graph if node.name in names and is_product(node)]
+    nodes = [node for node in nodes if node.outputs[0].dtype == FP32]
+    if nodes and model.opset_imports[""] >= OPSET:
+        replace_nodes(model, nodes, _formula)
+        remove_dead_nodes(model)
+
+
+def _formula(node: ir.Node, x: Term, w: Term, bias: Term | None = None) -> Term:
+    fixed = constant(w.value)
+    if node.op_type == "Conv" and fixed is not None and not pads_to_same(node):
+        return _over_patches(node, x, fixed.numpy(), w, bias)
+    x_high, x_low = _split(x)
+    w_high, w_low = _split(w) if fixed is None else (_weight(w, a) for a in _parts(fixed.numpy()))
+    attributes: dict[str, Any] = dict(node.attributes)
+    terms = []
+    for operands in ((x_low, w_high), (x_high, w_low), (x_high, w_high, *filter(None, [bias]))):
+        terms.append(x.writer.op(node.op_type, *operands, **attributes))
+        if node.op_type.startswith("Conv"):  # Fused with the Add, it would be wrong on every run.
+            x.writer.nodes[-1].metadata_props[UNFUSED] = "true"
+    x.writer.nodes[-1].name = node.name
+    return terms[0] + terms[1] + terms[2]
+
+
+def _over_patches(node: ir.Node, x: Term, weight: np.ndarray, w: Term, bias: Term | None) -> Term:
+    writer, get, kernel = x.writer, node.attributes.get_ints, weight.shape[2:]
+    rank, groups = len(kernel), node.attributes.get_int("group", 1)
+    if any(pads := get("pads") or [0] * 2 * rank):
+        x = x.apply("Pad", writer.constant([0, 0, *pads[:rank], 0, 0, *pads[rank:]]))
+    batch = x.sizes(0, 1)
+    high, low = _split(writer.reshape(x, batch, groups, weight.shape[1], x.sizes(2, 2 + rank)))
+    patches = writer.op("Concat", high, low, high, axis=2)
+    for axis in reversed(range(rank)):
+        stride, step = ((get(name) or [1] * rank)[axis] for name in ("strides", "dilations"))
+        starts = range(0, kernel[axis] * step, step)
+        taps = [patches.slice(i, i - starts[-1] or _END, 3 + axis, stride) for i in starts]
+        patches = writer.op("Concat", *taps, axis=2)
+    w_high, w_low = _parts(weight)
+    rows = np.moveaxis(np.concatenate([w_high, w_high, w_low], 1), 1, -1)
+    rows = rows.reshape(groups, len(weight) // groups, -1)
+    y = _weight(w, rows) @ writer.reshape(patches, batch, groups, rows.shape[2], -1)
+    writer.nodes[-1].name = node.name
+    y = writer.reshape(y, batch, len(weight), patches.sizes(3, 3 + rank))
+    return y + writer.reshape(bias, -1, *[1] * rank) if bias else y
+
+
+def _split(x: Term) -> tuple[Term, Term]:
+    high = x.cast(BF16).cast(FP32)
+    for cast in x.writer.nodes[-2:]:
+        cast.metadata_props[SPLITS] = "true"
+    return high, x - high
+
+
+def _parts(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return (high := weight.astype(BF16.numpy()).astype(np.float32)), weight - high
+
+
+def _weight(like: Term, array: np.ndarray) -> Term:
+    assert like.value.graph is not None
+    return Term(like.writer, add_weight(like.value.graph, like.value, array, FP32), FP32)

@@ -1,6 +1,6 @@
 """Each model of zoo.py from torch to an fp16 bundle, and its speed beside torch's.
 
-    python benchmarks/architectures.py OUT_DIR [--jobs N] [NAME ...]
+    python benchmarks/architectures.py OUT_DIR [--jobs N] [--time-budget SECONDS] [NAME ...]
 
 It writes OUT_DIR/architectures.json. Checks run N at a time, and each timing has the GPU to itself.
 """
@@ -23,18 +23,22 @@ import zoo
 
 import labkit
 from labkit.errors import summary
-from labkit.records.check import CheckResult
+from labkit.records.check import TIME_BUDGET, CheckResult
 from labkit.runtime.structure import assemble, describe, tensors_in
 
 COMPILED = ("resnet18", "vit_b_32", "bert")
 
 
-def check(out: Path, name: str) -> dict[str, Any]:
+def check(out: Path, seconds: float, name: str) -> dict[str, Any]:
     row: dict[str, Any] = {"model": name}
     try:
         with (out / f"{name}.log").open("w") as log, redirect_stderr(log):
             result = labkit.check_model(
-                *zoo.MODELS[name](), precision="fp16", shapes=zoo.SHAPES.get(name), out=out / name
+                *zoo.MODELS[name](),
+                precision="fp16",
+                shapes=zoo.SHAPES.get(name),
+                out=out / name,
+                time_budget=seconds,
             )
     except labkit.LabkitError as error:
         return row | {"status": "error", "reason": summary(error)}
@@ -67,7 +71,10 @@ def measure(out: Path, row: dict[str, Any]) -> dict[str, Any]:
         warnings.simplefilter("ignore")
         fcntl.flock(lock, fcntl.LOCK_SH)
         expected = tensors_in(caller(model, example, device="cpu")())[0]
-        bundle = labkit.load(CheckResult.load(out / row["model"]).bundle or "")
+        try:
+            bundle = labkit.load(CheckResult.load(out / row["model"]).bundle or "")
+        except labkit.LabkitError as error:
+            return row | {"status": "error", "reason": summary(error)}
         half = copy.deepcopy(model).cuda().half()
         rivals: dict[str, Any] = {"bundle": (bundle, torch.float32), "eager": (half, torch.float16)}
         if row["model"] in COMPILED:
@@ -77,7 +84,7 @@ def measure(out: Path, row: dict[str, Any]) -> dict[str, Any]:
             work = caller(rival, example, device="cuda", dtype=dtype)
             try:
                 output = [tensors_in(work())[0].clone() for _ in range(4)][-1]
-            except RuntimeError as error:
+            except (RuntimeError, ValueError) as error:
                 row |= {f"{name}_ms": None, "reason": summary(error)}
                 continue
             row[f"{name}_nrmse"] = labkit.compare(output, expected).nrmse
@@ -94,13 +101,15 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("names", nargs="*", default=list(zoo.MODELS))
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--time-budget", type=float, default=TIME_BUDGET)
     asked = parser.parse_intermixed_args()
     asked.out.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(asked.jobs, multiprocessing.get_context("spawn")) as pool:
-        rows = list(pool.map(partial(check, asked.out), asked.names))
+        rows = list(pool.map(partial(check, asked.out, asked.time_budget), asked.names))
+        (asked.out / "architectures.json").write_text(json.dumps({"models": rows}))  # In case.
         rows = list(pool.map(partial(measure, asked.out), rows))
     board = labkit.describe_board().caption
-    record = {"board": board, "jobs": asked.jobs, "models": rows}
+    record = {"board": board, "jobs": asked.jobs, "time_budget": asked.time_budget, "models": rows}
     (asked.out / "architectures.json").write_text(json.dumps(record, indent=1, allow_nan=False))
     print(board, pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format), sep="\n")
 

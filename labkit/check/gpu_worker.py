@@ -1,9 +1,11 @@
-"""The GPU's part of a check. It runs in the worker."""
+"""The GPU's part of a check. All but `as_it_came` runs in the worker."""
 
+import copy
 import pickle
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -31,8 +33,9 @@ from labkit.measure.timings import Timing, Timings
 from labkit.numerics import TOLERANCES, Tolerance, to_numpy
 from labkit.records.bundle import ENGINE, parts_in
 from labkit.runtime.cuda_graph import CudaGraph
-from labkit.runtime.pipeline import Pipeline
+from labkit.runtime.pipeline import OnnxPart, Pipeline
 from labkit.runtime.replayer import RECURS, Replayer
+from labkit.runtime.runner import cuda_device
 from labkit.runtime.shape_set import Slot
 
 _AUTOCAST = {TOLERANCES["fp16"]: torch.float16, TOLERANCES["bf16"]: torch.bfloat16}
@@ -99,6 +102,15 @@ def race(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TimingWarning)  # The timings carry them.
         return time_contenders(contenders, samples=samples, warm_up=samples // 10), absent, outside
+
+
+def as_it_came(model: Any, onnx: Path, outputs: list[str]) -> Callable[..., dict[str, Any]]:
+    """A copy of the TorchModel on the GPU; or without one, the file on ONNX Runtime."""
+    if model is None:
+        part = OnnxPart(onnx, cuda_device("cuda"))
+        return lambda inputs: part.run({name: inputs[name] for name in part.inputs})
+    on_gpu = torch.no_grad()(copy.deepcopy(model).cuda().eval().forward)
+    return lambda inputs: dict(zip(outputs, pytree.tree_leaves(on_gpu(**inputs)), strict=True))
 
 
 @lru_cache(maxsize=2)

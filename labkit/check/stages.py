@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
 from functools import cached_property, partial
 from pathlib import Path
@@ -190,6 +191,14 @@ class ModelCheck:
     def finish(self) -> CheckResult:
         """Run what is left, and write check.json, report.html, any repair and the bundle."""
         return self._result
+
+    def original(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+        """The model as it came, on the GPU, with inputs and outputs by the graph's names."""
+        from labkit.check.gpu_worker import as_it_came  # It loads torch.
+
+        ran = any(row["name"].startswith("torch") and row["gpu_ms"] for row in self._result.timings)
+        names = [value.name or "" for value in self._tested.model.graph.outputs]
+        return as_it_came(self._tested.torch if ran else None, self._tested.files[0], names)
 
     def trace(self) -> pd.DataFrame:
         """Bisect the engine of the graph as written, with no repair: a row for each trial.

@@ -1,6 +1,7 @@
 """The bundle that a check writes, and labkit.load."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -158,6 +159,21 @@ def test_on_another_board_it_rebuilds_once_and_never_runs_unverified(bundle, mod
     write_manifest(bundle, manifest)
     with pytest.raises(EngineRefusedError, match="no right engine could be built.*y0"):
         labkit.load(bundle)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last", ["y = ArgMax<axis=1>(a)", "m = Less(a, w)\n y = NonZero(m)"])
+def test_a_bundle_made_without_a_gpu_is_rebuilt_and_verified(graph_file, tmp_path, last):
+    text = f"g (float[512,512] x) => (int64[?,?] y) {{ a = MatMul(x, w)\n {last} }}"
+    graph = graph_file(text, w=noise(512, 512))
+    command = [sys.executable, "-m", "labkit", "check", graph, "--precision", "fp16"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([*command, "--out", tmp_path / "out"], env=hidden, capture_output=True)
+    bundle = tmp_path / "out/bundle"
+    assert read_manifest(bundle).gpu is None
+    loaded = labkit.load(bundle)
+    assert loaded.manifest.gpu and loaded.folder != bundle
+    loaded.self_check()
 
 
 @pytest.mark.gpu

@@ -44,6 +44,8 @@ class EngineRepair(Outcome):
     _good: int = 0
     """So many of the first nodes are seen to be right."""
     _exact: int = 0
+    _from_end: bool = False
+    """So many nodes have been tried in true fp32, counted from the start or from the end."""
     _met: set[object] = field(default_factory=set)
 
     def run(self, wrong: Judged) -> bool:
@@ -131,8 +133,10 @@ class EngineRepair(Outcome):
             before, after = last.comparison.nrmse or math.inf, again.comparison.nrmse or math.inf
             if again or again.comparison.intermittent or after > JUMP * before:
                 return changed, again
-            if kind == EXACT or after < 0.8 * before:
+            if after < 0.8 * before or (kind == EXACT and (self._from_end or not self._exact)):
                 graph, last = changed, again
+            elif kind == EXACT:  # The first nodes are not where the error comes from.
+                self._exact, self._from_end = 0, True
         self._good = boundary.good if last is found else 0
         return graph, None
 
@@ -147,11 +151,13 @@ class EngineRepair(Outcome):
             self._met.add("others")
             others = [node.name for node in nodes if not split.is_product(node)]
             return "fp32 for all but the products", WIDE, others
-        if self._exact < len(nodes):
-            self._exact = min(max(boundary.bad, self._exact * 3 // 2 + 1), len(nodes))
-            first = [node.name for node in nodes[: self._exact]]
-            return f"true fp32 for the first {len(first)} of {len(nodes)} nodes", EXACT, first
-        return None
+        if self._exact == len(nodes):
+            return None
+        least = len(nodes) - boundary.good if self._from_end else boundary.bad
+        self._exact = count = min(max(least, self._exact * 3 // 2 + 1), len(nodes))
+        end, chosen = ("last", nodes[-count:]) if self._from_end else ("first", nodes[:count])
+        what = f"true fp32 for the {end} {count} of {len(nodes)} nodes"
+        return what, EXACT, [node.name for node in chosen]
 
     def _tf32(self, graph: ir.Model) -> set[str]:
         """The products that are meant to be in fp32, which TensorRT computes in TF32."""

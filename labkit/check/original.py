@@ -13,7 +13,7 @@ from labkit.check.precision import tolerance_of
 from labkit.check.reference import CHOICES, Reference, Sample, decider
 from labkit.check.shapes_option import spell_sizes
 from labkit.check.sizes import BETWEEN, Size
-from labkit.check.ties import allowing_for_ties
+from labkit.check.ties import allowing_for_ties, in_order_of
 from labkit.check.workdir import Feeds
 from labkit.errors import RunError, UsageError, listed
 from labkit.graph.analysis import reads
@@ -109,6 +109,9 @@ class Original(Outcome):
         """`answer` is torch's, if the model is a torch model."""
         if answer is not None and self.tested.torch and self.tested.torch.repeatable:
             outputs: Feeds = dict(zip(sample.reference.outputs, answer, strict=True))
+            if self.tested.data_sized:
+                limit, own = tolerance_of(self.tested.model).nrmse, sample.reference.outputs
+                outputs = {name: in_order_of(own[name], x, limit) for name, x in outputs.items()}
             model, choices = self.tested.model, partial(self._torchs_choices, sample)
             judge = partial(Reference.judge, outputs=outputs, precision=tolerance_of(model))
             judged = allowing_for_ties(judge, sample, model, model, choices, self.tested.workdir)

@@ -15,10 +15,13 @@ import onnx_ir as ir
 from labkit.check.reference import Reference, Sample, decider
 from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import RunError
+from labkit.graph.activation_ranges import finite_peak
 from labkit.graph.analysis import variable_nodes
 from labkit.graph.marks import DATA_SIZED, marked
 from labkit.graph.precision.casts import FP32, HALVES
 from labkit.measure.parity import Comparison
+
+_MOST_SWAPPED = 200
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,22 @@ def allowing_for_ties(
             "with a reference that reads the same."
         )
     return Judged(sample, judge(forced := replace(forced, outputs=results)), note, forced)
+
+
+def in_order_of(want: np.ndarray, got: np.ndarray, limit: float) -> np.ndarray:
+    """`got` with its few swapped rows put back. Two boxes whose scores all but tie swap so."""
+    if got.shape != want.shape or not want.ndim or not want.size:
+        return got
+    ours, theirs = (side.reshape(len(side), -1).astype(float) for side in (got, want))
+    margin = limit * finite_peak(theirs) * (want.dtype.kind == "f")
+    moved = np.flatnonzero(np.abs(ours - theirs).max(1) > margin)
+    if len(moved) > min(max(2, len(want) // 10), _MOST_SWAPPED):
+        return got
+    ordered, free = got.copy(), list(moved)
+    for row in moved:
+        free.remove(nearest := min(free, key=lambda i: np.abs(ours[i] - theirs[row]).max()))
+        ordered[row] = got[nearest]
+    return ordered
 
 
 def _choices(model: ir.Model) -> dict[str, ir.Node]:

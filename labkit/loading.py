@@ -1,13 +1,18 @@
 """labkit.load: from a bundle to a verified module, on whichever board this is."""
 
+import atexit
+import shutil
 import sys
+import tempfile
+import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 from labkit.engine.backend import backend
 from labkit.engine.store import gpu_label
-from labkit.errors import EngineRefusedError, UsageError
+from labkit.errors import CacheWarning, EngineRefusedError, UsageError
 from labkit.files import StrPath, cache_dir, digest, own_folder, user_path
 from labkit.records.bundle import read_manifest
 from labkit.runtime.bundle import Bundle
@@ -32,6 +37,11 @@ def load(
     with torch.cuda.device(device := cuda_device(device)):
         here = backend().label, gpu_label()
     home = cache_dir() / "bundles" / digest([manifest.checksum, here])[:32]
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:  # As in a container whose home is read-only.
+        warnings.warn(f"cannot write {home}: {error.strerror}", CacheWarning, stacklevel=2)
+        atexit.register(shutil.rmtree, home := Path(tempfile.mkdtemp(prefix="labkit-")))
     options = {"device": device, "memory_mib": memory_mib, "runtime_cache": home / "kernels"}
     rebuilt, choices = home / "rebuilt", [(folder, manifest)]
     where = f"on {manifest.gpu} with {manifest.tensorrt}" if manifest.gpu else "without a GPU"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from labkit.check.gpu import GpuRun
-from labkit.check.precision import tolerance_of
+from labkit.check.lowering import tolerance_of
 from labkit.check.reference import Sample
 from labkit.check.repair import Candidate
 from labkit.check.sizes import BETWEEN

@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from labkit.check.bisection import Boundary
 from labkit.check.findings import Outcome, findings_of
-from labkit.check.precision import JUMP, crept, growth, lowered, with_sources
+from labkit.check.lowering import lowered
+from labkit.check.precision import JUMP, crept, growth, with_sources
 from labkit.check.repair import Candidate
 from labkit.check.ties import Judged
 from labkit.check.tracing import Tracer

@@ -11,8 +11,8 @@ import cloudpickle
 
 from labkit.check.engine_repair import EngineRepair
 from labkit.check.findings import Outcome, findings_of
+from labkit.check.lowering import tolerance_of
 from labkit.check.model_under_test import ModelUnderTest
-from labkit.check.precision import tolerance_of
 from labkit.check.reference import Reference, Sample, runnable
 from labkit.check.repair import Candidate
 from labkit.check.shapes_option import spell_sizes

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.check.findings import Outcome, findings_of
-from labkit.check.model_under_test import ModelUnderTest, blames_inputs
-from labkit.check.precision import tolerance_of
+from labkit.check.lowering import tolerance_of
+from labkit.check.model_under_test import ModelUnderTest
+from labkit.check.opening import blames_inputs
 from labkit.check.reference import CHOICES, Reference, Sample, decider
 from labkit.check.shapes_option import spell_sizes
 from labkit.check.sizes import BETWEEN, Size

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -12,11 +11,12 @@ from onnx_ir.passes import common as passes
 
 from labkit.check.bisection import Boundary, first_wrong
 from labkit.check.findings import Outcome, findings_of
+from labkit.check.lowering import kept_in_parts, lowered, tolerance_of
 from labkit.check.model_under_test import ModelUnderTest
 from labkit.check.reference import Reference, Sample, runnable
 from labkit.check.ties import Judged, allowing_for_ties
 from labkit.check.workdir import Feeds
-from labkit.errors import PrecisionError, RunError
+from labkit.errors import RunError
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import (
     coarsest_arithmetic,
@@ -27,15 +27,14 @@ from labkit.graph.analysis import (
     reads,
     variable_nodes,
 )
-from labkit.graph.marks import DATA_SIZED, EXACT, OUTSIDE, WIDE, marked, nodes_inside, unfuse
+from labkit.graph.marks import OUTSIDE, marked
 from labkit.graph.partition import alternate
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
-from labkit.graph.precision.convert import LARGEST, always_fp32, convert_to_half, position_inputs
+from labkit.graph.precision.convert import LARGEST, always_fp32, position_inputs
 from labkit.graph.precision.overflow import Overflow, overflows
-from labkit.graph.precision.split import split_products
-from labkit.graph.precision.widen import narrow_nodes, widen
+from labkit.graph.precision.widen import narrow_nodes
 from labkit.measure.parity import Comparison
-from labkit.numerics import Tolerance, tolerance_for
+from labkit.numerics import Tolerance
 from labkit.rules.rule import Difference, Stage
 
 FP64 = ir.DataType.DOUBLE
@@ -46,37 +45,6 @@ HEADROOM = 4
 JUMP = 3
 # As a bound, infinity does what a huge number did.
 _BOUNDS = {"Clip", "Max", "Min", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-
-
-def lowered(model: ir.Model, precision: str, keep: Collection[str]) -> ir.Model:
-    """A copy in `precision` with the nodes in `keep` in fp32, even those written in 16 bits.
-
-    The nodes' marks take effect here.
-    """
-    copy = model.clone()
-    whole = [
-        node
-        for node in copy.graph
-        if node.metadata_props.keys() & {DATA_SIZED, EXACT, OUTSIDE, WIDE}
-    ]
-    keep = {*keep, *(each.name or "" for node in whole for each in (node, *inner_nodes(node)))}
-    if narrow := narrow_nodes(copy) & set(keep):
-        widen(copy, narrow)
-    if precision in HALVES:
-        with suppress(PrecisionError):  # Nothing was left to convert.
-            convert_to_half(copy, precision, node_names(copy) & set(keep))
-    split_products(copy, marked(nodes_inside(copy), EXACT))
-    unfuse(copy)
-    return copy
-
-
-def kept_in_parts(model: ir.Model, keep: Collection[str]) -> set[str]:
-    """What to keep in a part of the graph, which alone does not show what is a coordinate."""
-    return {*keep, *(always_fp32(model) - narrow_nodes(model))}
-
-
-def tolerance_of(model: ir.Model) -> Tolerance:
-    return tolerance_for(coarsest_arithmetic(model) or "tf32")
 
 
 def crept(boundary: Boundary[Comparison]) -> bool:

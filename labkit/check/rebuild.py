@@ -7,13 +7,15 @@ from pathlib import Path
 from labkit.check.as_written import AsWritten
 from labkit.check.bundle import write_bundle
 from labkit.check.gpu import GpuRun
-from labkit.check.model_under_test import open_model
+from labkit.check.lowering import tolerance_of
+from labkit.check.opening import open_model
 from labkit.check.original import Original
-from labkit.check.precision import PrecisionCheck, tolerance_of
+from labkit.check.precision import PrecisionCheck
 from labkit.check.reference import Reference, Sample
 from labkit.check.repair import Candidate
 from labkit.check.workdir import Workdir
 from labkit.errors import EngineRefusedError
+from labkit.graph.marks import OUTSIDE, mark
 from labkit.isolate import Worker
 from labkit.machine.board import describe_board_in
 from labkit.numerics import Tolerance
@@ -27,6 +29,7 @@ def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: objec
     workdir = Workdir(Worker({"CUDA_VISIBLE_DEVICES": f"GPU-{gpu_uuid}"}))
     try:
         tested = open_model(bundle / GRAPH, tests[0][0], ranges | manifest.values, workdir)
+        mark(tested.model, OUTSIDE, manifest.outside)
         tested.label, tested.corners = manifest.model, [feeds for feeds, _, _ in tests]
         samples = [
             Sample(feeds, replace(Reference.of(tested.model, feeds, workdir), outputs=outputs))
@@ -46,7 +49,8 @@ def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: objec
                 f"refusing {bundle}: no right engine could be built on this board. {obstacle} "
                 "Run labkit check on the original model here."
             )
-        shutil.rmtree(destination, ignore_errors=True)  # The manifest comes last, so a torn one
-        write_bundle(destination, candidate, on_gpu, board, manifest)  # is never loaded.
+        # The manifest is written last, so a rebuild that is cut short is never loaded.
+        shutil.rmtree(destination, ignore_errors=True)
+        write_bundle(destination, candidate, on_gpu, board, manifest)
     finally:
         workdir.close()

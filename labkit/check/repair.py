@@ -7,8 +7,9 @@ import onnx_ir as ir
 from labkit.check.as_written import AsWritten
 from labkit.check.facts import precision_of
 from labkit.check.findings import Outcome
+from labkit.check.lowering import kept_in_parts, lowered
 from labkit.check.model_under_test import ModelUnderTest
-from labkit.check.precision import FP64, PrecisionCheck, kept_in_parts, lowered
+from labkit.check.precision import FP64, PrecisionCheck
 from labkit.check.reference import Reference, runnable
 from labkit.check.refusals import Inquiry
 from labkit.errors import RewriteError, RunError

@@ -14,7 +14,7 @@ from labkit.check.as_written import AsWritten
 from labkit.check.bundle import write_bundle
 from labkit.check.findings import Outcome
 from labkit.check.gpu import GpuRun
-from labkit.check.model_under_test import open_model
+from labkit.check.opening import open_model
 from labkit.check.original import Original
 from labkit.check.output import require_free, write_results
 from labkit.check.precision import PrecisionCheck

@@ -13,9 +13,10 @@ import onnx
 import onnx_ir as ir
 
 from labkit.check.bisection import Boundary, first_wrong
-from labkit.check.model_under_test import ModelUnderTest, open_model
+from labkit.check.lowering import kept_in_parts, lowered, tolerance_of
+from labkit.check.model_under_test import ModelUnderTest
+from labkit.check.opening import open_model
 from labkit.check.parts import ask_in_parts
-from labkit.check.precision import kept_in_parts, lowered, tolerance_of
 from labkit.check.reference import Reference, Sample, runnable
 from labkit.check.ties import Judged, allowing_for_ties
 from labkit.check.workdir import Feeds, Workdir

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from labkit.check import facts
 from labkit.check.gpu import GpuRun
+from labkit.check.lowering import lowered
 from labkit.check.output import EXPORTED, REPAIRED
-from labkit.check.precision import lowered
 from labkit.check.repair import Candidate
 from labkit.check.reproduce import Recipe
 from labkit.errors import listed

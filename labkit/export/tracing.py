@@ -66,7 +66,10 @@ def export_by_tracing(
         )
     traced = ir.load(path)
     for node in traced.graph.all_nodes():  # Each wrapper around the user's model has added a level.
-        node.name = re.sub(r"^(/model)+/", "", node.name or "")
+        inner = (value for value in node.outputs if not value.is_graph_output())
+        owners: list[Any] = [node, *inner]
+        for each in owners:
+            each.name = re.sub(r"^(/model)+/", "", each.name or "")
     return traced
 
 

@@ -13,7 +13,7 @@ OLDER_ONNX = Version(onnx.__version__).release < (1, 24)
 ONNX_RUNTIME_DOMAIN = "com.microsoft"
 # In the metadata of a node that rounds to 8-bit codes, but holds them as floats.
 ROUNDS_TO_8_BITS = "labkit.rounds_to_8_bits"
-# In that of a cast that only splits a value in two, and so rounds nothing.
+# In that of the nodes of a split product, whose casts round nothing.
 SPLITS = "labkit.splits"
 _MAKE_CODES = ("DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")
 _MAKE_SEQUENCES = (

@@ -27,9 +27,21 @@ def sized_by_data(
         values = {}  # A few integers may be what it selects from.
     if next(_walk(model, values), None) is None:
         return []
-    names = {node.name for node in model.graph}
-    found = _walk(folded(model, shapes, values), values)
-    return [node.name or "" for node in found if node.name in names]
+    walked = list(_walk(folded(model, shapes, values), values))
+    names = {node.name for node in walked}
+    unsized = {v.name for node in walked for v in node.outputs if static_shape(v) is None}
+    # Folding has removed some of the sums on their sizes. An engine could not be given those.
+    found, sizes = [], set[ir.Value]()
+    for node in model.graph:
+        read = reads(node)
+        counts = not sizes.isdisjoint(read)
+        if counts or node.name in names or any(value.name in unsized for value in read):
+            found.append(node.name or "")
+            if counts or is_standard(node, "Shape", "Size"):
+                sizes.update(
+                    v for v in node.outputs if not (v.dtype and v.dtype.is_floating_point())
+                )
+    return found
 
 
 def _walk(model: ir.Model, values: Mapping[str, Shape]) -> Iterator[ir.Node]:

@@ -7,7 +7,7 @@ import torch
 from checking import found, noise
 
 import labkit
-from labkit.check.precision import lowered
+from labkit.check.lowering import lowered
 from labkit.check.ties import in_order_of
 from labkit.errors import BuildError, ExportError
 from labkit.graph.analysis import flatten, narrow_floats

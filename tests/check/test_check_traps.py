@@ -11,7 +11,7 @@ from checking import abort_on_softsign, assert_repaired, chain, found, noise
 
 import labkit
 from labkit.check import parts, refusals
-from labkit.check.model_under_test import open_model
+from labkit.check.opening import open_model
 from labkit.check.workdir import Workdir
 from labkit.files import ROOT
 from labkit.rules import uint8_inside

@@ -49,6 +49,8 @@ def judged(before, after):
         (["failed", "a", "b"], ["failed", "a"], [("better",)]),
         (["failed", "a"], ["repaired", "a", "b"], [("better",)]),
         (["repaired", "a"], ["passed"], [("better",)]),
+        (("repaired", "a"), ("hybrid", "a"), [("worse", "a")]),
+        (("failed", "a"), ("hybrid", "a"), [("better",)]),
     ],
 )
 def test_a_model_is_judged_by_its_status_and_then_its_findings(before, after, expected):

@@ -25,6 +25,8 @@ def is_product(node: ir.Node) -> bool:
     """A depthwise convolution is none: it is too narrow for the tensor cores."""
     if not is_standard(node, "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"):
         return False
+    if SPLITS in node.metadata_props:  # It is one of the three.
+        return False
     shape = static_shape(node.inputs[1]) if node.inputs[1:] and node.inputs[1] else None
     depthwise = node.attributes.get_int("group", 1) > 1 and shape is not None and shape[1] == 1
     return not depthwise and (node.op_type != "Einsum" or len(node.inputs) == 2)
@@ -49,6 +51,7 @@ def _formula(node: ir.Node, x: Term, w: Term, bias: Term | None = None) -> Term:
     terms = []
     for operands in ((x_low, w_high), (x_high, w_low), (x_high, w_high, *filter(None, [bias]))):
         terms.append(x.writer.op(node.op_type, *operands, **attributes))
+        x.writer.nodes[-1].metadata_props[SPLITS] = "true"
         if node.op_type.startswith("Conv"):  # Fused with the Add, it would be wrong on every run.
             x.writer.nodes[-1].metadata_props[UNFUSED] = "true"
     x.writer.nodes[-1].name = node.name
@@ -72,7 +75,7 @@ def _over_patches(node: ir.Node, x: Term, weight: np.ndarray, w: Term, bias: Ter
     rows = np.moveaxis(np.concatenate([w_high, w_high, w_low], 1), 1, -1)
     rows = rows.reshape(groups, len(weight) // groups, -1)
     y = _weight(w, rows) @ writer.reshape(patches, batch, groups, rows.shape[2], -1)
-    writer.nodes[-1].name = node.name
+    writer.nodes[-1].name, writer.nodes[-1].metadata_props[SPLITS] = node.name, "true"
     y = writer.reshape(y, batch, len(weight), patches.sizes(3, 3 + rank))
     return y + writer.reshape(bias, -1, *[1] * rank) if bias else y
 

@@ -1,0 +1,222 @@
+"""Stage 1: reading or exporting the model, finding its inputs, and computing the reference."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from labkit.check import limits
+from labkit.check.generated_inputs import (
+    DEFAULT_SIZES,
+    SPREADS,
+    default_shapes,
+    generate_inputs,
+    generate_noise,
+)
+from labkit.check.inputs import conform, read_inputs, spell_declared
+from labkit.check.model_under_test import ModelUnderTest, at_sizes, values_in
+from labkit.check.reference import Reference
+from labkit.check.shapes_option import read_ranges, spell
+from labkit.check.workdir import Feeds, Workdir
+from labkit.errors import CrashError, RunError, UsageError, summary
+from labkit.files import user_path
+from labkit.graph.analysis import fed_inputs, flatten
+from labkit.graph.marks import OUTSIDE
+from labkit.graph.model_file import load_model, weight_files
+from labkit.graph.noise import is_random, noise_as_inputs
+from labkit.rules.registry import explain
+from labkit.shapes import Profile, ProfileSpec, within
+
+_MODELS = "Give an ONNX file, or module:function for a torch model."
+# How ONNX Runtime speaks of a node that it has and could not run, unlike one that it lacks.
+_BAD_DATA = re.compile(r"Non-zero status code returned while running|ShapeInferenceError")
+
+
+def open_model(
+    model: Any, inputs: Any, shapes: str | ProfileSpec | None, workdir: Workdir
+) -> ModelUnderTest:
+    if isinstance(model, str | os.PathLike) and not _names_a_function(model):
+        given = None if inputs is None else read_inputs(inputs)
+        tested = _open_file(user_path(model), os.fspath(model), workdir)
+        declared = fed_inputs(tested.model.graph)
+        tested.asked, tested.asked_values = read_ranges(shapes, declared)
+        if given is None:
+            _generate(tested)
+            return tested
+        tested.feeds = conform(given, declared, tested.notes)
+    else:
+        tested = _open_torch(model, inputs, shapes, workdir)
+    tested.files += [user_path(inputs)] if isinstance(inputs, str | os.PathLike) else []
+    _require_inside(tested.feeds, tested.asked, tested.asked_values)
+    if fault := _find_reference(tested):
+        raise UsageError(f"{tested.label} does not run on these inputs: {fault}")
+    if unasked := {n: three for n, three in tested.profile.items() if n not in tested.asked}:
+        tested.notes.append(f"Dynamic axes were fixed at the inputs' sizes: {spell(unasked)}.")
+    return tested
+
+
+def _names_a_function(model: str | os.PathLike[str]) -> bool:
+    named = isinstance(model, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", model)
+    return bool(named) and not os.path.lexists(model)
+
+
+def _open_file(path: Path, label: str, workdir: Workdir) -> ModelUnderTest:
+    if not path.is_file():
+        raise UsageError(f"{path.absolute()} is not a file. {_MODELS}")
+    if path.suffix == ".py":
+        raise UsageError(_name_the_function(path, label))
+    model = load_model(path)
+    files = [path, *weight_files(model)]
+    limits.require_within_limits(model, label)
+    limits.require_whole(model, label)
+    model.ir_version = max(model.ir_version, 4)  # Before that, every weight had to be an input.
+    try:
+        workdir.adopt(model)
+        flatten(model)
+    except (ValueError, RuntimeError, KeyError, IndexError, TypeError) as error:
+        raise UsageError(f"{label} is damaged: {summary(error.__cause__ or error)}") from error
+    for node in model.graph:  # If it is a bundle's graph, this TensorRT may take more of it.
+        node.metadata_props.pop(OUTSIDE, None)
+    return ModelUnderTest(label, files, model, workdir, as_read=model)
+
+
+def _name_the_function(path: Path, label: str) -> str:
+    found = re.findall(rb"^def ([A-Za-z]\w*)\(\)", path.read_bytes(), re.MULTILINE)
+    names = [name.decode() for name in found if name != b"main"] or ["FUNCTION"]
+    return (
+        f"{label} is Python. Name the function in it that returns the model and its example "
+        f"inputs: {' or '.join(f'{label}:{name}' for name in names[:3])}"
+    )
+
+
+def _open_torch(
+    model: Any, inputs: Any, shapes: str | ProfileSpec | None, workdir: Workdir
+) -> ModelUnderTest:
+    # Here, because a check of an ONNX file need not wait for torch to load.
+    from labkit.check.torch_model import TorchModel
+    from labkit.check.torch_source import load_torch_model
+
+    if isinstance(model, str):
+        label, module = model, load_torch_model(model)
+    elif not hasattr(model, "named_modules"):
+        raise UsageError(
+            f"give an ONNX file, 'module:function' or a torch module, not {type(model)}"
+        )
+    elif inputs is None:
+        raise UsageError("a torch module needs example inputs")
+    else:
+        example = read_inputs(inputs) if isinstance(inputs, str | os.PathLike) else inputs
+        label, module, inputs = type(model).__name__, TorchModel(model, example), None
+    declared, notes = module.declared_inputs(), []
+    if any(part.training for part in module.modules()):
+        notes.append("The model was in training mode, and was checked in eval mode.")
+    asked, values = read_ranges(shapes, declared)
+    if inputs is None:
+        feeds = read_inputs(module.example)
+        _require_something_in(feeds, {})
+        feeds = at_sizes(
+            feeds, {name: three[1] for name, three in (asked | values).items()}, values
+        )
+    else:
+        feeds = conform(read_inputs(inputs), declared, notes)
+    _require_inside(feeds, asked, values)
+    _require_something_in(feeds, {})
+    module.answer(feeds)
+    module.export(feeds, asked, path := workdir.folder / "export" / "exported.onnx")
+    notes += module.advice(asked)
+    tested = _open_file(path, label, workdir)
+    tested.torch, tested.feeds, tested.asked, tested.notes = module, feeds, asked, notes
+    tested.asked_values = values
+    return tested
+
+
+def _generate(tested: ModelUnderTest) -> None:
+    """Try the default sizes until the model runs, and the spreads until it gives numbers."""
+    declared = fed_inputs(tested.model.graph)
+    known = {name: three[1] for name, three in tested.asked.items()}
+    values = {name: three[1] for name, three in tested.asked_values.items()}
+    trials = [default_shapes(declared, known, *sizes) for sizes in DEFAULT_SIZES]
+    faults = []
+    for shapes in (s for index, s in enumerate(trials) if s not in trials[:index]):
+        for spread in SPREADS:
+            tested.feeds = at_sizes(generate_inputs(declared, shapes, spread), values, values)
+            tested.generated = True
+            fault = _find_reference(tested)
+            if fault or not (tested.reference and tested.reference.with_nan):
+                break
+        if not fault:
+            if chosen := {n: r for n, r in tested.profile.items() if n not in tested.asked}:
+                tested.notes.append(f"No shapes were given, so the default is {spell(chosen)}.")
+            return
+        faults.append(fault)
+    takes = "; ".join(f"{value.name} {spell_declared(value)}" for value in declared)
+    raise UsageError(
+        f"{tested.label} does not run on generated inputs. Pass --inputs, or --shapes if only "
+        f"the sizes are wrong. It takes {takes}. The cause: {faults[0]}"
+    )
+
+
+def _find_reference(tested: ModelUnderTest) -> str | None:
+    """Set the reference. Returns what is wrong with its inputs, if anything is."""
+    _require_something_in(tested.feeds, {})
+    tested.model = model = tested.as_read.clone()
+    largest = {name: three[2] for name, three in tested.profile.items()}
+    limits.require_tensors_fit(model, largest, {n: x[2] for n, x in tested.asked_values.items()})
+    drawn = noise_as_inputs(model, largest, {n: x[2] for n, x in tested.asked_values.items()})
+    for name, (kind, count) in drawn.items():
+        tested.noise[name] = kind
+        tested.feeds[name] = generate_noise(kind, count, seed=list(drawn).index(name))
+    tested.data_sized, tested.corners = tested.find_data_sized(model), [tested.feeds]
+    tested.reference = tested.no_reference = None
+    try:
+        tested.reference = Reference.of(model, tested.feeds, tested.workdir)
+        _require_something_in(tested.feeds, tested.reference.outputs)
+    except CrashError as error:
+        tested.no_reference = f"ONNX Runtime crashed: {error}"
+    except RunError as error:
+        cause = re.sub(
+            r"^.*?: \d+ : \w+ : (Load model from \S+ failed:)?|/\S+:\d+ ", "", str(error)
+        )
+        if blames_inputs(error) and _inputs_could_be_at_fault(tested, cause):
+            return cause
+        tested.no_reference = f"ONNX Runtime cannot run it: {cause}"
+    if node := next(filter(is_random, model.graph.all_nodes()), None):
+        tested.reference, tested.no_reference = None, f"node {node.name!r} draws random numbers"
+    return None
+
+
+def blames_inputs(error: Exception) -> bool:
+    return bool(_BAD_DATA.search(str(error)))
+
+
+def _inputs_could_be_at_fault(tested: ModelUnderTest, cause: str) -> bool:
+    """Not if they are floats of the only sizes allowed, or if the node is a known trap."""
+    free = tested.profile or any(array.dtype.kind in "iu" for array in tested.feeds.values())
+    nodes = tested.model.graph.all_nodes()
+    return bool(free) and not any(
+        f"'{node.name}'" in cause and explain("refusal", node) for node in nodes
+    )
+
+
+def _require_inside(feeds: Feeds, asked: Profile, values: Profile) -> None:
+    for name, three in (asked | values).items():
+        what, own = (
+            ("values", values_in(feeds[name])) if name in values else ("shape", feeds[name].shape)
+        )
+        if not within(own, three):
+            raise UsageError(
+                f"the input {name!r} has the {what} {own}, which is outside --shapes "
+                f"{spell({name: three})}"
+            )
+
+
+def _require_something_in(feeds: Feeds, outputs: Feeds) -> None:
+    """One empty input is fine, as a decoder's first cache is. Nothing but empties is not."""
+    empty = [name for name, array in feeds.items() if not array.size]
+    if empty and (
+        len(empty) == len(feeds) or (outputs and not any(a.size for a in outputs.values()))
+    ):
+        raise UsageError(
+            f"the input {empty[0]!r} has the shape {feeds[empty[0]].shape} and holds no value, so "
+            "nothing could be compared. Give inputs with at least one sample."
+        )

@@ -2,12 +2,14 @@
 
 python benchmarks/bundle_overhead.py OUT_DIR
 
-It checks resnet18 over the range into OUT_DIR, unless a bundle is there already.
+It checks resnet18 over the range into OUT_DIR, unless a bundle is there already. "copies" is the
+least that safe outputs take: a copy in, the same replay and a copy out, with no checks.
 """
 
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +17,12 @@ import labkit
 from labkit.workbook.models import resnet18
 
 SHAPES = [(1, 3, 240, 320), (1, 3, 480, 640), (1, 3, 720, 1280)]
+
+
+def with_copies(own: torch.Tensor, x: torch.Tensor, replay: Any, y: torch.Tensor) -> torch.Tensor:
+    own.copy_(x)
+    replay()
+    return y.clone()
 
 
 def main(out: Path) -> None:
@@ -29,14 +37,20 @@ def main(out: Path) -> None:
     shape_set = labkit.ShapeSetRunner(engines, examples, runtime_cache=out / "kernels")
     for engine, example in zip(engines, examples, strict=True):
         expected, x = model(**example), example["x"].cuda()
-        call = labkit.Runner(engine, runtime_cache=out / "kernels").prepare({"x": x})
-        contenders = {"static": labkit.checked_contenders("", call, expected, "fp16")[" + graph"]}
-        for name, work in (
-            ("bundle", partial(bundle, x)),
-            ("set", partial(shape_set.run, {"x": x})),
-        ):
-            contenders[name] = labkit.Contender(work, labkit.compare(work(), expected, "fp16"))
-        times = labkit.time_contenders(contenders).microseconds("end_to_end")
+        call = labkit.Runner(engine, runtime_cache=out / "kernels").prepare({"x": x.clone()})
+        static = labkit.checked_contenders("", call, expected, "fp16")[" + graph"]
+        works: dict[str, Any] = {
+            "copies": partial(
+                with_copies, call.inputs["x"], x, static.work, *call.outputs.values()
+            ),
+            "set": partial(shape_set.run, {"x": x}),
+            "bundle": partial(bundle, x),
+        }
+        contenders = {"static": static} | {
+            name: labkit.Contender(work, labkit.compare(work(), expected, "fp16"))
+            for name, work in works.items()
+        }
+        times = labkit.time_contenders(contenders, samples=500).microseconds("end_to_end")
         shown = (f"{n} {us:.1f} µs ({us / times['static'] - 1:+.1%})" for n, us in times.items())
         print(tuple(x.shape), *shown, sep="  ")
 

@@ -123,21 +123,24 @@ class EngineRepair(Outcome):
         self, graph: ir.Model, boundary: Boundary[Comparison], found: Judged
     ) -> tuple[ir.Model, Judged | None]:
         """Ever more goes to fp32, until the engine is right or another fault comes in."""
-        if time.monotonic() < self.deadline:
-            self._note("rounded graph", boundary, found)
-        self._good, last = 0, found
+        self._good, last, in_time = 0, found, time.monotonic() < self.deadline
         while time.monotonic() < self.deadline and (step := self._next_step(graph, boundary)):
             what, kind, names = step
-            self._say(f"rounding adds up; trying {what}")
+            self._say(f"trying {what}")
             if (again := self._whole(changed := _with(graph, kind, names), found)) is None:
                 break
             before, after = last.comparison.nrmse or math.inf, again.comparison.nrmse or math.inf
             if again or again.comparison.intermittent or after > JUMP * before:
+                self._note(
+                    "rounded graph" if again or crept(boundary) else "engine", boundary, found
+                )
                 return changed, again
             if after < 0.8 * before or (kind == EXACT and (self._from_end or not self._exact)):
                 graph, last = changed, again
             elif kind == EXACT:  # The first nodes are not where the error comes from.
                 self._exact, self._from_end = 0, True
+        if in_time:
+            self._note("rounded graph" if crept(boundary) else "engine", boundary, found)
         self._good = boundary.good if last is found else 0
         return graph, None
 
@@ -196,7 +199,8 @@ class EngineRepair(Outcome):
         wrong = Difference(found.comparison.problem, boundary.node, "", where, growth(boundary))
         precision = "TF32" if self.candidate.applied == "fp32" else self.candidate.applied
         findings = findings_of(stage, replace(wrong, precision=precision), boundary.node)
-        self.findings += findings if stage == "engine" else []
+        known = {each.node for each in self.findings}
+        self.findings += [f for f in findings if stage == "engine" and f.node not in known]
         self.add_once(findings)
 
     def _say(self, text: str) -> None:

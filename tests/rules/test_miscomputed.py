@@ -85,6 +85,7 @@ def normalization(rng, normal):
 
 
 def global_norm(rng, normal):
+    needs_opset(29)  # Before it, ONNX's reference has no GlobalLpPool.
     x = normal(2, 3, *rng.integers(2, 5, rng.integers(1, 4)))
     return f"GlobalLpPool<p={rng.choice([1, 3, 5])}>(x)", {"x": x}, {}, [x.ndim], 22
 

@@ -191,3 +191,10 @@ def test_its_script_needs_no_labkit_and_can_fail(bundle):
     write_test(bundle / "test0.npz", inputs, outputs | {"y0": np.roll(outputs["y0"], 1)}, {})
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and done.stdout.count("WRONG") == 1, done
+
+
+def test_loading_one_engine_imports_no_onnx_library():
+    code = (
+        "import sys, labkit; labkit.load; sys.exit(bool({'onnx', 'onnxruntime'} & {*sys.modules}))"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

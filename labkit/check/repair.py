@@ -44,13 +44,19 @@ class Candidate(Outcome):
     _outside: set[str | None] = field(default_factory=set)
 
     @property
+    def shipped(self) -> ir.Model:
+        """The graph that was built, or else the one that would have been."""
+        if self.built:
+            return self.built.model
+        return lowered(self.analysis.tested.model, self.in_16_bits.precision, self.analysis.keep)
+
+    @property
     def applied(self) -> str:
         """The precision that it really has."""
-        graph, asked = self.built.model if self.built else None, self.in_16_bits.precision
         # A finding was met in the precision that was asked for, even if its repair leaves none.
         found = self.as_written.findings or self.in_16_bits.findings or self.findings
-        graph = graph or lowered(self.analysis.tested.model, asked, self.analysis.keep)
-        return precision_of(self.tested.model, asked if narrow_floats(graph) or found else "fp32")
+        tried = self.in_16_bits.precision if found or narrow_floats(self.shipped) else "fp32"
+        return precision_of(self.tested.model, tried)
 
     def run(self, *, for_gpu: bool) -> "Candidate":
         self.repaired, self.keep = self.tested.model, set(self.in_16_bits.keep)

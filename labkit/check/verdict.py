@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from labkit.check import facts
 from labkit.check.gpu import GpuRun
-from labkit.check.lowering import lowered
 from labkit.check.output import EXPORTED, REPAIRED
 from labkit.check.repair import Candidate
 from labkit.check.reproduce import Recipe
@@ -86,12 +85,7 @@ def conclude(
 def _add_facts(result: CheckResult, candidate: Candidate) -> None:
     """Of the graph that was built, or else of the one that would have been."""
     model, asked, analysis = candidate.tested.model, result.precision, candidate.analysis
-    graph = (
-        candidate.built.model
-        if candidate.built
-        else lowered(analysis.tested.model, asked, analysis.keep)
-    )
-    result.applied = candidate.applied
+    graph, result.applied = candidate.shipped, candidate.applied
     if asked != "fp32" and asked not in result.applied:
         reason = (
             f"is already in {result.applied}" if narrow_floats(model) else "has to stay in fp32"

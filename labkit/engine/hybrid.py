@@ -17,7 +17,6 @@ from labkit.graph.analysis import (
     declared_shapes,
     flatten,
     is_standard,
-    reads,
     remove_dead_nodes,
 )
 from labkit.graph.data_sizes import sized_by_data
@@ -39,8 +38,7 @@ class TorchPart:
     @property
     def inputs(self) -> Sequence[ir.Value | None]:
         """What `function` is given."""
-        own = isinstance(self.function, OnnxRuntimeOp)
-        return list(dict.fromkeys(reads(self.node))) if own else self.node.inputs
+        return self.function.reads if isinstance(self.function, OnnxRuntimeOp) else self.node.inputs
 
     def __str__(self) -> str:
         runner = {KernelOp: "labkit", OnnxRuntimeOp: "ONNX Runtime"}.get(

@@ -15,6 +15,7 @@ ONNX_RUNTIME_DOMAIN = "com.microsoft"
 ROUNDS_TO_8_BITS = "labkit.rounds_to_8_bits"
 # In that of the nodes of a split product, whose casts round nothing.
 SPLITS = "labkit.splits"
+PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _MAKE_CODES = ("DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")
 _MAKE_SEQUENCES = (
     *("SequenceEmpty", "SequenceConstruct", "SplitToSequence"),

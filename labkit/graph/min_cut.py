@@ -7,23 +7,23 @@ and a node costs its arithmetic if it leaves the engine.
 import math
 from collections.abc import Collection, Mapping
 
-import networkx as nx
 import onnx_ir as ir
 
 from labkit.graph.activation_ranges import Activation
-from labkit.graph.analysis import fed_inputs, is_standard, reads, variable_nodes
+from labkit.graph.analysis import PRODUCTS, fed_inputs, is_standard, reads, variable_nodes
 from labkit.graph.precision.arithmetic import operations
 
 # In nanoseconds. They only have to be in proportion.
 _COPY, _BYTES_A_NANOSECOND = 20_000, 10
 _NODE, _OPERATIONS_A_NANOSECOND = 2_000, 2
 _NEVER = 1 << 50
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _CANNOT_CROSS = (ir.DataType.DOUBLE, ir.DataType.STRING, None)
 
 
 def widened(model: ir.Model, outside: Collection[str], seen: Mapping[str, Activation]) -> set[str]:
     """`outside`, with the nodes that are better run beside them. Products stay in the engine."""
+    import networkx as nx  # Here, since most checks have no hybrid and need not wait for it.
+
     nodes, after = set(variable_nodes(model)), set[ir.Node]()
     for node in model.graph:  # With all that follows from the size of something outside.
         before = (value.producer() for value in reads(node))
@@ -37,9 +37,7 @@ def widened(model: ir.Model, outside: Collection[str], seen: Mapping[str, Activa
             flow.add_edge(node, "host")  # An edge with no capacity cannot be cut.
         else:
             cost = _NODE + operations(node, seen) // _OPERATIONS_A_NANOSECOND
-            flow.add_edge(
-                "engine", node, capacity=_NEVER if is_standard(node, *_PRODUCTS) else cost
-            )
+            flow.add_edge("engine", node, capacity=_NEVER if is_standard(node, *PRODUCTS) else cost)
     readers: dict[ir.Value, list[object]] = {value: ["engine"] for value in fed_inputs(model.graph)}
     for node in filter(nodes.__contains__, model.graph):
         readers |= {v: [node, *["engine"] * v.is_graph_output()] for v in node.outputs}

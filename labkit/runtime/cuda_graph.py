@@ -35,9 +35,8 @@ class CudaGraph:
                 work()
             pool = torch.cuda.graph_pool_handle()
             try:
-                with torch.cuda.graph(
-                    self._graph, pool, stream, "thread_local"
-                ):  # Others may go on.
+                # With "thread_local", other threads may go on using CUDA.
+                with torch.cuda.graph(self._graph, pool, stream, "thread_local"):
                     self.outputs = work()
             except RuntimeError as error:
                 _leave_capture_mode(pool)

@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from labkit.graph.analysis import SPLITS, constant, is_standard, remove_dead_nodes, static_shape
+from labkit.graph.analysis import (
+    PRODUCTS,
+    SPLITS,
+    constant,
+    is_standard,
+    remove_dead_nodes,
+    static_shape,
+)
 from labkit.graph.expressions import Term, replace_nodes
 from labkit.graph.marks import UNFUSED
 from labkit.graph.pooling import pads_to_same
@@ -23,7 +30,7 @@ _END = 2**31 - 1
 
 def is_product(node: ir.Node) -> bool:
     """A depthwise convolution is none: it is too narrow for the tensor cores."""
-    if not is_standard(node, "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"):
+    if not is_standard(node, *PRODUCTS):
         return False
     if SPLITS in node.metadata_props:  # It is one of the three.
         return False

@@ -9,17 +9,16 @@ import math
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from labkit.graph.analysis import is_standard
+from labkit.graph.analysis import PRODUCTS, is_standard
 from labkit.graph.expressions import Term, Writer
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _MANTISSA_BITS = 10
 
 
 def with_operands_cut(model: ir.Model) -> ir.Model:
     """A copy of a flattened graph in which each fp32 product reads its operands cut to TF32."""
     copy = model.clone()
-    for node in [node for node in copy.graph.all_nodes() if is_standard(node, *_PRODUCTS)]:
+    for node in [node for node in copy.graph.all_nodes() if is_standard(node, *PRODUCTS)]:
         writer = Writer(f"{node.name}/tf32")
         for slot, value in enumerate(node.inputs[:2]):
             if value is not None and value.dtype == ir.DataType.FLOAT:

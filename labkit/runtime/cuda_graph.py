@@ -9,6 +9,8 @@ import torch
 from labkit.errors import RunError, UnavailableError, summary
 
 WARM_UP_CALLS = 3
+# From 2.10 on, torch lets a graph be read back, and brings the bindings that can add to it.
+EDITABLE = torch.version.cuda is not None and torch.__version__ >= (2, 10)
 
 
 def require_gpu(purpose: str) -> None:
@@ -27,7 +29,7 @@ class CudaGraph:
     def __init__(self, work: Callable[[], Any]) -> None:
         require_gpu("a CUDA graph")
         self._work = work  # Keeps alive whatever owns the captured addresses.
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph = torch.cuda.CUDAGraph(keep_graph=True) if EDITABLE else torch.cuda.CUDAGraph()
         caller, stream = torch.cuda.current_stream(), torch.cuda.Stream()
         stream.wait_stream(caller)
         with torch.cuda.stream(stream):
@@ -43,6 +45,9 @@ class CudaGraph:
                 cause = summary(error.__context__ or error)
                 raise RunError(f"CUDA graph capture failed: {cause}") from error
         caller.wait_stream(stream)
+        if EDITABLE:
+            self._graph.instantiate()
+            self.handle = self._graph.raw_cuda_graph()
 
     def replay(self) -> None:
         """Queue the recorded work on the current stream."""

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from labkit.errors import UsageError
-from labkit.runtime.binding import conform, conform_all
+from labkit.runtime.binding import conform_all
 from labkit.runtime.call import Call
-from labkit.runtime.cuda_graph import CudaGraph
+from labkit.runtime.cuda_graph import EDITABLE, CudaGraph
+from labkit.runtime.fed_graph import FedGraph
 from labkit.runtime.runner import Runner
 from labkit.shapes import Shape, require_names
 
@@ -55,9 +56,12 @@ class ShapeSet:
         self._current_handle = torch._C._cuda_getCurrentRawStream
 
     def add(self, slot: Slot) -> None:
-        buffers = [(own, own.dtype) for own in map(slot.call.inputs.__getitem__, self.inputs)]
+        buffers = [slot.call.inputs[name] for name in self.inputs]
         outputs = [x for x in slot.call.outputs.items() if x[0] in (self._wanted or x[:1])]
-        self._slots[tuple(x.shape for x, _ in buffers)] = slot, buffers, slot.graph.replay, outputs
+        with torch.cuda.device(self.device):
+            fed = FedGraph(slot.graph, buffers).replay if EDITABLE else None
+        types = [x.dtype for x in buffers]
+        self._slots[tuple(x.shape for x in buffers)] = slot, types, fed, outputs
         self.shapes.append(shapes_of(slot.call.inputs))
         self._memory += slot.call.tensors
         self._handle = None
@@ -77,20 +81,31 @@ class ShapeSet:
         The GPU idles until the replay, so all that comes before it is kept short.
         """
         try:
-            slot, buffers, replay, outputs = self._slots[tuple(map(_shape, given))]
+            slot, types, fed, outputs = self._slots[tuple(map(_shape, given))]
         except (KeyError, AttributeError, TypeError):
             return None
         if _capturing():
             raise UsageError("run() replays a graph of its own, so it cannot be captured")
+        index = self._index
+        for x, dtype in zip(given, types):  # noqa: B905 (the keyword takes time)
+            if not (
+                type(x) is torch.Tensor
+                and x.dtype is dtype
+                and x.get_device() == index
+                and x.is_contiguous()
+                and not x.is_neg()
+            ):
+                named = dict(zip(self.inputs, given, strict=True))
+                conformed = conform_all(slot.runner.inputs, named, convert=convert)
+                given, fed = [conformed[name] for name in self.inputs], None
+                break
         with self._lock:
-            if self._current_handle(self._index) != self._handle:
+            if self._current_handle(index) != self._handle:
                 self._move_to_current_stream()
-            for index, (own, dtype) in enumerate(buffers):
-                x = given[index]
-                if not (x.dtype is dtype and x.is_cuda and x.is_contiguous()) or x.requires_grad:
-                    x = conform(slot.runner.inputs[self.inputs[index]], x, convert=convert)
-                own.copy_(x)
-            replay()
+            if not (fed and fed(given, self._handle)):
+                for name, x in zip(self.inputs, given, strict=True):
+                    slot.call.inputs[name].copy_(x.detach())
+                slot.graph.replay()
             return {name: tensor.clone() for name, tensor in outputs}
 
     def _run_other(self, inputs: Mapping[str, Any], convert: bool) -> dict[str, torch.Tensor]:

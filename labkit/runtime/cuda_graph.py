@@ -10,7 +10,7 @@ from labkit.errors import RunError, UnavailableError, summary
 
 WARM_UP_CALLS = 3
 # From 2.10 on, torch lets a graph be read back, and brings the bindings that can add to it.
-EDITABLE = torch.version.cuda is not None and torch.__version__ >= (2, 10)
+EDITABLE = torch.version.cuda is not None and torch.__version__ >= "2.10"
 
 
 def require_gpu(purpose: str) -> None:

@@ -27,7 +27,9 @@ class FedGraph:
         for index, buffer in enumerate(buffers):
             if size := buffer.nbytes:
                 to = buffer.data_ptr()
-                node = _made(cuda.cudaGraphAddMemcpyNode1D(whole, None, 0, to, to, size, self._kind))
+                node = _made(
+                    cuda.cudaGraphAddMemcpyNode1D(whole, None, 0, to, to, size, self._kind)
+                )
                 self._copies.append((index, node, to, size))
         nodes = [copy[1] for copy in self._copies]
         _made(cuda.cudaGraphAddChildGraphNode(whole, nodes, len(nodes), graph.handle))

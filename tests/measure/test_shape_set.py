@@ -108,6 +108,28 @@ def test_each_shape_is_right_in_any_order_and_on_any_stream(engine_for):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("editable", [True, False], ids=["copied in the graph", "copied before it"])
+def test_each_run_reads_its_own_input_wherever_that_lies(engine_for, monkeypatch, editable):
+    if not editable:
+        monkeypatch.setattr("labkit.runtime.shape_set.EDITABLE", False)
+    runner = labkit.ShapeSetRunner([engine_for([16] * 3)], [frame(16)])
+    makers = [
+        lambda x: x,
+        lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x),  # At an odd address.
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: x.requires_grad_(),
+        lambda x: torch._neg_view(-x),
+    ]
+    values = torch.randn(3 * len(makers), 1, 8, 16, 16)
+    waiting, results = list(values.cuda()), []
+    torch.cuda._sleep(10**8)  # So that every run is queued before the first begins.
+    for x, make in zip(waiting, 3 * makers, strict=True):
+        results.append(runner.run({"x": make(x.clone())}, convert=True))
+    for x, result in zip(values, results, strict=True):
+        labkit.compare(result, answer(x), "tf32").require()
+
+
+@pytest.mark.gpu
 def test_what_cannot_be_served_rightly_is_an_error(engine_for):
     static = engine_for([16] * 3)
     assert labkit.Runner(static).inputs["x"].shape == (1, 8, 16, 16)

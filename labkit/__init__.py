@@ -5,6 +5,8 @@ chapter 01 work when torch is broken. docs/code.md has a map of the folders.
 """
 # ruff: noqa: F401
 
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from labkit import aliases
@@ -65,8 +67,15 @@ _HOMES = aliases.imports_of(__file__)
 
 
 def __getattr__(name: str) -> Any:
-    return aliases.find(__name__, name, [_HOMES[name]] if name in _HOMES else [])
+    found = aliases.find(__name__, name, [_HOMES[name]] if name in _HOMES else [])
+    globals()[name] = found  # The search takes longer than a small kernel runs.
+    return found
 
 
 def __dir__() -> list[str]:
     return sorted(_HOMES)
+
+
+if "torch" in sys.modules:  # Then torch.ops.labkit is there at once, as for a saved program.
+    with suppress(ImportError, AttributeError):
+        __getattr__("grid_sample_5d")

@@ -25,6 +25,14 @@ class Problem(ctypes.Structure):
     )
 
 
+class Layout(ctypes.Structure):
+    _fields_ = (
+        ("volume_strides", ctypes.c_int64 * 5),
+        ("grid_strides", ctypes.c_int64 * 3),
+        ("channels_last_output", ctypes.c_int32),
+    )
+
+
 def open_library(path: StrPath) -> ctypes.CDLL:
     return _open(os.fspath(path))
 
@@ -41,6 +49,11 @@ def _open(path: str) -> ctypes.CDLL:
             (library.gs5d_launch, ctypes.c_int, [problem, *[pointer] * 4, size, pointer]),
             (library.gs5d_status_text, ctypes.c_char_p, [ctypes.c_int]),
         ]
+        if hasattr(library, "gs5d_launch_strided"):  # A library of an earlier release has not.
+            signatures += [
+                (library.gs5d_workspace_bytes_strided, size, [problem, ctypes.POINTER(Layout)]),
+                (library.gs5d_launch_strided, ctypes.c_int, [*[pointer] * 6, size, pointer]),
+            ]
         for function, result, arguments in signatures:
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:

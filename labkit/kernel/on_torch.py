@@ -1,18 +1,22 @@
-"""The kernel as a function of torch tensors."""
+"""The kernel as a function of torch tensors, and as the operator torch.ops.labkit.grid_sample_5d.
 
-import math
-from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
+That operator stands for torch's own in an ONNX export, and otherwise for `_kernel`, which is opaque
+to torch.compile and has the gradient.
+"""
+
+import os
+from typing import Any
 
 import torch
+from torch.nn import functional
 
 from labkit.errors import UsageError
 from labkit.files import StrPath
-from labkit.kernel.compile import KERNEL_FILE, already_built, build_kernel
-from labkit.kernel.interface import MODES, PADDINGS, ROUTES, Problem, open_library, require_success
+from labkit.kernel.interface import PADDINGS
+from labkit.kernel.launch import DTYPES, launch, plan_for, settings_of
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+__all__ = ["DTYPES", "grid_sample_5d", "workspace_bytes"]
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def grid_sample_5d(
@@ -24,29 +28,29 @@ def grid_sample_5d(
     *,
     route: str = "auto",
     library: StrPath | None = None,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> torch.Tensor:
-    """`torch.nn.functional.grid_sample` for a volume on a GPU, queued on the current stream.
+    """`torch.nn.functional.grid_sample` for a volume, queued on the current stream.
 
     The grid need not have the volume's type, and should stay fp32. `route` picks one of the
-    kernels that "auto" chooses among. Without a `library`, the first call builds one.
+    kernels that "auto" chooses among. Without a `library`, the first call on a GPU builds one.
+    `memory_format` is the result's, which may also be `torch.channels_last_3d`.
     """
-    problem = _problem(volume, grid, mode, padding_mode, align_corners, route)
-    if not volume.is_cuda or grid.device != volume.device:
-        raise UsageError(
-            f"the volume is on {volume.device} and the grid on {grid.device}; put both on one GPU"
-        )
-    if torch.is_grad_enabled() and (volume.requires_grad or grid.requires_grad):
-        raise UsageError("grid_sample_5d has no gradient. Call it under torch.no_grad().")
-    with torch.cuda.device(volume.device):
-        kernel = open_library(library or _default_library(volume.device))
-        require_success(kernel, kernel.gs5d_check(problem))
-        volume, grid = volume.resolve_neg().contiguous(), grid.resolve_neg().contiguous()
-        output = volume.new_empty((*volume.shape[:2], *grid.shape[1:4]))
-        workspace = volume.new_empty(kernel.gs5d_workspace_bytes(problem), dtype=torch.uint8)
-        addresses = (tensor.data_ptr() for tensor in (volume, grid, output, workspace))
-        stream = torch._C._cuda_getCurrentRawStream(volume.device.index)
-        require_success(kernel, kernel.gs5d_launch(problem, *addresses, workspace.nbytes, stream))
-    return output
+    aligned, path = bool(align_corners), None if library is None else os.fspath(library)
+    if not torch.compiler.is_compiling() and _needs_no_dispatcher(volume, grid):
+        return launch(volume, grid, mode, padding_mode, aligned, route, path, memory_format)
+    _require_usable(volume, grid, mode, padding_mode, route, memory_format)
+    operator = _operator if torch.jit.is_tracing() else torch.ops.labkit.grid_sample_5d
+    return operator(
+        volume,
+        grid,
+        mode,
+        padding_mode,
+        aligned,
+        route=route,
+        library=path,
+        memory_format=memory_format,
+    )
 
 
 def workspace_bytes(
@@ -57,45 +61,118 @@ def workspace_bytes(
     library: StrPath | None = None,
 ) -> int:
     """What `grid_sample_5d` takes beside its output. The tensors may be on any device."""
-    problem = _problem(volume, grid, mode, "zeros", False, "auto")
-    return open_library(library or _default_library(volume.device)).gs5d_workspace_bytes(problem)
+    _require_dense(volume, grid)
+    forms = ((x.shape, x.stride(), x.dtype) for x in (volume, grid))
+    path = None if library is None else os.fspath(library)
+    how = mode, "zeros", False, "auto", path, torch.contiguous_format
+    return plan_for(*forms, volume.get_device(), *how).workspace_bytes
 
 
-@cache
-def _default_library(device: torch.device) -> Path:
-    """For the current GPU. `device` only keeps different GPUs' libraries apart."""
-    return already_built(KERNEL_FILE) or build_kernel().path
-
-
-def _problem(
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    mode: str,
-    padding: str,
-    align_corners: bool | None,
-    route: str,
-) -> Problem:
-    for name, tensor in (("volume", volume), ("grid", grid)):
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            raise UsageError(f"the {name} must be a dense torch tensor")
-    if volume.ndim != 5 or grid.ndim != 5 or (len(grid), grid.shape[4]) != (len(volume), 3):
-        raise UsageError(
-            f"the volume is {tuple(volume.shape)} and the grid {tuple(grid.shape)}; "
-            "expected (N, C, D, H, W) and (N, D', H', W', 3)"
-        )
-    return Problem(
-        *volume.shape,
-        math.prod(grid.shape[1:4]),
-        _number("the volume's type", volume.dtype, DTYPES),
-        _number("the grid's type", grid.dtype, DTYPES),
-        _number("mode", "linear" if mode in ("bilinear", "trilinear") else mode, MODES),
-        _number("padding_mode", padding, PADDINGS),
-        bool(align_corners),
-        _number("route", route, ROUTES),
+def _needs_no_dispatcher(volume: torch.Tensor, grid: torch.Tensor) -> bool:
+    """Going through torch's takes longer than a small warp, so a plain eager call goes around."""
+    return (
+        type(volume) in _ORDINARY
+        and type(grid) in _ORDINARY
+        and volume.is_cuda
+        and grid.is_cuda
+        and volume.get_device() == grid.get_device()
+        and volume.layout is grid.layout is torch.strided
+        and not ((volume.requires_grad or grid.requires_grad) and torch.is_grad_enabled())
+        and not torch._C._is_any_autocast_enabled()
+        and not torch._C._is_tracing()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
     )
 
 
-def _number(what: str, given: object, choices: Sequence[object]) -> int:
-    if given not in choices:
-        raise UsageError(f"{what} is {given!r}. Choose from: {', '.join(map(str, choices))}")
-    return choices.index(given)
+def _require_dense(volume: torch.Tensor, grid: torch.Tensor) -> None:
+    for name, tensor in (("volume", volume), ("grid", grid)):
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            raise UsageError(f"the {name} must be a dense torch tensor")
+
+
+def _require_usable(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> None:
+    _require_dense(volume, grid)
+    if not torch.jit.is_tracing():  # There a size is a tensor, and comparing it gives a warning.
+        settings_of(volume.shape, grid.shape, volume.dtype, grid.dtype, *settings)
+    if grid.device != volume.device:
+        raise UsageError(
+            f"the volume is on {volume.device} and the grid on {grid.device}; put both on one GPU"
+        )
+
+
+def _operator(
+    volume: torch.Tensor,
+    grid: torch.Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool = False,
+    *,
+    route: str = "auto",
+    library: str | None = None,
+    memory_format: torch.memory_format | None = None,
+) -> torch.Tensor:
+    memory_format = memory_format or torch.contiguous_format
+    _require_usable(volume, grid, mode, padding_mode, route, memory_format)
+    # Under autocast the result has the type of torch's.
+    if volume.is_cuda and torch.is_autocast_enabled("cuda"):
+        volume = volume.to(torch.promote_types(volume.dtype, grid.dtype))
+    elif volume.is_cpu and torch.is_autocast_enabled("cpu"):
+        volume = volume.float()
+    exports = torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()
+    run = _in_torch if exports else torch.ops.labkit._kernel
+    return run(volume, grid, mode, padding_mode, align_corners, route, library, memory_format)
+
+
+def _in_torch(volume: torch.Tensor, grid: torch.Tensor, mode: str, *rest: Any) -> torch.Tensor:
+    padding_mode, align_corners, *_ = rest
+    mode = "nearest" if mode == "nearest" else "bilinear"
+    found = functional.grid_sample(volume.float(), grid.float(), mode, padding_mode, align_corners)
+    return found.to(volume.dtype)
+
+
+def _on_cpu(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> torch.Tensor:
+    return _empty_output(volume, grid, *settings).copy_(_in_torch(volume, grid, *settings))
+
+
+def _empty_output(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> torch.Tensor:
+    shape = *volume.shape[:2], *grid.shape[1:4]
+    return torch.empty(shape, dtype=volume.dtype, device=volume.device, memory_format=settings[-1])
+
+
+def _remember(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
+    volume, grid, mode, padding_mode, align_corners = inputs[:5]
+    ctx.save_for_backward(volume, grid)
+    ctx.settings = int(mode == "nearest"), PADDINGS.index(padding_mode), align_corners
+
+
+def _gradients(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """torch's own backward pass, in fp32 as the kernel's forward pass is."""
+    volume, grid = ctx.saved_tensors
+    wanted = ctx.needs_input_grad[:2]
+    found = torch.ops.aten.grid_sampler_3d_backward(
+        upstream.float(), volume.float(), grid.float(), *ctx.settings, wanted
+    )
+    pairs = zip(found, (volume, grid), wanted, strict=True)
+    return *(gradient.to(x.dtype) if wants else None for gradient, x, wants in pairs), *[None] * 6
+
+
+_LIBRARY = torch.library.Library("labkit", "FRAGMENT")
+_LIBRARY.define(
+    "grid_sample_5d(Tensor volume, Tensor grid, str mode='bilinear', str padding_mode='zeros', "
+    "bool align_corners=False, *, str route='auto', str? library=None, "
+    "MemoryFormat? memory_format=None) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_LIBRARY.define(
+    "_kernel(Tensor volume, Tensor grid, str mode, str padding_mode, bool align_corners, "
+    "str route, str? library, MemoryFormat memory_format) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_LIBRARY.impl("grid_sample_5d", _operator, "CompositeImplicitAutograd")
+_LIBRARY.impl("_kernel", launch, "CUDA")
+_LIBRARY.impl("_kernel", _on_cpu, "CPU")
+torch.library.register_fake("labkit::_kernel", _empty_output, lib=_LIBRARY)
+torch.library.register_autograd(
+    "labkit::_kernel", _gradients, setup_context=_remember, lib=_LIBRARY
+)

@@ -1,6 +1,7 @@
 /* 5D grid_sample on CUDA, with torch's meaning. It needs neither torch nor TensorRT.
  *
- * Tensors are dense, on the current device, and aligned to their element:
+ * Tensors are on the current device, aligned to their element, and dense unless a gs5d_layout
+ * says otherwise:
  *   volume [batch, channels, depth, height, width]
  *   grid   [batch, points, 3], each point as (x, y, z) in [-1, 1]
  *   output [batch, channels, points], in the volume's type
@@ -36,7 +37,8 @@ enum {
     GS5D_BAD_SIZE = -2,
     GS5D_EMPTY_VOLUME = -3,
     GS5D_BAD_POINTER = -4,
-    GS5D_CANNOT_PACK = -5
+    GS5D_CANNOT_PACK = -5,
+    GS5D_BAD_LAYOUT = -6
 };
 
 typedef struct {
@@ -46,6 +48,13 @@ typedef struct {
     int32_t mode, padding, align_corners;
     int32_t route;
 } gs5d_problem;
+
+/* Where the elements lie. Strides are in elements, from 0 up, and in the order of the axes above.
+ */
+typedef struct {
+    int64_t volume_strides[5], grid_strides[3];
+    int32_t channels_last_output; /* If 1, the output is [batch, points, channels]. */
+} gs5d_layout;
 
 /* GS5D_OK, or why the problem cannot be run. */
 GS5D_API int gs5d_check(const gs5d_problem* problem);
@@ -61,6 +70,13 @@ GS5D_API size_t gs5d_workspace_bound(const gs5d_problem* largest);
  * too small a one, GS5D_AUTO is still right, but slower on a scattered grid. */
 GS5D_API int gs5d_launch(const gs5d_problem* problem, const void* volume, const void* grid,
                          void* output, void* workspace, size_t workspace_bytes, void* stream);
+
+/* The same two for tensors in any layout. The bound above holds for every layout. */
+GS5D_API size_t gs5d_workspace_bytes_strided(const gs5d_problem* problem,
+                                             const gs5d_layout* layout);
+GS5D_API int gs5d_launch_strided(const gs5d_problem* problem, const gs5d_layout* layout,
+                                 const void* volume, const void* grid, void* output,
+                                 void* workspace, size_t workspace_bytes, void* stream);
 
 GS5D_API const char* gs5d_status_text(int status);
 

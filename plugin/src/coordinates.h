@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "grid_sample_5d.h"
 
@@ -20,8 +21,7 @@ struct Space {
     int32_t padding;
     float scale[3], shift;
     int32_t last_window[3];
-    float
-        second_voxel[3];  // How far a window's second voxel is from its first: 1, or inf for none.
+    float second_voxel[3];  // How far it is from a window's first: 1, or inf if there is none.
     float last_voxel[3], inverse_period[3];
     int64_t size[3];
 };
@@ -43,20 +43,19 @@ inline Space space_of(const gs5d_problem& p) {
     return space;
 }
 
-// Turns the coordinates of axes `first` onwards into positions in voxels, rounded as torch's CUDA
-// kernel rounds them. With zeros for padding a position may be anything, NaN included.
-template <int Count>
-GS5D_SHARED void locate(const Space& space, float (&at)[Count], int first = 0) {
-    for (int i = 0; i < Count; ++i) at[i] = fmaf(at[i] + 1, space.scale[first + i], space.shift);
+// Turns coordinates into positions in voxels, rounded as torch's CUDA kernel rounds them. With
+// zeros for padding a position may be anything, NaN included.
+GS5D_SHARED void locate(const Space& space, float (&at)[3]) {
+    for (int i = 0; i < 3; ++i) at[i] = fmaf(at[i] + 1, space.scale[i], space.shift);
     if (space.padding == GS5D_ZEROS) return;
     if (space.padding == GS5D_REFLECTION) {
-        for (int i = 0; i < Count; ++i) {  // The distance to the nearest image of the low edge.
+        for (int i = 0; i < 3; ++i) {  // The distance to the nearest image of the low edge.
             const float x = at[i] - space.shift;
-            const float periods = rintf(x * space.inverse_period[first + i]);
-            at[i] = fabsf(fmaf(-periods, 4 * space.scale[first + i], x)) + space.shift;
+            const float periods = rintf(x * space.inverse_period[i]);
+            at[i] = fabsf(fmaf(-periods, 4 * space.scale[i], x)) + space.shift;
         }
     }
-    for (int i = 0; i < Count; ++i) at[i] = fminf(fmaxf(at[i], 0.f), space.last_voxel[first + i]);
+    for (int i = 0; i < 3; ++i) at[i] = fminf(fmaxf(at[i], 0.f), space.last_voxel[i]);
 }
 
 // The two voxels around a position. One that is not `inside` must not be read.
@@ -72,12 +71,34 @@ template <class Index>
 GS5D_SHARED Neighbours<Index> neighbours(const Space& space, int axis, float x, bool nearest) {
     // fmaxf drops a NaN, so this also puts every wild position safely outside.
     x = fminf(fmaxf(x, -2.f), sizeof(Index) == 4 ? 0x1p30f : 0x1p62f);
-    if (nearest) x = rintf(x);  // Ties go to even.
-    const float whole = floorf(x), fraction = x - whole;
-    const Index first = Index(whole), size = Index(space.size[axis]);
+    if (nearest) x = rintf(x);                     // Ties go to even.
+    using Unsigned = std::make_unsigned_t<Index>;  // As which a negative index is too large.
+    const Index first = Index(floorf(x));
+    const Unsigned size = Unsigned(space.size[axis]);
+    const float fraction = x - float(first);
     return {first,
-            {first >= 0 && first < size, !nearest && first >= -1 && first + 1 < size},
+            {Unsigned(first) < size, !nearest && Unsigned(first + 1) < size},
             {1 - fraction, fraction}};
+}
+
+// The 2×2×2 voxels around a point. Bit i of `inside` says whether corner i is one to read.
+struct Corners {
+    int32_t first[3];
+    float fraction[3];
+    uint32_t inside;
+};
+
+GS5D_SHARED Corners corners_at(const Space& space, const float (&at)[3], bool nearest) {
+    Corners found{{}, {}, 0xff};
+    for (int axis = 0; axis < 3; ++axis) {
+        const auto around = neighbours<int32_t>(space, axis, at[axis], nearest);
+        const uint32_t low_corners = axis == 0 ? 0x55 : axis == 1 ? 0x33 : 0x0f;
+        if (!around.inside[0]) found.inside &= ~low_corners;
+        if (!around.inside[1]) found.inside &= low_corners;
+        found.first[axis] = around.first;
+        found.fraction[axis] = around.weight[1];
+    }
+    return found;
 }
 
 // Two voxels that can both be read, with a weight of 0 for one that is no neighbour. That spares
@@ -85,6 +106,7 @@ GS5D_SHARED Neighbours<Index> neighbours(const Space& space, int axis, float x, 
 struct Window {
     int32_t first;
     float weight[2];
+    bool near;  // If not, neither is a neighbour.
 };
 
 // The GPU's instructions saturate by themselves, and take a NaN for 0.
@@ -100,19 +122,20 @@ GS5D_SHARED Window window(const Space& space, int axis, float x) {
     const uint32_t whole = whole_part(x), last = space.last_window[axis];
     const int32_t first = whole < last ? whole : last;
     const float distance = x - float(first);
-    return {first, {tent(distance), tent(distance - space.second_voxel[axis])}};
+    return {first,
+            {tent(distance), tent(distance - space.second_voxel[axis])},
+            fabsf(distance - 0.5f) <= 1.5f};
 }
 
-// One output value, straight from the definition. `read` takes an index into the channel.
+// One output value, straight from the definition. `read` takes a voxel's x, y and z.
 template <class Read>
-GS5D_SHARED float sample(const Space& space, const Neighbours<int64_t> (&at)[3], Read read) {
+GS5D_SHARED float sample(const Neighbours<int64_t> (&at)[3], Read read) {
     float sum = 0;
     for (int corner = 0; corner < 8; ++corner) {
         const int i = corner & 1, j = corner >> 1 & 1, k = corner >> 2;
         if (at[0].inside[i] && at[1].inside[j] && at[2].inside[k]) {
-            const int64_t row = (at[2].first + k) * space.size[1] + at[1].first + j;
             const float weight = at[0].weight[i] * (at[1].weight[j] * at[2].weight[k]);
-            sum = fmaf(weight, read(row * space.size[0] + at[0].first + i), sum);
+            sum = fmaf(weight, read(at[0].first + i, at[1].first + j, at[2].first + k), sum);
         }
     }
     return sum;

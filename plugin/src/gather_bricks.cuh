@@ -5,9 +5,24 @@
 // load those, and swap the values back.
 #pragma once
 
-#include "pack.cuh"
+#include "job.cuh"
 
 namespace gs5d {
+
+// One axis's part of a voxel's offset. Those of the three axes add up to it.
+template <class T, int Count>
+__device__ __forceinline__ uint32_t brick_part(const Job& job, int axis, uint32_t voxel) {
+    const int bits = brick_bits(Count * sizeof(T), axis);
+    const uint32_t within = spread_bits(voxel & ((1 << bits) - 1));
+    return (voxel >> bits) * job.source.step[axis] + (within << axis) * Count;
+}
+
+// Whether most of a warp's points are far from the one before. If not, they share lines anyway.
+__device__ __forceinline__ bool is_scattered(const float (&at)[3]) {
+    const float along = at[0] + at[1] + at[2];
+    const bool jumps = fabsf(along - __shfl_up_sync(kWholeWarp, along, 1)) > 8;
+    return __popc(__ballot_sync(kWholeWarp, jumps)) > 16;
+}
 
 // Among eight threads, word i of thread j trades places with word j of thread i.
 __device__ __forceinline__ void transpose(uint32_t (&words)[8]) {
@@ -26,89 +41,32 @@ __device__ __forceinline__ void transpose(uint32_t (&words)[8]) {
     }
 }
 
-template <class L>
-struct BrickGather {
-    using T = typename L::Element;
-    using Vector = typename L::Vector;
-    static constexpr int kBlockThreads = kThreads, kPoints = kThreads;
-    static constexpr int kBlocksPerSm = L::kRecordBytes == 16 ? 3 : 4;
-    static constexpr int kWords = (L::kRecordBytes + 3) / 4;
-
-    __device__ static void run(const Job& job) {
-        float next[1][3];
-        const auto fetch = [&](uint32_t tile) {
-            const auto [item, number] = job.by_gather_tiles(tile);
-            read_points(job, item, number * kPoints + threadIdx.x, next);
-        };
-        fetch(blockIdx.x);
-        wait_for_previous_kernel();
-#pragma unroll 1
-        for (uint32_t tile = blockIdx.x; tile < job.gather_tiles; tile += gridDim.x) {
-            float at[3] = {next[0][0], next[0][1], next[0][2]};
-            if (tile + gridDim.x < job.gather_tiles) fetch(tile + gridDim.x);
-            const auto [item, number] = job.by_gather_tiles(tile);
-            sample_at(job, item, number * kPoints + threadIdx.x, at);
-        }
+// A point's eight corners. `first` is the offset of one, and `step` leads from it to the others.
+template <int Count, class T, class Word>
+__device__ __forceinline__ void read_bricks(const Job& job, const T* source, uint32_t first,
+                                            const int32_t (&step)[3], bool together,
+                                            Word (&corners)[8]) {
+    uint32_t offsets[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        offsets[i] = swizzled<T, Count>(first + (i & 1) * step[0] + (i >> 1 & 1) * step[1] +
+                                        (i >> 2) * step[2]);
     }
-
-    __device__ static void sample_at(const Job& job, uint32_t item, uint32_t point,
-                                     float (&at)[3]) {
-        locate(job.space, at);
-        Neighbours<int32_t> around[3];
+    if (together) transpose(offsets);
 #pragma unroll
-        for (int axis = 0; axis < 3; ++axis) {
-            around[axis] = neighbours<int32_t>(job.space, axis, at[axis], job.nearest);
-        }
-        uint32_t records[8], words[kWords][8];
+    for (int i = 0; i < 8; ++i) corners[i] = *reinterpret_cast<const Word*>(source + offsets[i]);
+    if (!together) return;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            records[i] = record_part<L>(job, 0, around[0], i & 1) +
-                         record_part<L>(job, 1, around[1], i >> 1 & 1) +
-                         record_part<L>(job, 2, around[2], i >> 2);
-        }
-        const Vector* packed =
-            settled(static_cast<const Vector*>(job.workspace) + size_t(item) * job.records);
-        const auto read = [&](int32_t record) { return record >= 0 ? packed[record] : Vector{}; };
-        T* target = static_cast<T*>(job.output) + size_t(item) * job.channels * job.points + point;
-        if (job.nearest) {  // One corner, so there is nothing to share.
-            const Vector vector = read(records[0]);
-#pragma unroll
-            for (int j = 0; j < L::kValues; ++j, target = settled(target + job.points)) {
-                if (point < job.points && j < job.channels) write_once(target, vector.values[j]);
-            }
-            return;
-        }
-
-        transpose(records);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const Vector vector = read(records[i]);
-            uint32_t bits[kWords] = {};
-            memcpy(bits, &vector, sizeof vector);
-#pragma unroll
-            for (int word = 0; word < kWords; ++word) words[word][i] = bits[word];
-        }
-
-#pragma unroll
-        for (int word = 0; word < kWords; ++word) {
-            constexpr int kInWord = 4 / sizeof(T);
-            if (word * kInWord >= job.channels) break;
-            transpose(words[word]);
-#pragma unroll
-            for (int j = 0; j < kInWord; ++j, target = settled(target + job.points)) {
-                float sum = 0;
-#pragma unroll
-                for (int i = 0; i < 8; ++i) {
-                    T values[kInWord];
-                    memcpy(values, &words[word][i], 4);
-                    const float row = around[1].weight[i >> 1 & 1] * around[2].weight[i >> 2];
-                    sum = fmaf(around[0].weight[i & 1] * row, float(values[j]), sum);
-                }
-                if (point < job.points && word * kInWord + j < job.channels)
-                    write_once(target, T(sum));
-            }
-        }
+    for (int byte = 0; byte < sizeof(Word); byte += 4) {
+        if (byte && byte >= job.channels * sizeof(T)) break;
+        constexpr int kPart = sizeof(Word) < 4 ? sizeof(Word) : 4;
+        uint32_t words[8] = {};
+        for (int i = 0; i < 8; ++i)
+            memcpy(&words[i], reinterpret_cast<char*>(&corners[i]) + byte, kPart);
+        transpose(words);
+        for (int i = 0; i < 8; ++i)
+            memcpy(reinterpret_cast<char*>(&corners[i]) + byte, &words[i], kPart);
     }
-};
+}
 
 }  // namespace gs5d

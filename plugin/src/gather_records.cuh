@@ -1,175 +1,169 @@
-// Step 3, second half, for many channels: sample a volume that is packed in long records.
+// Step 3, second half, for many channels: sample a volume in which they lie side by side. That is
+// a packed copy, or a channels-last tensor.
 //
-// A team of eight threads works on each point, 16 bytes a thread. They split a record among them,
-// and if it is shorter than 128 bytes, the corners too. The results then turn in shared memory, so
-// that a warp writes along the points of one channel.
+// A team of threads works on each point, and splits a voxel's record among them, so that one
+// request to the cache serves them all. Unless the output is channels-last too, the results then
+// turn in shared memory, so that a warp writes along the points of one channel.
 #pragma once
 
-#include "pack.cuh"
+#include "tile.cuh"
 
 namespace gs5d {
 
-// Each of Split threads holds a part of Split sums. Afterwards sums[0] is the whole of the sum
-// with the thread's own number. Halving what is kept at each step takes Split - 1 shuffles.
-template <int Half, int Lanes, int Split, int Values>
-__device__ __forceinline__ void add_across_threads(float (&sums)[Split][Values], int part) {
-    if constexpr (Half > 0) {
+// The weighted sum of corners, of which any that is outside holds 0.
+template <class T, int Count, class Word, int Corners>
+__device__ __forceinline__ Vector<T, Count> weigh(const Word (&corners)[Corners],
+                                                  const float (&fraction)[3]) {
+    float sums[Count] = {};
 #pragma unroll
-        for (int i = 0; i < Half; ++i) {
+    for (int i = Corners - 1; i >= 0; --i) {
+        const auto side = [&](int axis) {
+            return i >> axis & 1 ? fraction[axis] : 1 - fraction[axis];
+        };
+        const float weight = side(0) * (side(1) * side(2));
+        const auto corner = bit_cast<Vector<T, Count>>(corners[i]);
 #pragma unroll
-            for (int j = 0; j < Values; ++j) {
-                const float low = sums[i][j], high = sums[i + Half][j];
-                const float kept = part & Half ? high : low, sent = part & Half ? low : high;
-                sums[i][j] = kept + __shfl_xor_sync(kWholeWarp, sent, Half * Lanes);
-            }
-        }
-        add_across_threads<Half / 2, Lanes>(sums, part);
+        for (int j = 0; j < Count; ++j) sums[j] = fmaf(weight, float(corner.values[j]), sums[j]);
     }
+    Vector<T, Count> result;
+#pragma unroll
+    for (int j = 0; j < Count; ++j) result.values[j] = T(sums[j]);
+    return result;
 }
 
-template <class L>
+template <class T, int Count, bool Turns>
 struct RecordGather {
-    using T = typename L::Element;
-    using Vector = typename L::Vector;
-    static constexpr int kBlockThreads = 128;
-    static constexpr int kBlocksPerSm = L::kValues > 4 || L::kLanes == 2 ? 6 : 7;  // For registers.
-    static constexpr int kSplit = 8 / L::kLanes;  // Threads that share out one point's corners.
-    // A team takes kSplit points in a round, so that every thread has eight loads in flight.
-    static constexpr int kRoundPoints = kBlockThreads / 8 * kSplit;
-    static constexpr int kPoints = kRoundPoints < 32 ? 32 : kRoundPoints;  // For whole-line writes.
-    // For coordinates and for writing, a thread is a column (a point) of a row (axes, or channels).
-    static constexpr int kRows = kBlockThreads / kPoints, kAxes = (3 + kRows - 1) / kRows;
+    static constexpr int kBlock = 128, kBlocksPerSm = Count == 8 ? 7 : 8;
+    static constexpr bool kNumbered = true;
+    using Result = Vector<T, Count>;
+    using Word = Bits<sizeof(Result)>;
 
-    struct alignas(8) Tap {
-        int32_t record_part;
-        float weight;
+    // What the block needs to know of its tile. Channels and points are counted from its first.
+    struct alignas(16) Heading {
+        const T* records;
+        T* output;
+        int channels, points;
     };
-    struct alignas(16) Taps {
-        Tap sides[2];
-    };
-    struct Shared {
-        Taps taps[3][kPoints];
-        float results[L::kChannels][kPoints + 1];  // The spare column avoids bank conflicts.
+    // What a team needs to know of its point, beside which of its corners are inside.
+    struct alignas(16) Brief {
+        float fraction[3];
+        int32_t offset;
     };
 
-    __device__ static void run(const Job& job) {
-        __shared__ Shared shared;
-        job.nearest ? run_tiles<true>(job, shared) : run_tiles<false>(job, shared);
+    // The results lie a channel to a row. A spare Word after each lane's rows avoids bank
+    // conflicts.
+    __host__ __device__ static int lane_pitch(int points) { return (points + 1) * Count; }
+    static size_t shared_bytes(int points, int lanes) {
+        return points * (sizeof(Brief) + 4) + Turns * lanes * lane_pitch(points) * sizeof(T);
     }
 
-    template <bool Nearest>
-    __device__ static void run_tiles(const Job& job, Shared& shared) {
-        const int column = threadIdx.x % kPoints, row = threadIdx.x / kPoints;
-        float next[kAxes];
-        const auto fetch = [&](uint32_t tile) {
-            const auto [slab, number] = job.by_gather_tiles(tile);
-            const size_t point = size_t(job.by_groups(slab).quotient) * job.points +
-                                 min(number * kPoints + column, job.points - 1);
-            with_grid(job, [&](auto* grid) {
+    // One thread's Vector of each corner of a point.
+    template <int Corners>
+    __device__ __forceinline__ static Result sample_round(const Job& job, const T* records,
+                                                          const Brief& brief, uint32_t inside) {
+        const T* first = settled(records + brief.offset);
+        Word corners[Corners] = {};
 #pragma unroll
-                for (int i = 0; i < kAxes; ++i) next[i] = grid[3 * point + min(i * kRows + row, 2)];
-            });
+        for (int i = 0; i < Corners; ++i) {
+            const T* corner = settled(first + (i ? job.source.corner_step[i] : 0));
+            if (inside >> i & 1) corners[i] = *reinterpret_cast<const Word*>(corner);
+        }
+        __syncwarp();  // Or the compiler waits for some of those reads before it makes the rest.
+        const Brief again = brief;
+        return weigh<T, Count>(corners, again.fraction);
+    }
+
+    __device__ __forceinline__ static void run(const Job& job) {
+        __shared__ Heading headings[2];
+        extern __shared__ uint4 shared[];
+        const int points = job.tile_points;
+        Brief* briefs = reinterpret_cast<Brief*>(shared);
+        uint32_t* insides = reinterpret_cast<uint32_t*>(briefs + points);
+        T* results = reinterpret_cast<T*>(insides + points);
+        Coordinates next{};
+        const auto fetch = [&](uint32_t number, Heading& heading) {
+            if (threadIdx.x >= points || number >= job.tiles) return;
+            const Tile tile(job, Tile::place_of(job, number));
+            next.read(job, tile.grid(job, min(tile.begin + threadIdx.x, job.points - 1)));
+            if (threadIdx.x > 0) return;
+            const uint32_t width = job.source.by_lanes.value * Count,
+                           channel = tile.first_group * width;
+            heading = {tile.source<T>(job), tile.output<T>(job, channel, tile.begin),
+                       int(min(width, job.channels - channel)), int(tile.end - tile.begin)};
         };
-        fetch(blockIdx.x);
+        fetch(blockIdx.x, headings[0]);
 #pragma unroll 1
-        for (uint32_t tile = blockIdx.x; tile < job.gather_tiles; tile += gridDim.x) {
-#pragma unroll
-            for (int i = 0; i < kAxes; ++i) {
-                const int axis = i * kRows + row;
-                if (axis < 3) shared.taps[axis][column] = taps_along(job, axis, next[i]);
-            }
-            if (tile + gridDim.x < job.gather_tiles) fetch(tile + gridDim.x);
-            __syncthreads();
-            if (tile == blockIdx.x) wait_for_previous_kernel();
+        for (uint32_t number = blockIdx.x, side = 0; number < job.tiles;
+             number += gridDim.x, side ^= 1) {
+            uint32_t inside = 0;
+            if (threadIdx.x < points)
+                insides[threadIdx.x] = inside = brief(job, next, briefs[threadIdx.x]);
+            const bool samples = __syncthreads_or(inside);
+            fetch(number + gridDim.x, headings[side ^ 1]);
+            if (number == blockIdx.x) wait_for_previous_kernel();
+            if (samples || !Turns)
+                sample_tile(job, headings[side], briefs, insides, results, samples);
+            if (samples) __syncthreads();
+            if (!Turns) continue;
+            job.writes_vectors ? write_turned<Count>(job, headings[side], results, samples)
+                               : write_turned<1>(job, headings[side], results, samples);
+        }
+    }
 
-            const auto [slab, number] = job.by_gather_tiles(tile);
-            const Vector* packed =
-                settled(static_cast<const Vector*>(job.workspace) +
-                        size_t(slab) * job.records * L::kLanes + threadIdx.x % L::kLanes);
+    // Returns which of the point's corners are inside.
+    __device__ __forceinline__ static uint32_t brief(const Job& job, const Coordinates& point,
+                                                     Brief& found) {
+        float at[3];
+        point.convert(job, at), locate(job.space, at);
+        const Corners c = corners_at(job.space, at, job.nearest);
+        uint32_t offset = 0;  // It may wrap for a point that is far outside, and reads nothing.
+        for (int i = 0; i < 3; ++i) offset += uint32_t(c.first[i]) * job.source.step[i];
+        found = {{c.fraction[0], c.fraction[1], c.fraction[2]}, int32_t(offset)};
+        return c.inside;
+    }
+
+    // Unless it `samples`, every point of the tile is outside the volume.
+    __device__ __forceinline__ static void sample_tile(const Job& job, const Heading& tile,
+                                                       const Brief* briefs, const uint32_t* insides,
+                                                       T* results, bool samples) {
+        const int parts = job.tile_points * job.source.by_lanes.value;
 #pragma unroll 1
-            for (int first = threadIdx.x / 8 * kSplit; first < kPoints; first += kRoundPoints) {
-                if (Nearest) {
-                    copy_round(packed, first, shared);
-                } else {
-                    sample_round(packed, first, shared);
-                }
+        for (int part = threadIdx.x; part < parts; part += kBlock) {
+            const auto [point, lane] = job.source.by_lanes(part);
+            const int channel = lane * Count, left = tile.channels - channel;
+            Result result{};
+            if (Turns || samples) {
+                const uint32_t inside = left > 0 ? insides[point] : 0;
+                const T* records = settled(tile.records) + channel;
+                result = __any_sync(kWholeWarp, inside > 1)
+                             ? sample_round<8>(job, records, briefs[point], inside)
+                             : sample_round<1>(job, records, briefs[point], inside);
             }
-            __syncthreads();
-
-            const auto [item, group] = job.by_groups(slab);
-            const uint32_t point = number * kPoints + column, channel = group * L::kChannels + row;
-            const int channels_left = point < job.points ? int(job.channels - channel) : 0;
-            T* target = settled(static_cast<T*>(job.output) +
-                                (size_t(item) * job.channels + channel) * job.points + point);
-            T values[L::kChannels / kRows];
+            if (Turns) {
+                T* row = results + lane * lane_pitch(job.tile_points) + point;
 #pragma unroll
-            for (int i = 0; i < L::kChannels; i += kRows) {
-                values[i / kRows] = T(shared.results[row + i][column]);
-            }
-            if (channels_left > L::kChannels - kRows) {  // The usual case, with no tests.
-                write(job, target, values, L::kChannels);
-            } else {
-                write(job, target, values, channels_left);
+                for (int i = 0; i < Count; ++i) row[i * job.tile_points] = result.values[i];
+            } else if (point < tile.points && left > 0) {
+                T* target = settled(tile.output + (point * job.point_step + channel));
+                write<Count>(job, target, left, [&](int i) { return result.values[i]; });
             }
         }
     }
 
-    template <int Count>
-    __device__ static void write(const Job& job, T* target, const T (&values)[Count], int left) {
-#pragma unroll
-        for (int i = 0; i < Count; ++i, target = settled(target + size_t(kRows) * job.points)) {
-            if (i * kRows < left) *target = values[i];
-        }
-    }
-
-    __device__ static Taps taps_along(const Job& job, int axis, float coordinate) {
-        float at[1] = {coordinate};
-        locate(job.space, at, axis);
-        const auto around = neighbours<int32_t>(job.space, axis, at[0], job.nearest);
-        return {{{record_part<L>(job, axis, around, 0), around.weight[0]},
-                 {record_part<L>(job, axis, around, 1), around.weight[1]}}};
-    }
-
-    // With one corner to read, the threads that would share out a point take one point each.
-    __device__ static void copy_round(const Vector* packed, int first, Shared& shared) {
-        const int point = first + threadIdx.x % 8 / L::kLanes, lane = threadIdx.x % L::kLanes;
-        int32_t record = 0;
-#pragma unroll
-        for (int axis = 0; axis < 3; ++axis)
-            record += shared.taps[axis][point].sides[0].record_part;
-        const Vector vector = record >= 0 ? packed[int64_t(record) * L::kLanes] : Vector{};
-#pragma unroll
-        for (int j = 0; j < L::kValues; ++j) {
-            shared.results[lane * L::kValues + j][point] = float(vector.values[j]);
-        }
-    }
-
-    __device__ static void sample_round(const Vector* packed, int first, Shared& shared) {
-        const int part = threadIdx.x % 8 / L::kLanes, lane = threadIdx.x % L::kLanes;
-        Vector vectors[8];
-        float weights[8], sums[kSplit][L::kValues] = {};
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const int point = first + i / L::kLanes, corner = i % L::kLanes * kSplit + part;
-            const Tap x = shared.taps[0][point].sides[corner & 1],
-                      y = shared.taps[1][point].sides[corner >> 1 & 1],
-                      z = shared.taps[2][point].sides[corner >> 2];
-            const int32_t record = x.record_part + y.record_part + z.record_part;
-            weights[i] = x.weight * (y.weight * z.weight);
-            vectors[i] = record >= 0 ? packed[int64_t(record) * L::kLanes] : Vector{};
-        }
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-#pragma unroll
-            for (int j = 0; j < L::kValues; ++j) {
-                float& sum = sums[i / L::kLanes][j];
-                sum = fmaf(weights[i], float(vectors[i].values[j]), sum);
-            }
-        }
-        add_across_threads<kSplit / 2, L::kLanes>(sums, part);
-#pragma unroll
-        for (int j = 0; j < L::kValues; ++j) {
-            shared.results[lane * L::kValues + j][first + part] = sums[0][j];
+    // A thread writes the same Width points in one channel after another.
+    template <int Width>
+    __device__ __forceinline__ static void write_turned(const Job& job, const Heading& tile,
+                                                        const T* results, bool sampled) {
+        using Piece = Bits<Width * sizeof(T)>;
+        const uint32_t first = afresh(threadIdx.x) * Width, point = first & (job.tile_points - 1);
+        const uint32_t rows = kBlock * Width >> job.point_bits,
+                       end = point < tile.points ? tile.channels : 0;
+        T* output = settled(tile.output + point);
+#pragma unroll 2
+        for (uint32_t channel = first >> job.point_bits; channel < end; channel += rows) {
+            const T* row = results + (channel << job.point_bits) + channel / Count * Count;
+            write_once(reinterpret_cast<Piece*>(output + uint64_t(channel) * job.channel_step),
+                       sampled ? *reinterpret_cast<const Piece*>(row + point) : Piece{});
         }
     }
 };

@@ -4,7 +4,7 @@
 namespace gs5d {
 
 template <class T>
-cudaError_t launch(Job job, const Packing& packing, cudaStream_t stream);
+cudaError_t launch(const Job& job, const Packing& packing, cudaStream_t stream);
 
 namespace {
 
@@ -14,16 +14,12 @@ constexpr double kMostElements = 0x1p50;
 bool within(int32_t setting, int32_t last) { return setting >= 0 && setting <= last; }
 bool is_empty(const gs5d_problem& p) { return !p.batch || !p.channels || !p.points; }
 
-bool is_aligned(const void* address, size_t bytes) {
-    return address && reinterpret_cast<uintptr_t>(address) % bytes == 0;
+gs5d_layout dense_layout(const gs5d_problem& p) {
+    return {{p.channels * voxels_of(p), voxels_of(p), p.height * p.width, p.width, 1},
+            {3 * p.points, 3, 1}};
 }
 
-}  // namespace
-}  // namespace gs5d
-
-using namespace gs5d;
-
-int gs5d_check(const gs5d_problem* problem) {
+int check_sizes(const gs5d_problem* problem) {
     if (!problem) return GS5D_BAD_POINTER;
     const gs5d_problem& p = *problem;
     if (!within(p.volume_type, GS5D_BF16) || !within(p.grid_type, GS5D_BF16) ||
@@ -39,14 +35,52 @@ int gs5d_check(const gs5d_problem* problem) {
     if (double(p.batch) * p.channels * std::max<double>(voxels, p.points) > kMostElements) {
         return GS5D_BAD_SIZE;
     }
-    if (voxels == 0) return GS5D_EMPTY_VOLUME;
-    const bool denied = p.route == GS5D_PACKED && plan_for(p, SIZE_MAX).route != GS5D_PACKED;
-    return denied ? GS5D_CANNOT_PACK : GS5D_OK;
+    return voxels == 0 ? GS5D_EMPTY_VOLUME : GS5D_OK;
 }
 
+bool is_valid(const gs5d_layout& layout) {
+    const auto is_stride = [](int64_t stride) { return stride >= 0 && stride <= kMostElements; };
+    return within(layout.channels_last_output, 1) &&
+           std::all_of(layout.volume_strides, layout.volume_strides + 5, is_stride) &&
+           std::all_of(layout.grid_strides, layout.grid_strides + 3, is_stride);
+}
+
+// A problem with its layout, which is the dense one if none is given, and its plan.
+struct Planned {
+    int status;
+    gs5d_layout layout{};
+    Plan plan{};
+
+    Planned(const gs5d_problem* p, const gs5d_layout* given, size_t workspace_bytes = SIZE_MAX)
+        : status(check_sizes(p)) {
+        if (status || is_empty(*p)) return;
+        layout = given ? *given : dense_layout(*p);
+        if (given && !is_valid(layout)) {
+            status = GS5D_BAD_LAYOUT;
+            return;
+        }
+        plan = plan_for(*p, layout, workspace_bytes);
+        if (p->route == GS5D_PACKED && plan.route != GS5D_PACKED) status = GS5D_CANNOT_PACK;
+    }
+};
+
+bool is_aligned(const void* address, size_t bytes) {
+    return address && reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+}  // namespace
+}  // namespace gs5d
+
+using namespace gs5d;
+
+int gs5d_check(const gs5d_problem* problem) { return Planned(problem, nullptr).status; }
+
 size_t gs5d_workspace_bytes(const gs5d_problem* problem) {
-    if (gs5d_check(problem) || is_empty(*problem)) return 0;
-    return plan_for(*problem, SIZE_MAX).packing.bytes;
+    return gs5d_workspace_bytes_strided(problem, nullptr);
+}
+
+size_t gs5d_workspace_bytes_strided(const gs5d_problem* problem, const gs5d_layout* layout) {
+    return Planned(problem, layout).plan.packing.bytes;
 }
 
 size_t gs5d_workspace_bound(const gs5d_problem* largest) {
@@ -55,18 +89,23 @@ size_t gs5d_workspace_bound(const gs5d_problem* largest) {
     // bricks. Those never take more than this one's would, were it padded to the widest bricks.
     gs5d_problem padded = *largest;
     padded.width = divide_up(padded.width, 4) * 4;
-    padded.height = divide_up(padded.height, 4) * 4;
+    padded.height = divide_up(padded.height + 2, 4) * 4;  // Two rows hold a table's padding.
     padded.depth = divide_up(padded.depth, 4) * 4;
-    return std::min(packing_of(padded).bytes, 2 * volume_bytes(*largest));
+    return std::min(packing_of(padded, false).bytes + kCounterBytes, 2 * volume_bytes(*largest));
 }
 
 int gs5d_launch(const gs5d_problem* problem, const void* volume, const void* grid, void* output,
                 void* workspace, size_t workspace_bytes, void* stream) {
-    if (const int status = gs5d_check(problem)) return status;
+    return gs5d_launch_strided(problem, nullptr, volume, grid, output, workspace, workspace_bytes,
+                               stream);
+}
+
+int gs5d_launch_strided(const gs5d_problem* problem, const gs5d_layout* given, const void* volume,
+                        const void* grid, void* output, void* workspace, size_t workspace_bytes,
+                        void* stream) {
+    const auto [status, layout, plan] = Planned(problem, given, workspace ? workspace_bytes : 0);
+    if (status || is_empty(*problem)) return status;
     const gs5d_problem& p = *problem;
-    if (is_empty(p)) return GS5D_OK;
-    const Plan plan = plan_for(p, workspace ? workspace_bytes : 0);
-    if (p.route == GS5D_PACKED && plan.route != GS5D_PACKED) return GS5D_CANNOT_PACK;
     const size_t element = element_bytes(p.volume_type);
     if (!is_aligned(volume, element) || !is_aligned(output, element) ||
         !is_aligned(grid, element_bytes(p.grid_type)) ||
@@ -74,9 +113,15 @@ int gs5d_launch(const gs5d_problem* problem, const void* volume, const void* gri
         return GS5D_BAD_POINTER;
     }
 
-    Job job{volume, grid, output, workspace, p.grid_type, plan.route, p.mode == GS5D_NEAREST};
+    Job job{volume, grid, output, workspace, plan.route, p.mode == GS5D_NEAREST};
     job.space = space_of(p);
     job.problem = p;
+    job.layout = layout;
+    job.dense_fp32_grid = p.grid_type == GS5D_FP32 && layout.grid_strides[2] == 1;
+    job.output_item_step = p.channels * p.points;
+    for (int i = 0; i < 3; ++i) {
+        job.grid_steps[i] = layout.grid_strides[i] * element_bytes(p.grid_type);
+    }
     const auto run = p.volume_type == GS5D_FP32   ? launch<float>
                      : p.volume_type == GS5D_FP16 ? launch<__half>
                                                   : launch<__nv_bfloat16>;
@@ -95,6 +140,8 @@ const char* gs5d_status_text(int status) {
             return "a pointer is null or misaligned";
         case GS5D_CANNOT_PACK:
             return "the packed route does not suit this shape, or its workspace is too small";
+        case GS5D_BAD_LAYOUT:
+            return "a stride is negative or over 2^50, or channels_last_output is neither 0 nor 1";
         default:
             return status < 0 ? "unknown status" : cudaGetErrorString(cudaError_t(status));
     }

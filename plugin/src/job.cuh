@@ -32,75 +32,114 @@ struct Divisor {
     }
 };
 
+// The volume or its packed copy, as the tuned kernels read it: in groups of channels that lie side
+// by side. A group is `lanes` Vectors. Steps are in elements, from voxel to voxel or brick to
+// brick.
+struct Source {
+    const void* data;
+    int64_t item_step;
+    uint32_t group_step, groups;
+    Divisor by_lanes;
+    int32_t step[3], corner_step[8];
+};
+
 struct Job {
     const void *volume, *grid;
     void *output, *workspace;
-    int32_t grid_type, route, nearest;
-
-    // The tuned kernels' sizes. Each is for one item of the batch.
-    uint32_t channels, voxels, points;
-    int32_t row_step, plane_step;  // 0 along an axis of size 1.
-    uint32_t block_channels, prefetched_channels;
-    float voxels_a_point;
-    uint32_t records, pack_tiles;
-    Divisor by_pack_tiles;  // Those of one group.
+    int32_t route, nearest, follows_packing, dense_fp32_grid;
     Space space;
-    uint64_t runs[8];         // Where in the whole grid to look, for choosing a route.
-    uint32_t gather_tiles;    // Those of the whole batch.
-    Divisor by_gather_tiles;  // Those of one group.
-    Divisor by_groups, by_bricks[2];
+    int64_t grid_steps[3], grid_hop;  // In bytes. A hop is as many points as a block has threads.
+    int64_t output_item_step;
+
+    // Sampling. Tiles go through the runs of points, for each share of the groups and each item.
+    Source source;
+    uint32_t channels, points, channel_step, point_step, writes_vectors;
+    uint32_t tiles, tile_points, point_bits, share_groups;
+    Divisor by_runs, by_shares;
+    uint32_t* tiles_taken;  // In the workspace.
+    float sweep_step;       // Voxels for each point.
+    uint32_t sweep_end;     // The last voxel to prefetch, or 0 for none.
+
+    // Packing. Tiles go through the pieces of a stack of layers, for each stack, group and item.
+    uint32_t records, layer_records, pack_tiles;
+    Divisor by_bricks, by_pieces, by_stacks, by_groups;
+
+    // Choosing: the step that makes a grid scattered, and where in it to look, in bytes.
+    float scattered_rows;
+    int64_t probes[8];
 
     gs5d_problem problem;
+    gs5d_layout layout;
 };
 
-// Calls `use` with the grid as a pointer to its real type. Every thread takes the same branch.
-template <class Use>
-__device__ __forceinline__ void with_grid(const Job& job, Use use) {
-    if (job.grid_type == GS5D_FP32) {
-        use(static_cast<const float*>(job.grid));
-    } else if (job.grid_type == GS5D_FP16) {
-        use(static_cast<const __half*>(job.grid));
-    } else {
-        use(static_cast<const __nv_bfloat16*>(job.grid));
-    }
+// Channels that one instruction reads.
+template <class T, int Count>
+struct alignas(Count * sizeof(T)) Vector {
+    T values[Count];
+};
+
+// The same bytes as words, which the compiler moves whole.
+template <int Bytes>
+using Bits = std::conditional_t<
+    Bytes == 2, uint16_t,
+    std::conditional_t<Bytes == 4, uint32_t, std::conditional_t<Bytes == 8, uint2, uint4>>>;
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(static_cast<void*>(&to), &from, sizeof to);
+    return to;
 }
 
-// These mark a value as the first to leave the cache. They go through its bits, because older
-// toolkits have no such functions for bf16 before Ampere.
-template <class T>
-using Bits = std::conditional_t<sizeof(T) == 4, unsigned, unsigned short>;
-
+// These mark a value as the first to leave the cache.
 template <class T>
 __device__ __forceinline__ T read_once(const T* address) {
-    const Bits<T> bits = __ldcs(reinterpret_cast<const Bits<T>*>(address));
-    T value;
-    memcpy(static_cast<void*>(&value), &bits, sizeof value);
-    return value;
+    return bit_cast<T>(__ldcs(reinterpret_cast<const Bits<sizeof(T)>*>(address)));
 }
 
 template <class T>
 __device__ __forceinline__ void write_once(T* address, T value) {
-    Bits<T> bits;
-    memcpy(&bits, &value, sizeof bits);
-    __stcs(reinterpret_cast<Bits<T>*>(address), bits);
+    __stcs(reinterpret_cast<Bits<sizeof(T)>*>(address), bit_cast<Bits<sizeof(T)>>(value));
 }
 
-// The coordinates of points kThreads apart; the last point stands in for any past the end.
-// Marking them as read once helps for one point, and measures slower for several.
-template <int Count>
-__device__ __forceinline__ void read_points(const Job& job, uint32_t item, uint32_t first,
-                                            float (&at)[Count][3]) {
-    with_grid(job, [&](auto* grid) {
-        grid += 3 * (size_t(item) * job.points);
-#pragma unroll
-        for (int i = 0; i < Count; ++i) {
-            auto* point = grid + 3 * size_t(min(first + i * kThreads, job.points - 1));
-#pragma unroll
-            for (int axis = 0; axis < 3; ++axis) {
-                at[i][axis] = Count > 1 ? point[axis] : read_once(point + axis);
+// Where a record of a brick really lies, in elements. Each of four bricks in turn has its records
+// in another order, so that a row of voxels falls in different banks of the cache.
+template <class T, int Count>
+__device__ __forceinline__ uint32_t swizzled(uint32_t offset) {
+    return offset ^ (offset >> (brick_bits(Count * sizeof(T)) - 1) & 6 * Count);
+}
+
+// A point of the grid, as its bits. Converting it would wait for it, so that is left for later.
+struct Coordinates {
+    uint32_t bits[3];
+
+    template <bool Once = true>
+    __device__ __forceinline__ void read(const Job& job, const char* point) {
+        const auto read_as = [&](auto word, int64_t step) {
+            for (int i = 0; i < 3; ++i) {
+                auto* address = reinterpret_cast<const decltype(word)*>(point + i * step);
+                bits[i] = Once ? __ldcs(address) : *address;
             }
+        };
+        if (job.dense_fp32_grid) return read_as(uint32_t(), 4);
+        const int64_t step = job.grid_steps[2];
+        job.problem.grid_type == GS5D_FP32 ? read_as(uint32_t(), step) : read_as(uint16_t(), step);
+    }
+
+    __device__ __forceinline__ void convert(const Job& job, float (&at)[3]) const {
+        for (int i = 0; i < 3; ++i) at[i] = __uint_as_float(bits[i]);
+        if (job.problem.grid_type == GS5D_FP32) return;
+        for (int i = 0; i < 3; ++i) {
+            at[i] = job.problem.grid_type == GS5D_FP16 ? float(bit_cast<__half>(uint16_t(bits[i])))
+                                                       : __uint_as_float(bits[i] << 16);
         }
-    });
+    }
+};
+
+__device__ __forceinline__ const char* grid_at(const Job& job, uint64_t item, uint64_t point) {
+    return static_cast<const char*>(job.grid) + item * job.grid_steps[0] +
+           point * job.grid_steps[1];
 }
 
 // Hides where a pointer came from, so that each offset from it is one multiply-add. Otherwise the
@@ -112,12 +151,24 @@ __device__ __forceinline__ T* settled(T* pointer) {
     return pointer;
 }
 
-// From Hopper on, a kernel may start while the one before it is finishing. It calls this before it
-// touches anything that the earlier one may write. The next kernel may start only after that, so
-// a kernel never overlaps any but its neighbours.
+// The compiler cannot see through this, so it works a value out again where it would otherwise
+// hold it in a register.
+__device__ __forceinline__ uint32_t afresh(uint32_t value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// From Hopper on, a kernel may start while the one before it is finishing. It has to wait before it
+// touches anything that the earlier one may write.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

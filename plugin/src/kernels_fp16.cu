@@ -1,4 +1,4 @@
 // The kernels for fp16 volumes. Each type has a file, so that they compile side by side.
 #include "launch.cuh"
 
-template cudaError_t gs5d::launch<__half>(Job, const Packing&, cudaStream_t);
+template cudaError_t gs5d::launch<__half>(const Job&, const Packing&, cudaStream_t);

@@ -1,128 +1,140 @@
-// Sizing and queueing the kernels, for one element type.
+// Picking the kernels for a job and queueing them, for one element type.
 #pragma once
 
 #include "choose.cuh"
+#include "sizing.cuh"
 
 namespace gs5d {
 
-struct Device {
-    int multiprocessors = 0, l2_bytes = 0;
-    bool overlaps = false;  // Whether a kernel may start before the last has finished.
+template <class T>
+struct Launch : Sizing<T> {
+    using Sizing<T>::job, Sizing<T>::packing, Sizing<T>::device, Sizing<T>::p;
+
+    cudaError_t run() {
+        if (job.route == GS5D_AUTO && packing_always_pays(p, packing, device.l2_bytes)) {
+            job.route = GS5D_PACKED;
+        }
+        job.channels = p.channels;
+        job.points = p.points;
+        job.channel_step = job.layout.channels_last_output ? 1 : p.points;
+        job.point_step = job.layout.channels_last_output ? p.channels : 1;
+        return run(job.route == GS5D_DIRECT ? this->read_in_place() : packing.record_bytes);
+    }
+
+    // Count is the channels in a Vector of these bytes.
+    template <int Count = 1>
+    cudaError_t run(size_t bytes) {
+        if constexpr (Count * sizeof(T) < kVectorBytes) {
+            if (bytes > Count * sizeof(T)) return run<2 * Count>(bytes);
+        }
+        if (job.route != GS5D_DIRECT) {
+            if (const cudaError_t error = queue_packing<Count>()) return error;
+            this->read_packed();
+        }
+        return queue_gather<Count>();
+    }
+
+    template <int Count>
+    cudaError_t queue_gather() {
+        const auto by_point = [&](auto kind) {
+            return this->template queue_points<decltype(kind)>(Count);
+        };
+        if (job.source.by_lanes.value > 1) {
+            return job.layout.channels_last_output
+                       ? queue_teams<RecordGather<T, Count, false>>(Count)
+                       : queue_teams<RecordGather<T, Count, true>>(Count);
+        }
+        if (job.follows_packing && packing.has_bricks)
+            return by_point(PointGather<T, Count, kBricks>());
+        if (job.source.step[0] != Count) return by_point(PointGather<T, Count, kStrided>());
+        if (Count > 1) return by_point(PointGather<T, Count, kAdjacent>());
+        return p.channels == 1 ? with_planar<2>(by_point) : with_planar<1>(by_point);
+    }
+
+    // Calls `use` with the gather for single values that are adjacent along x.
+    template <int Points, class Use>
+    cudaError_t with_planar(Use use) {
+        if constexpr (sizeof(T) == 2) {
+            if (this->has_even_rows()) return use(PointGather<T, 1, kPaired, Points>());
+        }
+        return use(PointGather<T, 1, kAdjacent, Points>());
+    }
+
+    // Blocks that take tiles need be no more than run at once. With nothing to do, they are soon
+    // gone.
+    template <class Gather>
+    uint32_t resident_blocks() const {
+        return std::min<uint32_t>(Gather::kBlocksPerSm * device.multiprocessors, job.tiles);
+    }
+
+    template <class Gather>
+    cudaError_t queue_points(int count) {
+        dim3 blocks = this->template size_point_tiles<Gather>(count);
+        if (Gather::kNumbered)
+            blocks = job.route == GS5D_AUTO ? resident_blocks<Gather>() : job.tiles;
+        return device.queue(gather<Gather>, blocks, Gather::kBlock, 0, job);
+    }
+
+    template <class Gather>
+    cudaError_t queue_teams(int count) {
+        this->size_team_tiles(count);
+        const size_t shared = Gather::shared_bytes(job.tile_points, job.source.by_lanes.value);
+        return device.queue(gather<Gather>, resident_blocks<Gather>(), Gather::kBlock, shared, job);
+    }
+
+    template <int Count>
+    cudaError_t queue_packing() {
+        if (packing.is_table) return queue_pack<Pack<T, Count, 1, false, 1>>();
+        if constexpr (Count * sizeof(T) == kVectorBytes) {
+            if (packing.record_bytes == 32) return queue_records<Pack<T, Count, 2, false, 2>>();
+            if (packing.record_bytes == 64) return queue_records<Pack<T, Count, 4, false, 2>>();
+            if (packing.record_bytes == 128) return queue_records<Pack<T, Count, 8, false, 2>>();
+        }
+        constexpr int kLayers = Count >= 4 ? 2 : 8 / Count;
+        if (job.route == GS5D_PACKED) return queue_pack<Pack<T, Count, 1, true, kLayers>>();
+        // Here the blocks are the direct route's, so a tile of packing is kept as small as its
+        // tiles.
+        return queue_choice<Pack<T, Count, 1, true, Count == 1 ? kLayers : 1>,
+                            Count == 1 ? 2 : 1>();
+    }
+
+    template <class Pack>
+    cudaError_t queue_records() {
+        return job.route == GS5D_PACKED ? queue_pack<Pack>() : queue_choice<Pack, 1>();
+    }
+
+    template <class Pack>
+    cudaError_t queue_pack() {
+        this->template size_pack_tiles<Pack>();
+        return device.queue(pack_only<Pack>, job.pack_tiles, kThreads, 0, job);
+    }
+
+    template <class Pack, int Points>
+    cudaError_t queue_choice() {
+        this->template size_pack_tiles<Pack>();
+        this->prepare_choice();
+        this->read_in_place();
+        return with_planar<Points>([&](auto kind) {
+            using Direct = decltype(kind);
+            dim3 blocks = this->template size_point_tiles<Direct>(1);
+            // Few points must not leave a large volume to few blocks.
+            const uint32_t enough =
+                std::min<uint32_t>(Direct::kBlocksPerSm * device.multiprocessors, job.pack_tiles);
+            blocks.x = std::max(blocks.x, enough / (blocks.y * blocks.z));
+            return device.queue(direct_or_pack<Pack, Direct>, blocks, kThreads, 0, job);
+        });
+    }
 };
 
-// `overlaps` depends on what the code was compiled for: PTX for an older GPU has no wait in it.
-// Asking takes microseconds, so the answer is kept.
 template <class T>
-cudaError_t current_device(Device& device) {
-    thread_local int known_index = -1;
-    thread_local Device known;
-    int index = 0, driver = 0;
-    if (const cudaError_t error = cudaGetDevice(&index)) return error;
-    if (index != known_index) {
-        cudaFuncAttributes code{};
-        if (const cudaError_t error = cudaFuncGetAttributes(&code, plain<T>)) return error;
-        cudaDeviceGetAttribute(&known.multiprocessors, cudaDevAttrMultiProcessorCount, index);
-        cudaDeviceGetAttribute(&known.l2_bytes, cudaDevAttrL2CacheSize, index);
-        cudaDriverGetVersion(&driver);
-        const bool graphs_can_hold_it = std::min(driver, CUDART_VERSION) >= 12030;
-        known.overlaps = code.ptxVersion >= 90 && graphs_can_hold_it;
-        known_index = index;
-    }
-    device = known;
-    return cudaSuccess;
-}
-
-inline cudaError_t queue(void (*kernel)(Job), dim3 blocks, int threads, bool overlap,
-                         const Job& job, cudaStream_t stream) {
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{blocks, dim3(threads), 0, stream, &early, overlap};
-    return cudaLaunchKernelEx(&config, kernel, job);
-}
-
-// A block's coordinate work is repeated for each share of the channels. So they are shared out
-// only as far as it takes to fill the GPU a few times over, and never below four to a block.
-// A grid much finer than the volume finds it in the L1 cache, and has no waits to hide.
-template <class L>
-dim3 size_direct(Job& job, const Device& device) {
-    const gs5d_problem& p = job.problem;
-    const int64_t blocks =
-        divide_up(p.points, kThreads * (L::kChannels == 1 ? kOneChannelPoints : 1));
-    const int blocks_per_sm = p.points >= 8 * voxels_of(p) ? 6 : 30;
-    const int64_t wanted = divide_up(blocks_per_sm * device.multiprocessors, blocks * p.batch);
-    job.block_channels = divide_up(p.channels, std::clamp<int64_t>(p.channels / 4, 1, wanted));
-    const bool sweeps_it_all = 2 * p.points >= job.voxels;
-    job.prefetched_channels = sweeps_it_all && !fits_in_l2(p, device.l2_bytes) ? job.channels : 0;
-    job.voxels_a_point = float(job.voxels) / float(job.points);
-    return dim3(blocks, divide_up(p.channels, job.block_channels), p.batch);
-}
-
-template <class L>
-void size_packed(Job& job, const Packing& packing) {
-    // Steps of the golden ratio spread the runs out, and keep them off the volume's faces.
-    const int64_t last_run = std::max<int64_t>(job.problem.batch * job.problem.points - 4, 0);
-    for (int i = 0; i < 8; ++i) job.runs[i] = std::fmod((i + 1) * 0.618034, 1) * last_run;
-    job.records = packing.records;
-    job.by_groups = Divisor(packing.groups);
-    job.by_bricks[0] = Divisor(packing.bricks[0]);
-    job.by_bricks[1] = Divisor(packing.bricks[1]);
-    job.by_pack_tiles = Divisor(divide_up(job.records, L::kPackRecords));
-    job.by_gather_tiles = Divisor(divide_up(job.points, Gather<L>::kPoints));
-    job.pack_tiles = packing.groups * job.by_pack_tiles.value;
-    job.gather_tiles = job.problem.batch * packing.groups * job.by_gather_tiles.value;
-}
-
-template <class T, int RecordBytes = sizeof(T)>
-cudaError_t launch_tuned(Job& job, const Packing& packing, const Device& device,
-                         cudaStream_t stream) {
-    if constexpr (RecordBytes < kLargestRecord) {
-        if (packing.record_bytes > RecordBytes) {
-            return launch_tuned<T, 2 * RecordBytes>(job, packing, device, stream);
-        }
-    }
-    using L = Layout<T, RecordBytes>;
-    dim3 blocks = size_direct<L>(job, device);
-    if (job.route == GS5D_DIRECT) {
-        return queue(direct_or_pack<L>, blocks, kThreads, device.overlaps, job, stream);
-    }
-    size_packed<L>(job, packing);
-    auto first = direct_or_pack<L>;
-    if (job.route == GS5D_PACKED) {
-        first = pack_only<L>;
-        blocks = dim3(job.by_pack_tiles.value, packing.groups, blocks.z);
-    } else {  // Few points must not leave a large volume to few blocks.
-        const int64_t enough = divide_up(8 * device.multiprocessors, blocks.y * blocks.z);
-        blocks.x =
-            std::max<int64_t>(blocks.x, std::min<int64_t>(enough, job.pack_tiles / blocks.y));
-    }
-    const cudaError_t error = queue(first, blocks, kThreads, device.overlaps, job, stream);
-    if (error) return error;
-    // No more blocks than run at once, so that they are soon gone if there is nothing to do.
-    const uint32_t resident = Gather<L>::kBlocksPerSm * device.multiprocessors;
-    return queue(gather_if_packed<L>, std::min(job.gather_tiles, resident),
-                 Gather<L>::kBlockThreads, device.overlaps, job, stream);
-}
-
-template <class T>
-cudaError_t launch(Job job, const Packing& packing, cudaStream_t stream) {
-    const gs5d_problem& p = job.problem;
+cudaError_t launch(const Job& job, const Packing& packing, cudaStream_t stream) {
+    Device device{stream};
     if (job.route == GS5D_PLAIN) {
-        const int64_t blocks =
-            std::min<int64_t>(divide_up(p.batch * p.points, kThreads), INT32_MAX);
-        return queue(plain<T>, blocks, kThreads, false, job, stream);
+        const int64_t blocks = divide_up(job.problem.batch * job.problem.points, kThreads);
+        return device.queue(plain<T>, std::min<int64_t>(blocks, INT32_MAX), kThreads, 0, job);
     }
-    Device device;
-    if (const cudaError_t error = current_device<T>(device)) return error;
-    if (job.route == GS5D_AUTO && packing_always_pays(p, packing, device.l2_bytes)) {
-        job.route = GS5D_PACKED;
-    }
-    job.channels = p.channels;
-    job.voxels = voxels_of(p);
-    job.points = p.points;
-    job.row_step = p.height > 1 ? p.width : 0;
-    job.plane_step = p.depth > 1 ? p.width * p.height : 0;
-    return launch_tuned<T>(job, packing, device, stream);
+    if (const cudaError_t error = device.describe<T>()) return error;
+    return Launch<T>{{job, packing, device}}.run();
 }
 
 }  // namespace gs5d

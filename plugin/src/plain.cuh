@@ -9,10 +9,11 @@ template <class T>
 __device__ __forceinline__ void sample_point(const Job& job, int64_t item, int64_t point,
                                              int64_t first_channel, int64_t end_channel) {
     const gs5d_problem& p = job.problem;
+    const int64_t* strides = job.layout.volume_strides;
     float at[3];
-    with_grid(job, [&](auto* grid) {
-        for (int axis = 0; axis < 3; ++axis) at[axis] = grid[3 * (item * p.points + point) + axis];
-    });
+    Coordinates coordinates;
+    coordinates.read(job, grid_at(job, item, point));
+    coordinates.convert(job, at);
     locate(job.space, at);
     Neighbours<int64_t> around[3];
     for (int axis = 0; axis < 3; ++axis) {
@@ -20,10 +21,14 @@ __device__ __forceinline__ void sample_point(const Job& job, int64_t item, int64
     }
 #pragma unroll 1
     for (int64_t channel = first_channel; channel < end_channel; ++channel) {
-        const int64_t plane = item * p.channels + channel;
-        const T* source = static_cast<const T*>(job.volume) + plane * p.depth * p.height * p.width;
-        const float sum = sample(job.space, around, [&](int64_t i) { return float(source[i]); });
-        static_cast<T*>(job.output)[plane * p.points + point] = T(sum);
+        const T* source =
+            static_cast<const T*>(job.volume) + item * strides[0] + channel * strides[1];
+        const float sum = sample(around, [&](int64_t x, int64_t y, int64_t z) {
+            return float(source[z * strides[2] + y * strides[3] + x * strides[4]]);
+        });
+        const int64_t index = job.layout.channels_last_output ? point * p.channels + channel
+                                                              : channel * p.points + point;
+        static_cast<T*>(job.output)[item * job.output_item_step + index] = T(sum);
     }
 }
 

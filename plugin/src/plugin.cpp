@@ -105,6 +105,19 @@ int32_t kernel_type(DataType type) {
                                      : -1;
 }
 
+TensorFormat channels_last_format(DataType type) {
+    return type == DataType::kFLOAT ? TensorFormat::kDHWC : TensorFormat::kDHWC8;
+}
+
+// The output has the volume's format.
+gs5d_layout layout_of(const gs5d_problem& p, TensorFormat format) {
+    const bool last = format != TensorFormat::kLINEAR;
+    const int64_t voxels = p.depth * p.height * p.width, x = last ? p.channels : 1;
+    return {{p.channels * voxels, last ? 1 : voxels, x * p.height * p.width, x * p.width, x},
+            {3 * p.points, 3, 1},
+            last};
+}
+
 // A size of -1 is not known yet, and passes.
 int32_t check_shapes(const Dims& volume, const Dims& grid) {
     if (volume.nbDims != 5 || grid.nbDims != 5) return refuse("both inputs must have five axes");
@@ -162,13 +175,16 @@ class Plugin final : public IPluginV3,
     }
 
     // The grid is always fp32. If fp16 were on offer, a builder with the FP16 flag would take it
-    // for its speed, and round every coordinate.
+    // for its speed, and round every coordinate. The volume may be channels-last, as a convolution
+    // leaves it, if its channels are a fixed number.
     bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
                                    int32_t, int32_t) noexcept override {
-        const PluginTensorDesc& asked = tensors[position].desc;
-        if (asked.format != TensorFormat::kLINEAR) return false;
-        if (position == 0) return kernel_type(asked.type) >= 0;
-        return asked.type == (position == 1 ? DataType::kFLOAT : tensors[0].desc.type);
+        const PluginTensorDesc &asked = tensors[position].desc, &volume = tensors[0].desc;
+        const bool linear = asked.format == TensorFormat::kLINEAR;
+        if (position == 1) return linear && asked.type == DataType::kFLOAT;
+        if (position == 2) return asked.format == volume.format && asked.type == volume.type;
+        const bool last = asked.format == channels_last_format(asked.type) && asked.dims.d[1] > 0;
+        return kernel_type(asked.type) >= 0 && (linear || last);
     }
 
     int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t,
@@ -178,25 +194,26 @@ class Plugin final : public IPluginV3,
 
     size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t,
                             const DynamicPluginTensorDesc*, int32_t) const noexcept override {
-        const gs5d_problem largest = problem(inputs[0].desc.type, inputs[0].max, inputs[1].max);
+        const gs5d_problem largest = problem(inputs[0].desc, inputs[0].max, inputs[1].max);
         return gs5d_workspace_bound(&largest);
     }
 
     int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t, const PluginTensorDesc*,
                           int32_t) noexcept override {
         if (check_shapes(inputs[0].dims, inputs[1].dims)) return 1;
-        const gs5d_problem now = problem(inputs[0].type, inputs[0].dims, inputs[1].dims);
+        const gs5d_problem now = problem(inputs[0], inputs[0].dims, inputs[1].dims);
         return report(gs5d_check(&now));
     }
 
     int32_t enqueue(const PluginTensorDesc* tensors, const PluginTensorDesc*,
                     const void* const* inputs, void* const* outputs, void* workspace,
                     cudaStream_t stream) noexcept override {
-        const gs5d_problem now = problem(tensors[0].type, tensors[0].dims, tensors[1].dims);
+        const gs5d_problem now = problem(tensors[0], tensors[0].dims, tensors[1].dims);
+        const gs5d_layout layout = layout_of(now, tensors[0].format);
         // TensorRT does not say how large the workspace is. It is at least this: see the bound.
-        const size_t bytes = workspace ? gs5d_workspace_bytes(&now) : 0;
-        return report(
-            gs5d_launch(&now, inputs[0], inputs[1], outputs[0], workspace, bytes, stream));
+        const size_t bytes = workspace ? gs5d_workspace_bytes_strided(&now, &layout) : 0;
+        return report(gs5d_launch_strided(&now, &layout, inputs[0], inputs[1], outputs[0],
+                                          workspace, bytes, stream));
     }
 
     IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
@@ -205,14 +222,15 @@ class Plugin final : public IPluginV3,
   private:
     static int32_t report(int status) { return status ? refuse(gs5d_status_text(status)) : 0; }
 
-    gs5d_problem problem(DataType type, const Dims& volume, const Dims& grid) const {
+    // kDHWC8 pads the channels with zeros to a multiple of 8. Those are sampled like the rest.
+    gs5d_problem problem(const PluginTensorDesc& form, const Dims& volume, const Dims& grid) const {
         return {volume.d[0],
-                volume.d[1],
+                form.format == TensorFormat::kDHWC8 ? (volume.d[1] + 7) / 8 * 8 : volume.d[1],
                 volume.d[2],
                 volume.d[3],
                 volume.d[4],
                 grid.d[1] * grid.d[2] * grid.d[3],
-                kernel_type(type),
+                kernel_type(form.type),
                 GS5D_FP32,
                 settings_.mode,
                 settings_.padding,

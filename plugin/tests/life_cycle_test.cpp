@@ -46,8 +46,8 @@ PluginField text(const char* name, const char* value) {
 
 Dims dims(int64_t a, int64_t b, int64_t c, int64_t d, int64_t e) { return {5, {a, b, c, d, e}}; }
 
-PluginTensorDesc tensor(Dims shape, DataType type) {
-    return {shape, type, TensorFormat::kLINEAR, 1.f};
+PluginTensorDesc tensor(Dims shape, DataType type, TensorFormat format = TensorFormat::kLINEAR) {
+    return {shape, type, format, 1.f};
 }
 
 IPluginCreatorV3One& load(const char* path) {
@@ -91,7 +91,7 @@ void check_refusals(IPluginCreatorV3One& creator) {
 }
 
 // The builder's part. Returns the workspace that the plugin asks for.
-size_t build(IPluginV3OneBuild& plugin, DataType type) {
+size_t build(IPluginV3OneBuild& plugin, DataType type, TensorFormat format) {
     DataType output_type{}, types[] = {type, DataType::kFLOAT};
     REQUIRE(plugin.getNbOutputs() == 1 && plugin.getNbTactics() == 0);
     REQUIRE(plugin.getOutputDataTypes(&output_type, 1, types, 2) == 0 && output_type == type);
@@ -104,12 +104,14 @@ size_t build(IPluginV3OneBuild& plugin, DataType type) {
     REQUIRE(output.nbDims == 5 && output.d[0] == &sizes[0][0] && output.d[1] == &sizes[0][1]);
     for (int axis = 2; axis < 5; ++axis) REQUIRE(output.d[axis] == &sizes[1][axis - 1]);
 
-    const Dims small = dims(1, 1, 1, 1, 1), large = dims(2, 20, 24, 25, 26);
+    const bool linear = format == TensorFormat::kLINEAR;
+    const Dims small = dims(1, linear ? 1 : 20, 1, 1, 1), large = dims(2, 20, 24, 25, 26);
+    const PluginTensorDesc open = tensor(dims(-1, linear ? -1 : 20, -1, -1, -1), type, format);
     DynamicPluginTensorDesc tensors[] = {
-        {tensor(dims(-1, -1, -1, -1, -1), type), small, large, large},
+        {open, small, large, large},
         {tensor(dims(-1, -1, -1, -1, 3), DataType::kFLOAT), dims(1, 0, 1, 1, 3),
          dims(2, 30, 30, 30, 3), dims(2, 30, 30, 30, 3)},
-        {tensor(dims(-1, -1, -1, -1, -1), type), small, dims(2, 20, 30, 30, 30), large}};
+        {open, small, dims(2, 20, 30, 30, 30), large}};
     for (int position = 0; position < 3; ++position) {
         PluginTensorDesc& asked = tensors[position].desc;
         const PluginTensorDesc right = asked;
@@ -117,14 +119,20 @@ size_t build(IPluginV3OneBuild& plugin, DataType type) {
         asked.type = position == 0 ? DataType::kINT8 : other;
         REQUIRE(!plugin.supportsFormatCombination(position, tensors, 2, 1));
         asked = right;
-        asked.format = TensorFormat::kDHWC8;
-        REQUIRE(!plugin.supportsFormatCombination(position, tensors, 2, 1));
+        // Not for the grid, nor for changing channels, nor for another type than its own.
+        for (TensorFormat wrong :
+             {TensorFormat::kDHWC8, TensorFormat::kDHWC, TensorFormat::kCDHW32}) {
+            asked.format = wrong;
+            REQUIRE(wrong == right.format ||
+                    !plugin.supportsFormatCombination(position, tensors, 2, 1));
+        }
         asked = right;
         REQUIRE(plugin.supportsFormatCombination(position, tensors, 2, 1));
     }
     REQUIRE(plugin.configurePlugin(tensors, 2, tensors + 2, 1) == 0);
     const size_t workspace = plugin.getWorkspaceSize(tensors, 2, tensors + 2, 1);
-    const size_t volume = 2 * 20 * 24 * 25 * 26 * (type == DataType::kFLOAT ? 4 : 2);
+    const size_t channels = format == TensorFormat::kDHWC8 ? 24 : 20;
+    const size_t volume = 2 * channels * 24 * 25 * 26 * (type == DataType::kFLOAT ? 4 : 2);
     REQUIRE(volume <= workspace && workspace <= 2 * volume);
     return workspace;
 }
@@ -148,7 +156,8 @@ Plugin reload(IPluginCreatorV3One& creator, Plugin plugin) {
 }
 
 // One context's part: several shapes in turn, each enqueued and then captured and replayed.
-void run(IPluginV3OneRuntime& plugin, DataType type, gs5d_problem p, size_t workspace_bytes) {
+void run(IPluginV3OneRuntime& plugin, DataType type, TensorFormat format, gs5d_problem p,
+         size_t workspace_bytes) {
     Memory workspace(workspace_bytes);
     cudaStream_t stream;
     REQUIRE(cudaStreamCreate(&stream) == cudaSuccess && plugin.setTactic(0) == 0);
@@ -157,12 +166,15 @@ void run(IPluginV3OneRuntime& plugin, DataType type, gs5d_problem p, size_t work
                                  {2, 5, 23, 9, 25, 30, 30, 30},
                                  {1, 3, 4, 5, 6, 0, 2, 2}};
     for (const auto& s : shapes) {
-        p.batch = s[0], p.channels = s[1], p.depth = s[2], p.height = s[3], p.width = s[4];
+        const bool last = format != TensorFormat::kLINEAR;
+        const int64_t channels = last ? 20 : s[1];
+        p.batch = s[0], p.depth = s[2], p.height = s[3], p.width = s[4];
+        p.channels = format == TensorFormat::kDHWC8 ? 24 : channels;
         p.points = s[5] * s[6] * s[7];
-        Trial trial(p);
-        const PluginTensorDesc in[] = {tensor(dims(s[0], s[1], s[2], s[3], s[4]), type),
+        Trial trial(p, false, last, last);
+        const PluginTensorDesc in[] = {tensor(dims(s[0], channels, s[2], s[3], s[4]), type, format),
                                        tensor(dims(s[0], s[5], s[6], s[7], 3), DataType::kFLOAT)},
-                               out = tensor(dims(s[0], s[1], s[5], s[6], s[7]), type);
+                               out = tensor(dims(s[0], channels, s[5], s[6], s[7]), type, format);
         const void* inputs[] = {trial.volume.address, trial.grid.address};
         const auto enqueue = [&] {
             return plugin.enqueue(in, &out, inputs, &trial.output.address, workspace.address,
@@ -193,10 +205,13 @@ int main(int count, char** arguments) {
 
     const char *modes[] = {"linear", "nearest"}, *paddings[] = {"zeros", "border", "reflection"};
     const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kBF16};
-    for (int32_t i = 0; i < 12; ++i) {
+    for (int32_t i = 0; i < 24; ++i) {
         gs5d_problem p{};
-        p.volume_type = i / 4, p.mode = i % 2, p.align_corners = i / 2 % 2, p.padding = i % 3;
+        p.volume_type = i / 4 % 3, p.mode = i % 2, p.align_corners = i / 2 % 2, p.padding = i % 3;
         const DataType type = types[p.volume_type];
+        const TensorFormat format = i < 12          ? TensorFormat::kLINEAR
+                                    : p.volume_type ? TensorFormat::kDHWC8
+                                                    : TensorFormat::kDHWC;
         Plugin parsed =
             create(creator, {text("mode", modes[p.mode]),
                              text("padding_mode", paddings[p.padding]),
@@ -210,7 +225,7 @@ int main(int count, char** arguments) {
 
         Plugin building(parsed->clone());
         parsed.reset();
-        const size_t workspace = build(for_build(building), type);
+        const size_t workspace = build(for_build(building), type, format);
         Plugin loaded = reload(creator, std::move(building));
         REQUIRE(loaded);
         Plugin cloned(loaded->clone());
@@ -220,7 +235,7 @@ int main(int count, char** arguments) {
         const std::string settings = std::string(modes[p.mode]) + " " + paddings[p.padding] +
                                      " align_corners=" + std::to_string(p.align_corners);
         REQUIRE(attached && for_build(attached).getMetadataString() == settings);
-        if (has_gpu()) run(for_run(attached), type, p, workspace);
+        if (has_gpu()) run(for_run(attached), type, format, p, workspace);
     }
     std::printf("TensorRT %d.%d's headers: %s\n", NV_TENSORRT_MAJOR, NV_TENSORRT_MINOR,
                 has_gpu() ? "passed" : "passed up to enqueue, which needs a GPU");

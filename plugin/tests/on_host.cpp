@@ -1,4 +1,4 @@
-// The host arithmetic as a library, for tests/test_kernel_on_host.py.
+// The host arithmetic as a library, for tests/kernel/test_kernel_on_host.py.
 #include "on_host.h"
 
 extern "C" void sample(const gs5d_problem* p, const float* volume, const float* grid,
@@ -10,7 +10,7 @@ extern "C" void sample(const gs5d_problem* p, const float* volume, const float* 
 // with 0 for a neighbour that is outside.
 extern "C" void taps(const gs5d_problem* p, float coordinate, double* found) {
     const gs5d::Space space = gs5d::space_of(*p);
-    float at[1] = {coordinate};
+    float at[3] = {coordinate};
     gs5d::locate(space, at);
     const gs5d::Window window = gs5d::window(space, 0, at[0]);
     const auto around = gs5d::neighbours<int32_t>(space, 0, at[0], false);

@@ -17,7 +17,9 @@ inline void sample_on_host(const gs5d_problem& p, const float* volume, const flo
             const int64_t plane = i / p.points * p.channels + channel;
             const float* source = volume + plane * p.depth * p.height * p.width;
             output[plane * p.points + i % p.points] =
-                gs5d::sample(space, around, [&](int64_t voxel) { return source[voxel]; });
+                gs5d::sample(around, [&](int64_t x, int64_t y, int64_t z) {
+                    return source[(z * p.height + y) * p.width + x];
+                });
         }
     }
 }

@@ -58,12 +58,14 @@ std::vector<float> download_as(const Memory& memory) {
 // at random or along a line, and every eleventh coordinate is NaN, infinite or huge.
 struct Trial {
     gs5d_problem p;
+    gs5d_layout layout;
     Memory volume, grid, output;
     std::vector<float> expected;
 
     static size_t bytes(int32_t type) { return type == GS5D_FP32 ? 4 : 2; }
 
-    explicit Trial(const gs5d_problem& problem, bool smooth = false)
+    explicit Trial(const gs5d_problem& problem, bool smooth = false, bool volume_last = false,
+                   bool output_last = false)
         : p(problem),
           volume(p.batch * p.channels * p.depth * p.height * p.width * bytes(p.volume_type)),
           grid(p.batch * p.points * 3 * bytes(p.grid_type)),
@@ -82,6 +84,23 @@ struct Trial {
         upload(voxels, volume, p.volume_type);
         upload(points, grid, p.grid_type);
         sample_on_host(p, voxels.data(), points.data(), expected.data());
+        const int64_t size = p.depth * p.height * p.width, x = volume_last ? p.channels : 1;
+        layout = {
+            {p.channels * size, volume_last ? 1 : size, x * p.height * p.width, x * p.width, x},
+            {3 * p.points, 3, 1},
+            output_last};
+        if (volume_last) upload(voxels = channels_last(voxels, size), volume, p.volume_type);
+        if (output_last) expected = channels_last(expected, p.points);
+    }
+
+    std::vector<float> channels_last(const std::vector<float>& planes, int64_t size) const {
+        std::vector<float> turned(planes.size());
+        for (size_t i = 0; i < planes.size(); ++i) {
+            const int64_t plane = i / size;
+            turned[(plane / p.channels * size + i % size) * p.channels + plane % p.channels] =
+                planes[i];
+        }
+        return turned;
     }
 
     static void upload(std::vector<float>& values, Memory& memory, int32_t type) {

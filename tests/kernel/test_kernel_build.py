@@ -50,10 +50,9 @@ def test_a_capability_in_another_spelling_is_refused(capability):
 def test_the_library_holds_its_target_and_exports_only_its_interface(kernel):
     assert list(gpu_code(kernel)) == [kernel.target]
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", kernel], text=True)
-    assert re.findall(r" T (\w+)", symbols) == [
-        f"gs5d_{name}"
-        for name in ("check", "launch", "status_text", "workspace_bound", "workspace_bytes")
-    ]
+    names = "check launch launch_strided status_text workspace_bound workspace_bytes"
+    expected = [f"gs5d_{name}" for name in [*names.split(), "workspace_bytes_strided"]]
+    assert re.findall(r" T (\w+)", symbols) == expected
 
 
 @pytest.fixture
@@ -111,7 +110,8 @@ def test_cmake_builds_native_code_for_hopper(kernel, tmp_path):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({}, "put both on one GPU"),
+        ({"grid": torch.zeros(1, 1, 1, 1, 3, device="meta")}, "put both on one GPU"),
+        ({"memory_format": torch.channels_last}, "memory_format is"),
         ({"volume": torch.zeros(1, 2, 3, 4)}, r"expected \(N, C, D, H, W\)"),
         ({"grid": torch.zeros(2, 1, 1, 1, 3)}, r"the grid \(2, 1, 1, 1, 3\)"),
         ({"grid": torch.zeros(1, 1, 1, 1, 3).double()}, "the grid's type is torch.float64"),

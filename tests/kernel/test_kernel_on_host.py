@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from labkit.kernel.compile import SOURCES
-from labkit.kernel.interface import PADDINGS, ROUTES, Problem, open_library
+from labkit.kernel.interface import PADDINGS, ROUTES, Layout, Problem, open_library
 
 SETTINGS = list(itertools.product(["bilinear", "nearest"], PADDINGS, [False, True]))
 WILD = [math.nan, math.inf, -math.inf, 3e38, -3e38, 5e9, -5e9]
@@ -94,7 +94,9 @@ def test_workspace_is_within_twice_the_volume_and_the_bound(kernel, one, other, 
     bound = library.gs5d_workspace_bound(Problem(*larger, half, 0, nearest))
     assert bound <= 2 * math.prod(larger[:5]) * (2 if half else 4)
     for route in range(len(ROUTES)):
-        asked = library.gs5d_workspace_bytes(Problem(*one, half, 0, nearest, 0, 0, route))
+        problem = Problem(*one, half, 0, nearest, 0, 0, route)
+        turned = library.gs5d_workspace_bytes_strided(problem, channels_last(one))
+        asked = max(library.gs5d_workspace_bytes(problem), turned)
         assert asked <= min(bound, 2 * math.prod(one[:5]) * (2 if half else 4))
 
 
@@ -109,7 +111,34 @@ def test_workspace_is_within_twice_the_volume_and_the_bound(kernel, one, other, 
 )
 def test_workspace_is_asked_for_only_where_packing_can_pay(kernel, sizes, volumes):
     asked = open_library(kernel).gs5d_workspace_bytes(Problem(*sizes))
-    assert asked == round(4 * math.prod(sizes[:5]) * volumes)
+    assert 0 <= asked - round(4 * math.prod(sizes[:5]) * volumes) <= 4 * bool(volumes)  # A counter.
+
+
+def channels_last(sizes):
+    _, c, d, h, w, points = sizes
+    return Layout((c * d * h * w, 1, c * h * w, c * w, c), (3 * points, 3, 1))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "packs"),
+    [((1, 32, 16, 64, 64, 65536), False), ((1, 3, 33, 33, 33, 1 << 21), True)],
+    ids=["features", "colour table"],
+)
+def test_a_channels_last_volume_is_read_in_place_unless_it_is_a_table(kernel, sizes, packs):
+    asked = open_library(kernel).gs5d_workspace_bytes_strided(Problem(*sizes), channels_last(sizes))
+    assert bool(asked) == packs
+
+
+def test_packing_to_exactly_twice_the_volume_is_allowed(kernel):
+    problem = Problem(1, 4, 1, 64, 64, 100, 0, 0, 0, 0, 0, ROUTES.index("packed"))
+    assert open_library(kernel).gs5d_workspace_bytes(problem) == 2 * 4 * 4 * 64 * 64
+
+
+def test_a_negative_stride_is_refused(kernel):
+    library, layout = open_library(kernel), Layout((8, 8, 4, 2, -1), (3, 3, 1))
+    pointers = ctypes.byref(Problem(1, 1, 2, 2, 2, 1)), ctypes.byref(layout)
+    status = library.gs5d_launch_strided(*pointers, *[None] * 4, 0, None)
+    assert b"a stride is negative" in library.gs5d_status_text(status)
 
 
 @pytest.mark.parametrize(

@@ -16,3 +16,15 @@ def test_a_definition_comes_whole_with_its_comment_and_template_line():
 def test_a_function_that_is_only_called_and_a_missing_file_are_refused(names):
     with pytest.raises(UsageError, match=names[-1]):
         plugin_source(*names)
+
+
+def test_the_listings_that_copies_of_chapter_05_ask_for_exist():
+    listings = {
+        "plain.cuh": "plain sample_point",
+        "coordinates.h": "locate neighbours sample window",
+        "direct.cuh": "blend",
+        "gather_records.cuh": "sample_round",
+        "choose.cuh": "rows_stepped takes_packed_route",
+    }
+    for file, names in listings.items():
+        assert all(f" {name}(" in plugin_source(file, name) for name in names.split())

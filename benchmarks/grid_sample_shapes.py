@@ -6,18 +6,16 @@ python benchmarks/grid_sample_shapes.py [RESULT.json]
 import itertools
 import statistics
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from torch.nn import functional
 
-import labkit
 from labkit.files import strict_json, write_text
 from labkit.machine.gpu import current_gpu
 from labkit.workbook.models import random_grid, smooth_grid
+from labkit.workbook.warp_times import time_warp
 
 Shape = tuple[int, ...]
 # Each volume with the size of its output; () for the volume's own.
@@ -48,25 +46,14 @@ def measure(shape: Shape, points: Shape, variant: tuple, smooth: bool) -> dict[s
     volume = torch.randn(shape, device="cuda").to(dtype)
     make = smooth_grid if smooth else random_grid
     grid = make((*shape[:2], *(points or shape[2:])), "cuda")
-    theirs = partial(functional.grid_sample, mode=mode, padding_mode=padding, align_corners=False)
-    exact, precision = theirs(volume.float(), grid), "fp32" if dtype == torch.float32 else "fp16"
-    ours = partial(labkit.grid_sample_5d, volume, grid, mode, padding)
-    # torch takes the grid only in the volume's type, so it is held to its own result on that.
-    in_torch = partial(theirs, volume, grid.to(dtype))
-    contenders = {
-        "torch": labkit.repeated_in_graph(in_torch, in_torch(), precision, 10),
-        "labkit": labkit.repeated_in_graph(ours, exact, precision, 10),
-    }
-    timings = labkit.time_contenders(contenders, samples=10, warm_up=2)
-    gain = timings.speedup("labkit", over="torch")
-    if gain.value is None:
-        raise labkit.errors.MismatchError(f"{shape}, {variant}: {gain.reason}")
+    times = time_warp(volume, grid, mode, padding).microseconds()
+    precision = "fp32" if dtype == torch.float32 else "fp16"
     return {
         "case": "×".join(map(str, shape)) + (f" at {'×'.join(map(str, points))}" if points else ""),
         "variant": f"{precision} {mode} {padding}",
         "grid": "smooth" if smooth else "random",
-        **{f"{name}_us": round(us, 2) for name, us in timings.microseconds().items()},
-        "speedup": round(gain.value, 3),
+        **{f"{name}_us": round(us, 2) for name, us in times.items()},
+        "speedup": round(times["torch"] / times["labkit"], 3),
     }
 
 

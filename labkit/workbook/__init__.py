@@ -1,1 +1,1 @@
-"""What a notebook calls: Chapter, the plots, and the small models."""
+"""What a notebook calls: Chapter, the plots, the small models and the warps."""

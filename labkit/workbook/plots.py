@@ -56,7 +56,10 @@ def plot_bars(table: pd.DataFrame, title: str, quantity: str, fmt: str = "{:,.0f
 
 
 def plot_images(images: Mapping[str, Any], title: str) -> Figure:
-    """2D images side by side, all on the first one's colour scale. NaN and inf show in red."""
+    """2D images side by side, all on the first one's colour scale. NaN and inf show in red.
+
+    An image with a last axis of three is shown in its own colours.
+    """
     arrays = {name: np.squeeze(to_numpy(image)) for name, image in images.items()}
     first = np.ma.masked_invalid(next(iter(arrays.values())))
     colours = colormaps["cividis"].with_extremes(bad=RED)

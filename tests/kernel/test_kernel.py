@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import random
 import shutil
 import subprocess
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +15,11 @@ from torch.nn import functional
 
 import labkit
 from labkit.errors import UsageError
-from labkit.kernel.interface import PADDINGS, ROUTES
+from labkit.kernel.interface import PADDINGS, ROUTES, open_library
+from labkit.kernel.launch import DTYPES, FORMATS
 from labkit.models import random_grid, smooth_grid
+from labkit.workbook.warp_times import FORMS
+from labkit.workbook.warps import WORK
 
 pytestmark = pytest.mark.gpu
 SETTINGS = list(itertools.product(["bilinear", "nearest"], PADDINGS, [False, True]))
@@ -98,11 +103,80 @@ def test_what_it_cannot_do_is_refused(warp):
     volume, grid = torch.zeros(1, 1, 2, 2, 2).cuda(), torch.zeros(1, 1, 1, 1, 3).cuda()
     with pytest.raises(UsageError, match="no voxels"):
         warp(volume[:, :, :0], grid)
-    with torch.enable_grad(), pytest.raises(UsageError, match="no gradient"):
-        warp(volume.requires_grad_(), grid)
+    with pytest.raises(UsageError, match="put both on one GPU"):
+        warp(volume, grid.cpu())
 
 
-@pytest.mark.parametrize("shape", [(1, 32, 16, 64, 64), (3, 3, 40, 48, 56), (1, 24, 64, 96, 96)])
+def laid_out(tensor, draw):
+    """The same values with other strides: axes in any order, gaps, an odd start, or a repeat."""
+    kind = draw.choice(["dense", "last", "last", "any"])
+    order = {"dense": range(5), "last": (0, 2, 3, 4, 1), "any": draw.sample(range(5), 5)}[kind]
+    steps = [draw.choice([1] * 9 + [2]) for _ in order]
+    starts = [draw.choice([0] * 6 + [1, 2]) for _ in order]
+    sizes = [tensor.shape[axis] * s + at for axis, s, at in zip(order, steps, starts, strict=True)]
+    store = tensor.new_full(sizes, math.nan)
+    view = store[tuple(slice(at, None, s) for s, at in zip(steps, starts, strict=True))]
+    view = view.permute([list(order).index(axis) for axis in range(5)]).copy_(tensor)
+    return view[:1].expand_as(view) if draw.random() < 0.15 else view
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_seeded_shapes_strides_types_and_modes_match_torch(warp, seed):
+    draw = random.Random(seed)
+    for _ in range(60):
+        channels = draw.choice([1, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 27, 32, 40, 70, 136])
+        size = [draw.choice([1, 2, 3, 8, 16, 17, 33, 40, 50]) for _ in range(3)]
+        points = [draw.choice([1, 3, 20, 37, 64, 75]) for _ in range(3)]
+        shape, dtype, how = (
+            (draw.randint(1, 3), channels, *size),
+            draw.choice(DTYPES),
+            SETTINGS[seed],
+        )
+        grid = draw.choice([random_grid, smooth_grid])((*shape[:2], *points), "cuda")
+        grid = (grid * draw.choice([0.9, 1.3, 4])).to(draw.choice([torch.float32, dtype]))
+        volume, grid = (
+            laid_out(torch.randn(shape, device="cuda").to(dtype), draw),
+            laid_out(grid, draw),
+        )
+        expected = functional.grid_sample(volume.float(), grid.float(), *how)
+        for route, memory_format in itertools.product(ROUTES, FORMATS):
+            case = f"{shape}, {volume.stride()}, {points}, {dtype}, {route}, {memory_format}"
+            try:
+                found = warp(volume, grid, *how, route=route, memory_format=memory_format)
+            except UsageError as error:
+                assert route == "packed" and "does not suit" in str(error), case
+                continue
+            assert found.dtype == dtype and found.is_contiguous(memory_format=memory_format), case
+            rounding = torch.finfo(dtype).eps / 2
+            assert torch.allclose(found.float(), expected, rtol=rounding, atol=1e-5), case
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_users_work_matches_torch_in_every_form(warp, work):
+    volume, grid = WORK[work](device="cuda")
+    for dtype, memory_format in FORMS.values():
+        given = volume.to(dtype, memory_format=memory_format)
+        expected = functional.grid_sample(given.float(), grid, align_corners=False)
+        found = warp(given, grid, memory_format=memory_format).float()
+        assert torch.allclose(found, expected, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
+
+
+def test_a_library_without_the_strided_functions_still_serves(kernel, monkeypatch):
+    real = open_library(kernel)
+    dense = "gs5d_launch", "gs5d_workspace_bytes", "gs5d_status_text"
+    older = SimpleNamespace(**{name: getattr(real, name) for name in dense})
+    monkeypatch.setattr("labkit.kernel.launch.open_library", lambda path: older)
+    volume = torch.randn(1, 9, 10, 11, 6, device="cuda").movedim(-1, 1)
+    grid = random_grid((1, 1, 5, 6, 8), "cuda")[:, :, :, ::2]
+    found = labkit.grid_sample_5d(volume, grid, library="older.so")
+    assert_near(found, functional.grid_sample(volume, grid, align_corners=False))
+    with pytest.raises(UsageError, match=r"older\.so takes only dense"):
+        labkit.grid_sample_5d(volume, grid, library="older.so", memory_format=FORMATS[1])
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 32, 16, 64, 64), (3, 3, 40, 48, 56), (1, 24, 64, 96, 96), (1, 1, 128, 128, 128)]
+)
 def test_one_graph_follows_its_grid_from_smooth_to_random(warp, shape):
     """Each call reads the last one's output at once, so a kernel that started early would show."""
     volume, grid = torch.randn(shape, device="cuda"), smooth_grid(shape, "cuda")

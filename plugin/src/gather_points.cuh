@@ -107,7 +107,6 @@ struct PointGather {
         // A warp's reads straggle over many rows, and each miss waits for DRAM. So the threads also
         // sweep the later channels in order, each at the place that its point has in the grid.
         const T* swept = settled(source + min(uint32_t(point * job.sweep_step), job.sweep_end));
-
         const auto prefetch = [&](int channel) {
             swept = settled(swept + job.source.group_step);
             if (kLean && job.sweep_end && channel < left) {

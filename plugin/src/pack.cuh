@@ -10,15 +10,14 @@ namespace gs5d {
 template <class T, int Count, int Lanes, bool HasBricks, int Layers>
 struct Pack {
     using Word = Bits<Count * sizeof(T)>;
+    static constexpr int kBrickWords = HasBricks ? 1 << brick_bits(sizeof(Word)) : Lanes;
+    // A block's part of a layer is a piece, of this many records or bricks.
+    static constexpr int kRecords = kThreads / Lanes, kBricks = kThreads / kBrickWords;
     static constexpr int kLayers = Layers;
-    static constexpr int kRecords =
-        kThreads / Lanes;  // In a piece, which is a block's part of a layer.
+
     __device__ static constexpr int bits(int axis) {
         return HasBricks ? brick_bits(sizeof(Word), axis) : 0;
     }
-
-    static constexpr int kBrickWords = HasBricks ? 1 << brick_bits(sizeof(Word)) : Lanes;
-    static constexpr int kBricks = kThreads / kBrickWords;
 
     // The blocks, however they are arranged, take tiles in turn.
     __device__ __forceinline__ static void run(const Job& job) {

@@ -3,9 +3,11 @@
 python benchmarks/bundle_overhead.py OUT_DIR
 
 It checks resnet18 over the range into OUT_DIR, unless a bundle is there already. "copies" is the
-least that safe outputs take: a copy in, the same replay and a copy out, with no checks.
+same replay with a copy queued before it and one after, and no checks. "moving" is the set of
+shapes again, with an input that lies elsewhere at each call.
 """
 
+import itertools
 import sys
 from functools import partial
 from pathlib import Path
@@ -45,6 +47,7 @@ def main(out: Path) -> None:
             ),
             "set": partial(shape_set.run, {"x": x}),
             "bundle": partial(bundle, x),
+            "moving": map(shape_set.run, itertools.cycle([{"x": x}, {"x": x.clone()}])).__next__,
         }
         contenders = {"static": static} | {
             name: labkit.Contender(work, labkit.compare(work(), expected, "fp16"))

@@ -31,6 +31,7 @@ class FedGraph:
                     cuda.cudaGraphAddMemcpyNode1D(whole, None, 0, to, to, size, self._kind)
                 )
                 self._copies.append((index, node, to, size))
+        self._sources = [0] * len(buffers)
         nodes = [copy[1] for copy in self._copies]
         _made(cuda.cudaGraphAddChildGraphNode(whole, nodes, len(nodes), graph.handle))
         self._ready = _made(cuda.cudaGraphInstantiate(whole, 0))
@@ -39,10 +40,12 @@ class FedGraph:
     def replay(self, sources: Sequence[torch.Tensor], stream: int) -> bool:
         """`sources` are dense and like the buffers. False if CUDA will not read their memory so."""
         for index, node, to, size in self._copies:
-            source = sources[index].data_ptr()
-            point = cuda.cudaGraphExecMemcpyNodeSetParams1D
-            if point(self._ready, node, to, source, size, self._kind)[0]:
-                return False
+            # A changed graph is slower to launch, and a loop's input often lies where it last did.
+            if (source := sources[index].data_ptr()) != self._sources[index]:
+                point = cuda.cudaGraphExecMemcpyNodeSetParams1D
+                if point(self._ready, node, to, source, size, self._kind)[0]:
+                    return False
+                self._sources[index] = source
         _made(cuda.cudaGraphLaunch(self._ready, stream))
         return True
 

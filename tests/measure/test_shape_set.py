@@ -130,6 +130,18 @@ def test_each_run_reads_its_own_input_wherever_that_lies(engine_for, monkeypatch
 
 
 @pytest.mark.gpu
+def test_an_input_may_lie_where_one_that_cuda_has_freed_did(engine_for):
+    runner, addresses = labkit.ShapeSetRunner([engine_for([16] * 3)], [frame(16)]), []
+    for _ in range(6):
+        torch.cuda.empty_cache()
+        x = torch.randn(1 << 26, device="cuda")[:2048].view(1, 8, 16, 16)  # A segment of its own.
+        addresses.append(x.data_ptr())
+        labkit.compare(runner.run({"x": x}), answer(x), "tf32").require()
+        del x
+    assert len(set(addresses)) < len(addresses)
+
+
+@pytest.mark.gpu
 def test_what_cannot_be_served_rightly_is_an_error(engine_for):
     static = engine_for([16] * 3)
     assert labkit.Runner(static).inputs["x"].shape == (1, 8, 16, 16)

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from labkit.errors import UsageError
+from labkit.errors import RunError, UsageError
 from labkit.runtime.binding import conform_all
 from labkit.runtime.call import Call
 from labkit.runtime.cuda_graph import EDITABLE, CudaGraph
@@ -58,7 +59,9 @@ class ShapeSet:
     def add(self, slot: Slot) -> None:
         buffers = [slot.call.inputs[name] for name in self.inputs]
         outputs = [x for x in slot.call.outputs.items() if x[0] in (self._wanted or x[:1])]
-        with torch.cuda.device(self.device):
+        fed = None
+        # CUDA will not nest a graph that allocates or branches. Its inputs are copied beforehand.
+        with torch.cuda.device(self.device), suppress(RunError):
             fed = FedGraph(slot.graph, buffers).replay if EDITABLE else None
         types = [x.dtype for x in buffers]
         self._slots[tuple(x.shape for x in buffers)] = slot, types, fed, outputs

@@ -145,11 +145,12 @@ inline bool packing_always_pays(const gs5d_problem& p, const Packing& packing, s
 }
 
 // Otherwise it pays once neighbouring points are this many rows of the volume apart. That is
-// later where the copy is dearer for each point, and where one channel has no others to share with.
+// later where the copy is dearer for each point, and where few channels share each read of it.
 inline float scattered_rows(const gs5d_problem& p) {
     const float copied = float(voxels_of(p)) / p.points;
-    if (p.channels > 1) return 0.15f + 0.06f * element_bytes(p.volume_type) * copied;
-    return (p.volume_type == GS5D_FP32 ? 0.2f : 0.6f) + 0.4f * copied;
+    if (p.channels == 1) return (p.volume_type == GS5D_FP32 ? 0.2f : 0.6f) + 0.4f * copied;
+    return (0.3f + 0.045f * element_bytes(p.volume_type) * copied) *
+           std::max(4.f / p.channels, 1.f);
 }
 
 // For a problem that is not empty. If it asks for a route that it cannot have, it gets a plainer.

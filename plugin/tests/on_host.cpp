@@ -1,6 +1,10 @@
 // The host arithmetic as a library, for tests/kernel/test_kernel_on_host.py.
 #include "on_host.h"
 
+#include "../src/plan.h"
+
+extern "C" float scattered_rows(const gs5d_problem* p) { return gs5d::scattered_rows(*p); }
+
 extern "C" void sample(const gs5d_problem* p, const float* volume, const float* grid,
                        float* output) {
     sample_on_host(*p, volume, grid, output);

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from labkit.kernel.compile import SOURCES
 from labkit.kernel.interface import PADDINGS, ROUTES, Layout, Problem, open_library
+from labkit.workbook import warps
 
 SETTINGS = list(itertools.product(["bilinear", "nearest"], PADDINGS, [False, True]))
 WILD = [math.nan, math.inf, -math.inf, 3e38, -3e38, 5e9, -5e9]
@@ -83,6 +84,32 @@ def test_a_window_is_inside_and_weighs_as_the_neighbours_do(
     for voxel in window | neighbours:
         assert window.get(voxel, 0) == pytest.approx(neighbours.get(voxel, 0), abs=2e-7)
         assert 0 <= voxel < size or not neighbours.get(voxel)
+
+
+def step_over_threshold(host, volume, grid):
+    """The median step between points, in rows, over that from which the GPU chooses to pack."""
+    depth, height, width = volume.shape[2:]
+    steps = grid.flatten(1, 3).diff(dim=1).abs() @ torch.tensor([width / 32, height, depth]) / 2
+    host.scattered_rows.restype = ctypes.c_float
+    problem = Problem(*volume.shape, math.prod(grid.shape[1:4]))
+    return steps.median() / host.scattered_rows(ctypes.byref(problem))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 64, 64, 64), (1, 2, 64, 64, 64), (1, 3, 64, 64, 64), (2, 4, 16, 64, 64)]
+)
+def test_a_gentle_warp_is_well_short_of_being_packed_for(host, shape):
+    """The GPU looks at few steps, whose median can be half as large again as the grid's."""
+    for seed in range(20):
+        torch.manual_seed(seed)
+        assert step_over_threshold(host, *warps.smooth_warp(shape)) < 1 / 1.5
+
+
+def test_rotations_and_rays_are_packed_for(host):
+    torch.manual_seed(0)
+    turned = [warps.rotated_scans((2, channels, 32, 32, 32)) for channels in (1, 4, 16)]
+    for warp in [*turned, warps.rays((1, 12, 40, 40, 40), 512, 48)]:
+        assert step_over_threshold(host, *warp) > 1
 
 
 sizes = st.tuples(*(st.integers(1, most) for most in (9, 140, 70, 70, 70, 400_000)))

@@ -41,6 +41,7 @@ ALIASES = {
     "onnx_runtime": "export.onnx_runtime",
     "plots": "workbook.plots workbook.precision_plots",
     "shape_choice": "measure.shape_choice",
+    "warps": "workbook.warps workbook.warp_times",
     "workbook.record": "records.chapter",
     "workbook.runs": "records.runs",
 }

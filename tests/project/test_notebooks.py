@@ -23,6 +23,8 @@ MODULES = {
         "IMAGENET",
     },
     "plots": COLOURS | {"plot_error_against_time", "plot_node_precisions", "plot_stages"},
+    "warps": {"colour_table", "bilateral_grid", "rays", "rotated_scans", "smooth_warp"}
+    | {"camera_lift", "photograph", "time_warp", "time_users_work"},
     "shape_choice": {"choose", "memory_of"},
 }
 FLAGS = {"on_gpu", "has_tensorrt"}

@@ -33,7 +33,7 @@ def test_the_h200s_faults_are_on_the_first_screen_and_in_the_terminal(tmp_path, 
     assert {name: told(r) for name, r in records.items() if told(r)} == {"08_precision": expected}
     page = write_report(REFERENCE, tmp_path / "report.html").read_text()
     assert " ; ".join(expected) in words(page.split("</header>")[0])
-    assert "Not measured" not in page
+    assert not unmeasured(records["08_precision"])
     print_verdicts(list(records.values()))
     assert "found: 08_precision: fp8 is wrong\n" in capsys.readouterr().out
 

@@ -128,17 +128,17 @@ def test_workspace_is_within_twice_the_volume_and_the_bound(kernel, one, other, 
 
 
 @pytest.mark.parametrize(
-    ("sizes", "volumes"),
+    ("sizes", "volumes", "counter"),
     [
-        ((1, 32, 16, 64, 64, 65536), 1),
-        ((1, 3, 128, 128, 128, 128**3), 4 / 3),
-        ((1, 32, 128, 128, 128, 1000), 0),  # Too few points to pay for a pass over the volume.
-        ((1, 2, 4, 4, 4, 64), 0),
+        ((1, 32, 16, 64, 64, 65536), 1, 0),
+        ((1, 3, 128, 128, 128, 128**3), 4 / 3, 4),  # Bricks are followed by a count of tiles.
+        ((1, 32, 128, 128, 128, 1000), 0, 0),  # Too few points to pay for a pass over the volume.
+        ((1, 2, 4, 4, 4, 64), 0, 0),
     ],
 )
-def test_workspace_is_asked_for_only_where_packing_can_pay(kernel, sizes, volumes):
+def test_workspace_is_asked_for_only_where_packing_can_pay(kernel, sizes, volumes, counter):
     asked = open_library(kernel).gs5d_workspace_bytes(Problem(*sizes))
-    assert 0 <= asked - round(4 * math.prod(sizes[:5]) * volumes) <= 4 * bool(volumes)  # A counter.
+    assert asked == round(4 * math.prod(sizes[:5]) * volumes) + counter
 
 
 def channels_last(sizes):

@@ -123,10 +123,14 @@ def random_grid(shape: Sequence[int], device: str = "cpu") -> torch.Tensor:
     return torch.rand(shape[0], *shape[2:], 3, device=device) * 2 - 1
 
 
+def identity_grid(size: Sequence[int], device: str = "cpu") -> torch.Tensor:
+    """For one volume of this depth, height and width: each point is its own voxel's centre."""
+    unmoved = torch.eye(3, 4, device=device)[None]
+    return functional.affine_grid(unmoved, [1, 1, *size], align_corners=False)
+
+
 def smooth_grid(shape: Sequence[int], device: str = "cpu") -> torch.Tensor:
     """The identity, plus a tenth of a 4×4×4 normal field that is stretched over the volume."""
-    unmoved = torch.eye(3, 4, device=device).expand(shape[0], 3, 4)
     field = torch.randn(shape[0], 3, 4, 4, 4).to(device)  # The same field on every device.
     shift = functional.interpolate(field, tuple(shape[2:]), mode="trilinear")
-    identity = functional.affine_grid(unmoved, list(shape), align_corners=False)
-    return (identity + 0.1 * shift.permute(0, 2, 3, 4, 1)).contiguous()
+    return (identity_grid(shape[2:], device) + 0.1 * shift.permute(0, 2, 3, 4, 1)).contiguous()

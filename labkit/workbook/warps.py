@@ -5,24 +5,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from matplotlib import cbook, image
+from matplotlib import cbook
+from matplotlib.image import imread
 from torch.nn import functional
 
-from labkit.workbook.models import smooth_grid
+from labkit.workbook.models import identity_grid, smooth_grid
 
-Warp = tuple[torch.Tensor, torch.Tensor]
+VolumeAndGrid = tuple[torch.Tensor, torch.Tensor]
 
 
 def photograph(height: int, width: int, device: str = "cpu") -> torch.Tensor:
     """Matplotlib's portrait of Grace Hopper in [0, 1], repeated so that it keeps its detail."""
-    pixels = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    pixels = torch.tensor(imread(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     times = math.ceil(height / len(pixels)), math.ceil(width / pixels.shape[1]), 1
     return pixels.to(device).repeat(times)[:height, :width] / 255
 
 
-def colour_table(size: int = 33, image: Sequence[int] = (1080, 1920), device: str = "cpu") -> Warp:
+def colour_table(
+    size: int = 33, image: Sequence[int] = (1080, 1920), device: str = "cpu"
+) -> VolumeAndGrid:
     """A colour grade. Each pixel's red, green and blue are its place in the table."""
-    colours = (_identity((size,) * 3, device).movedim(-1, 1) + 1) / 2
+    colours = (identity_grid((size,) * 3, device).movedim(-1, 1) + 1) / 2
     graded = colours ** torch.tensor([0.6, 1.0, 1.7], device=device).view(3, 1, 1, 1)
     return graded.contiguous(), 2 * photograph(image[0], image[1], device)[None, None] - 1
 
@@ -31,9 +34,9 @@ def bilateral_grid(
     shape: Sequence[int] = (1, 12, 8, 16, 16),
     image: Sequence[int] = (1080, 1920),
     device: str = "cpu",
-) -> Warp:
+) -> VolumeAndGrid:
     """Slicing, as in HDRNet: x and y are the pixel's place, and z is its brightness."""
-    grid = _identity((1, *image), device)
+    grid = identity_grid((1, *image), device)
     grid[..., 2] = 2 * photograph(image[0], image[1], device).mean(-1) - 1
     return torch.randn(*shape, device=device), grid.repeat(shape[0], 1, 1, 1, 1)
 
@@ -43,7 +46,7 @@ def rays(
     count: int = 8192,
     samples: int = 192,
     device: str = "cpu",
-) -> Warp:
+) -> VolumeAndGrid:
     """A training batch of a radiance field: unrelated straight lines, in every direction."""
     centres, directions = torch.randn(2, shape[0], 1, count, 1, 3).to(device)
     along = torch.linspace(-1, 1, samples, device=device)[:, None]
@@ -51,15 +54,17 @@ def rays(
     return torch.randn(*shape, device=device), grid
 
 
-def rotated_scans(shape: Sequence[int] = (2, 1, 128, 128, 128), device: str = "cpu") -> Warp:
+def rotated_scans(
+    shape: Sequence[int] = (2, 1, 128, 128, 128), device: str = "cpu"
+) -> VolumeAndGrid:
     """Augmentation: each scan turns about all three axes, by 15 to 45 degrees about each."""
     angles = torch.deg2rad(15 + 30 * torch.rand(shape[0], 1, 3))
     rotations = torch.linalg.matrix_exp(torch.linalg.cross(torch.eye(3)[None], angles))
-    grid = _identity(shape[2:], device) @ rotations.to(device)[:, None, None]
+    grid = identity_grid(shape[2:], device) @ rotations.to(device)[:, None, None]
     return torch.randn(*shape, device=device), grid
 
 
-def smooth_warp(shape: Sequence[int] = (1, 8, 48, 128, 160), device: str = "cpu") -> Warp:
+def smooth_warp(shape: Sequence[int] = (1, 8, 48, 128, 160), device: str = "cpu") -> VolumeAndGrid:
     """A gentle deformation, such as aligns a cost volume with another view."""
     return torch.randn(*shape, device=device), smooth_grid(shape, device)
 
@@ -68,13 +73,13 @@ def camera_lift(
     shape: Sequence[int] = (6, 32, 1, 56, 100),
     voxels: Sequence[int] = (128, 8, 128),
     device: str = "cpu",
-) -> Warp:
+) -> VolumeAndGrid:
     """Features of a ring of cameras, lifted to the voxels around a car.
 
     Each camera sees 70 degrees, so most voxels are outside its view. The volume's depth is bins of
     distance, or 1 for plain image features.
     """
-    right, down, ahead = _identity(voxels, device).unbind(-1)
+    right, down, ahead = identity_grid(voxels, device).unbind(-1)
     turn = torch.arange(shape[0], device=device).view(-1, 1, 1, 1) * (2 * math.pi / shape[0])
     distance = (ahead * turn.cos() + right * turn.sin()).clamp(min=1e-3)
     across = (right * turn.cos() - ahead * turn.sin()) / (0.7 * distance)
@@ -84,7 +89,7 @@ def camera_lift(
     return torch.randn(*shape, device=device), grid
 
 
-WORK: dict[str, Callable[..., Warp]] = {
+WORK: dict[str, Callable[..., VolumeAndGrid]] = {
     "colour table, 33³": colour_table,
     "colour table, 65³ at 4K": partial(colour_table, 65, (2160, 3840)),
     "bilateral grid": bilateral_grid,
@@ -97,8 +102,3 @@ WORK: dict[str, Callable[..., Warp]] = {
     "lifting from frustums": partial(camera_lift, (6, 16, 48, 32, 88)),
 }
 """Each kind at a size that people run. Call one with a `device`."""
-
-
-def _identity(size: Sequence[int], device: str) -> torch.Tensor:
-    unmoved = torch.eye(3, 4, device=device)[None]
-    return functional.affine_grid(unmoved, [1, 1, *size], align_corners=False)

@@ -41,8 +41,8 @@ class Plan(NamedTuple):
 def launch(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> torch.Tensor:
     """For tensors on one GPU. `settings` are the further arguments of `plan_for`.
 
-    A small warp takes the GPU 9 µs, and torch's public ways to get a tensor, scratch memory and the
-    stream take the host as long again. So this uses the ones that torch.compile's own code does.
+    A small warp takes the GPU less time than this takes the host. So the output, the workspace and
+    the stream come from torch's private functions, which are quicker than its public ones.
     """
     if (device := volume.get_device()) != torch._C._cuda_getDevice():
         with torch.cuda.device(device):

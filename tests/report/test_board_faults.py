@@ -1,6 +1,5 @@
 """Wrong results and failed builds are findings about the board, and not gaps."""
 
-import shutil
 
 import pytest
 from boards import RTX_5060_TI
@@ -35,11 +34,7 @@ def test_the_h200s_faults_are_on_the_first_screen_and_in_the_terminal(tmp_path, 
     assert {name: told(r) for name, r in records.items() if told(r)} == {"08_precision": expected}
     page = write_report(REFERENCE, tmp_path / "report.html").read_text()
     assert " ; ".join(expected) in words(page.split("</header>")[0])
-    # The only gap is in the record itself: chapter 05 found its libraries already built.
-    gaps = [(name, row.name) for name, record in records.items() for row in unmeasured(record)]
-    assert gaps == [("05_plugin", "build_time")] and page.count("Not measured") == 1
-    others = shutil.copytree(REFERENCE, tmp_path / "others", ignore=shutil.ignore_patterns("05_*"))
-    assert "Not measured" not in write_report(others).read_text()
+    assert "Not measured" not in page
     print_verdicts(list(records.values()))
     assert "found: 08_precision: fp8 is wrong\n" in capsys.readouterr().out
 

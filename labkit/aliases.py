@@ -37,7 +37,7 @@ ALIASES = {
     "measure.trtexec_figures": "trtexec.figures",
     "measure.trtexec_log": "trtexec.log",
     "measure.trtexec_run": "trtexec.run",
-    "models": "workbook.models records.pixels",
+    "models": "workbook.models workbook.transformer records.pixels",
     "onnx_runtime": "export.onnx_runtime",
     "plots": "workbook.plots workbook.precision_plots",
     "shape_choice": "measure.shape_choice",

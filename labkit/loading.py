@@ -60,7 +60,8 @@ def load(
         from labkit.check.rebuild import rebuild  # Only this needs the ONNX libraries.
 
         rebuild(folder, manifest, rebuilt, torch.cuda.get_device_properties(device).uuid)
-        return Bundle(rebuilt, read_manifest(rebuilt), **options)
+        (module := Bundle(rebuilt, read_manifest(rebuilt), **options)).check_metrics()
+        return module
 
 
 def _say(text: str) -> None:

@@ -1,5 +1,6 @@
 """Writing a bundle: all that another process or board needs to run the model and to prove it."""
 
+import math
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from labkit.check.lowering import tolerance_of
 from labkit.check.reference import Sample
 from labkit.check.repair import Candidate
 from labkit.check.sizes import BETWEEN
+from labkit.check.target.scoring import Target
 from labkit.engine.store import write_engine
 from labkit.errors import LabkitError
 from labkit.graph.marks import OUTSIDE, marked, without_provenance
@@ -22,7 +24,8 @@ from labkit.records.stored import Row
 from labkit.trtexec.command import trtexec_command
 
 SCRIPT = "run.py"
-_MOST_TEST_BYTES = 64 << 20  # For each test besides the first.
+_MOST_TEST_BYTES = 64 << 20  # For each test besides the first, and for all samples.
+_MOST_SAMPLES = 32
 
 
 def write_bundle(
@@ -30,9 +33,10 @@ def write_bundle(
     candidate: Candidate,
     on_gpu: GpuRun | None,
     board: Board,
-    like: Manifest | None = None,
+    metrics: Sequence[Row] = (),
+    like: tuple[Path, Manifest] | None = None,
 ) -> None:
-    """`like` is the bundle that this one was rebuilt from, which says how it is called."""
+    """`like` is the bundle that this one was rebuilt from, which has its call and its samples."""
     tested, built, release = candidate.tested, candidate.built, board.as_dict()["tensorrt"]
     assert built is not None
     folder.mkdir()
@@ -47,11 +51,12 @@ def write_bundle(
     if alone := parts == [ENGINE]:
         shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / SCRIPT)
     limits = [found.tolerance.nrmse for found in (on_gpu.comparisons.values() if on_gpu else ())]
+    analysis = candidate.in_16_bits
     ranges = {name: (array.shape,) * 3 for name, array in tested.feeds.items()} | tested.profile
     manifest = Manifest(
         model=PurePath(tested.label).name,
         precision=candidate.applied,
-        tolerance=max(limits, default=tolerance_of(built.model).nrmse),
+        tolerance=max(limits, default=(analysis.tolerance or tolerance_of(built.model)).nrmse),
         tensorrt="{flavour} {version}".format(**release),
         gpu=board.gpu.label if board.gpu and on_gpu else None,
         inputs={name: list(map(list, three)) for name, three in ranges.items()},
@@ -64,9 +69,28 @@ def write_bundle(
         outside=marked(built.model.graph, OUTSIDE),
         tests=tests,
         trtexec=_trtexec(folder, candidate, release) if alone else None,
+        metrics=list(metrics),
+        samples=_write_samples(folder, tested.target) if tested.target else [],
     )
-    kept = {key: getattr(like, key) for key in ("model", "precision", "noise", "call") if like}
-    write_manifest(folder, replace(manifest, **kept))
+    if like:
+        for name in like[1].samples:
+            shutil.copyfile(like[0] / name, folder / name)
+        kept = ("model", "precision", "noise", "call", "metrics", "samples")
+        manifest = replace(manifest, **{key: getattr(like[1], key) for key in kept})
+    write_manifest(folder, manifest)
+
+
+def _write_samples(folder: Path, target: Target) -> list[str]:
+    """A few of those that were judged, on which a load measures the task's metric again."""
+    names, room = list[str](), _MOST_TEST_BYTES
+    if all(gate.metric == "nrmse" or gate.function for gate in target.gates):
+        return names
+    for index in target.judged[:: math.ceil(len(target.judged) / _MOST_SAMPLES)]:
+        feeds, expected = target.feeds(index), target.data.read(index, "expected")
+        if (room := room - sum(a.nbytes for a in (*feeds.values(), *expected.values()))) >= 0:
+            names.append(f"sample{len(names)}.npz")
+            write_test(folder / names[-1], feeds, expected, {})
+    return names
 
 
 def _copy(part: Path, to: Path) -> str:

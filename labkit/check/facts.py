@@ -26,14 +26,16 @@ _WARNINGS = {
 }
 
 
-def precision_of(model: ir.Model, asked: str) -> str:
+def precision_of(model: ir.Model, asked: str, repaired: ir.Model) -> str:
     """The types that the model has when `asked` is applied. Only fp32 nodes can be converted."""
     written = narrow_floats(model)
     converts = set(fp32_nodes(model)) - always_fp32(model) - narrow_nodes(model)
     types = [
         name for name, dtype in HALVES.items() if dtype in written or (name == asked and converts)
     ]
-    quantised = [kind for kind in ("int8", "fp8") if kind == coarsest_arithmetic(model)]
+    quantised = [
+        kind for kind in ("int8", "fp8") if kind in map(coarsest_arithmetic, (model, repaired))
+    ]
     return " and ".join(quantised + types) or "fp32"
 
 

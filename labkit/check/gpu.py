@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from labkit.check.repair import Candidate
 from labkit.check.shapes_option import spell_sizes
 from labkit.check.static_engines import faster_static_engines
 from labkit.check.ties import Judged
-from labkit.check.tracing import RUN, Tracer
+from labkit.check.tracing import RUN, Tracer, engine_runner
 from labkit.check.workdir import Feeds
 from labkit.errors import CrashError, LabkitError, RunError
 from labkit.export.onnx_runtime import time_session
+from labkit.graph.analysis import coarsest_arithmetic
 from labkit.measure.parity import worst
 from labkit.measure.timings import Clock, Stats, Timings
 from labkit.numerics import TOLERANCES, Tolerance
@@ -82,6 +84,18 @@ class GpuRun(Outcome):
         settled = reference.settled(values, judged.comparison.tolerance.nrmse)
         return settled, {} if (folder / ENGINE).exists() else between
 
+    def set_beside(self, other: "GpuRun", name: str) -> float | None:
+        """Add the other engine's times under `name`. Returns how many times as fast this one is."""
+        rows = (
+            [r for r in run.timings if r["name"] in _ENGINES and r["gpu_ms"]]
+            for run in (self, other)
+        )
+        ours, theirs = (min(each, key=lambda row: row["gpu_ms"], default=None) for each in rows)
+        if not (ours and theirs):
+            return None
+        self.timings.append(theirs | {"name": f"{name} {theirs['name']}"})
+        return float(theirs["gpu_ms"] / ours["gpu_ms"])
+
     @property
     def _folder(self) -> Path:
         assert self.candidate.built is not None and self.candidate.built.folder is not None
@@ -93,8 +107,14 @@ class GpuRun(Outcome):
         if not samples:
             self._race(None, tolerance_of(candidate.built.model))
             return
+        target = candidate.tested.target
         for last_chance in (*[False] * _MOST_REPAIRS, True):
-            if (wrong := self._first_wrong()) is None:
+            if (wrong := self._first_wrong()) is not None and target:
+                run = partial(engine_runner, self._folder, candidate.tested.workdir)
+                if wider := target.allowing(wrong, run):
+                    self.tolerance = wider
+                    wrong = self._first_wrong()
+            if wrong is None:
                 break
             self.tolerance = wrong.comparison.tolerance  # More fp32 must not raise the bar.
             if last_chance or not repair.run(wrong):
@@ -146,7 +166,9 @@ class GpuRun(Outcome):
         # On the GPU torch draws noise of its own, and selects by its own rounding.
         for_torch = None if tested.noise or tested.data_sized else tested.reference
         raced: tuple[Timings, dict[str, str], float | None] = tested.workdir.worker.call(
-            _RACE, self._folder, tested.feeds, reference, tolerance, _pickled(tested), for_torch
+            _RACE,
+            *(self._folder, tested.feeds, reference, tolerance),
+            *(_pickled(tested), for_torch, coarsest_arithmetic(self.candidate.shipped)),
         )
         timings, absent, self.outside_ms = raced
         entries = timings.contenders.items()

@@ -30,7 +30,7 @@ from labkit.measure.contenders import (
 from labkit.measure.parity import Comparison, worst
 from labkit.measure.stopwatch import time_contenders
 from labkit.measure.timings import Timing, Timings
-from labkit.numerics import TOLERANCES, Tolerance, to_numpy
+from labkit.numerics import Tolerance, to_numpy
 from labkit.records.bundle import ENGINE, parts_in
 from labkit.runtime.cuda_graph import CudaGraph
 from labkit.runtime.pipeline import OnnxPart, Pipeline
@@ -38,7 +38,7 @@ from labkit.runtime.replayer import RECURS, Replayer
 from labkit.runtime.runner import cuda_device
 from labkit.runtime.shape_set import Slot
 
-_AUTOCAST = {TOLERANCES["fp16"]: torch.float16, TOLERANCES["bf16"]: torch.bfloat16}
+_AUTOCAST = dict.fromkeys(("fp16", "int8", "fp8"), torch.float16) | {"bf16": torch.bfloat16}
 _SECONDS_A_CONTENDER = 2
 
 
@@ -50,8 +50,10 @@ def judge_engine(
     return worst(each.comparison for each in contenders.values() if each.comparison is not None)
 
 
-def run_engine(folder: Path, feeds: Feeds) -> Feeds:
-    values = _pipeline(folder, settled=True).run(feeds, plain=True)
+def run_engine(folder: Path, feeds: Feeds, settled: bool = True) -> Feeds:
+    values = (_pipeline(folder, settled=True) if settled else _pipeline(folder)).run(
+        feeds, plain=True
+    )
     return {name: to_numpy(value) for name, value in values.items() if name not in feeds}
 
 
@@ -72,6 +74,7 @@ def race(
     tolerance: Tolerance,
     pickled: bytes | None,
     for_torch: Reference | None,
+    precision: str | None,
 ) -> tuple[Timings, dict[str, str], float | None]:
     """Compare and time the engine, and the `pickled` TorchModel.
 
@@ -90,7 +93,8 @@ def race(
         outside = statistics.median(pipeline.milliseconds_outside(feeds) for _ in range(5))
     if pickled is not None:
         try:
-            _add_torch(contenders, absent, pickle.loads(pickled), feeds, for_torch, tolerance)
+            model, half = pickle.loads(pickled), _AUTOCAST.get(precision or "")
+            _add_torch(contenders, absent, model, feeds, for_torch, tolerance, half)
         except Exception as error:  # The user's own code, on a device that it may never have seen.
             absent["torch"] = summary(error)
     started = time.perf_counter()
@@ -167,9 +171,10 @@ def _add_torch(
     feeds: Feeds,
     reference: Reference | None,
     tolerance: Tolerance,
+    half: torch.dtype | None,
 ) -> None:
     """torch gets the engine's arithmetic: autocast for 16 bits if that is right, else TF32."""
-    model, half = model.cuda().eval(), _AUTOCAST.get(tolerance)
+    model = model.cuda().eval()
     tensors = {name: tensor.cuda() for name, tensor in model.tensors(feeds).items()}
     names = list(reference.outputs) if reference else []
     torch.set_float32_matmul_precision("high")

@@ -1,79 +1,53 @@
-"""The user's inputs: read from a file, and held to what the model declares."""
+"""One sample of the user's, held to what the model declares."""
 
-import os
-import zipfile
-import zlib
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from labkit.check.limits import MOST_INPUT_BYTES, require_size
 from labkit.check.workdir import Feeds
-from labkit.errors import UsageError
-from labkit.files import StrPath, user_path
+from labkit.errors import UsageError, listed
 from labkit.graph.analysis import declared_shape
 from labkit.graph.noise import NOISE
 from labkit.numerics import to_numpy
 from labkit.shapes import Shape, fits, spell_shape
 
-_HOW = "Save arrays by name: np.savez('inputs.npz', x=x)"
 
-
-def read_inputs(inputs: StrPath | Mapping[str, Any]) -> Feeds:
-    if isinstance(inputs, Mapping):
-        return {name: to_numpy(value) for name, value in inputs.items()}
-    if not isinstance(inputs, str | os.PathLike):
-        raise UsageError(f"give the inputs as a dict by name or an .npz file, not {type(inputs)}")
-    if not (path := user_path(inputs)).is_file():
-        raise UsageError(f"{path.absolute()} is not a file")
-    with path.open("rb") as file:
-        head = file.read(24)
-    if head.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{path} is a Git LFS pointer, not the inputs. Run: git lfs pull")
-    if head.startswith(b"\x80"):
-        raise UsageError(f"{path} is a pickle, which labkit does not open. {_HOW}")
-    try:
-        if head.startswith(b"\x93NUMPY"):
-            require_size(path.stat().st_size, MOST_INPUT_BYTES, f"the array in {path}")
-            return {"arr_0": np.load(path, allow_pickle=False)}
-        return _read_archive(path)
-    except UsageError:
-        raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "pickle" in str(error):
-            raise UsageError(
-                f"{path} holds pickled objects, which labkit does not open. {_HOW}"
-            ) from error
-        raise UsageError(f"{path} is not an .npz file, or it is cut short. {_HOW}") from error
-
-
-def _read_archive(path: Path) -> Feeds:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    if not all(member.filename.endswith(".npy") for member in members):
-        raise UsageError(
-            f"{path} holds other files than arrays, as one from torch.save does. {_HOW}"
-        )
-    require_size(sum(m.file_size for m in members), MOST_INPUT_BYTES, f"the arrays in {path}")
-    with np.load(path, allow_pickle=False) as arrays:
-        return {name: np.asarray(array) for name, array in arrays.items()}
-
-
-def conform(given: Feeds, inputs: Sequence[ir.Value], notes: list[str]) -> Feeds:
+def conform(given: Any, inputs: Sequence[ir.Value], notes: list[str]) -> Feeds:
     """The arrays in the model's order and types. What had to be changed is added to `notes`."""
     names = [value.name or "" for value in inputs]
-    if list(given) == ["arr_0"] and len(names) == 1 and names != ["arr_0"]:
-        notes.append(f"The one array had no name, and was taken for {names[0]!r}.")
-        given = {names[0]: given["arr_0"]}
+    if not isinstance(given, Mapping):
+        items = given if isinstance(given, tuple | list) else [given]
+        given = {f"arr_{index}": item for index, item in enumerate(items)}
     # The inputs that a check saves include the noise that it drew.
-    given = {n: array for n, array in given.items() if n in names or not n.startswith(NOISE)}
-    if given.keys() != set(names):
-        raise UsageError(f"the inputs are named {list(given)}, but the model takes {names}")
-    require_shapes({name: array.shape for name, array in given.items()}, inputs, "the inputs give")
-    return {value.name or "": _typed(given[value.name or ""], value, notes) for value in inputs}
+    given = {n: x for n, x in given.items() if n in names or not str(n).startswith(NOISE)}
+    if not given.keys() >= set(names):
+        given = _renamed(given, names, notes)
+    if extra := [name for name in given if name not in names]:
+        notes.append(f"The model does not take {listed(extra)}, which the check ignored.")
+    try:
+        arrays = [to_numpy(given[name]) for name in names]
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"an input is not an array: {error}") from error
+    return {v.name or "": _typed(a, v, notes) for v, a in zip(inputs, arrays, strict=True)}
+
+
+def _renamed(given: Mapping[str, Any], names: list[str], notes: list[str]) -> dict[str, Any]:
+    keys = list(given)
+    if all(re.fullmatch(r"arr_\d+", str(key)) for key in keys) and len(keys) >= len(names):
+        keys.sort(key=lambda key: int(key[4:]))
+        which = "The one array had no name, and was" if len(keys) == 1 else "Unnamed arrays were"
+        notes.append(f"{which} taken{' in order' * (len(keys) > 1)} for {listed(names)}.")
+    elif len(keys) == len(names) == 1:
+        notes.append(f"The one array is named {keys[0]!r}, and was taken for {names[0]!r}.")
+    else:
+        raise UsageError(
+            f"the inputs are named {keys}, but the model takes {names}. Give one array for each, "
+            "under its name or with no names in that order."
+        )
+    return dict(zip([*names, *keys[len(names) :]], map(given.get, keys), strict=True))
 
 
 def require_shapes(shapes: Mapping[str, Shape], inputs: Sequence[ir.Value], giver: str) -> None:

@@ -16,6 +16,7 @@ MOST_DEPTH = 24
 MOST_WEIGHT_BYTES = 64 << 30
 MOST_INPUT_BYTES = 4 << 30
 MOST_TENSOR_BYTES = 16 << 30
+MOST_SAMPLES = 100_000
 
 
 def require_within_limits(model: ir.Model, label: str) -> None:

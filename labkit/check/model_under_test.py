@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
+from labkit.check.data.data_set import DataSet
 from labkit.check.inputs import resized
 from labkit.check.reference import Reference
 from labkit.check.shapes_option import spell_range
@@ -19,6 +20,7 @@ from labkit.graph.marks import DATA_SIZED, mark
 from labkit.shapes import Profile, Shape
 
 if TYPE_CHECKING:
+    from labkit.check.target.scoring import Target
     from labkit.check.torch_model import TorchModel
 
 
@@ -28,7 +30,7 @@ class ModelUnderTest:
 
     label: str
     files: list[Path]
-    """The user's own: the ONNX file first, then its weights and any file of inputs."""
+    """The user's own: the ONNX file first, then its weights and any inputs or reference."""
     model: ir.Model
     workdir: Workdir
     torch: "TorchModel | None" = None
@@ -47,6 +49,9 @@ class ModelUnderTest:
     """The nodes with a size that depends on the data."""
     corners: list[Feeds] = field(default_factory=list)
     """Inputs that the model runs on: its own, and those at the ends of the range."""
+    data: DataSet | None = None
+    """All the samples that were given. `feeds` is the first."""
+    target: "Target | None" = None
 
     def find_data_sized(self, model: ir.Model) -> list[str]:
         """Mark them in `model`, which is this graph or a rewrite of it."""

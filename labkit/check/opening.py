@@ -2,10 +2,18 @@
 
 import os
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from labkit.check import limits
+from labkit.check.data.data_set import DataSet
+from labkit.check.data.pictures import preprocessor
+from labkit.check.data.sources import Named, read_samples
 from labkit.check.generated_inputs import (
     DEFAULT_SIZES,
     SPREADS,
@@ -13,19 +21,23 @@ from labkit.check.generated_inputs import (
     generate_inputs,
     generate_noise,
 )
-from labkit.check.inputs import conform, read_inputs, spell_declared
+from labkit.check.inputs import spell_declared
 from labkit.check.model_under_test import ModelUnderTest, at_sizes, values_in
 from labkit.check.reference import Reference
 from labkit.check.shapes_option import read_ranges, spell
+from labkit.check.user_function import names_a_function
 from labkit.check.workdir import Feeds, Workdir
 from labkit.errors import CrashError, RunError, UsageError, summary
-from labkit.files import user_path
+from labkit.files import StrPath, user_path
 from labkit.graph.analysis import fed_inputs, flatten
 from labkit.graph.marks import OUTSIDE
 from labkit.graph.model_file import load_model, weight_files
 from labkit.graph.noise import is_random, noise_as_inputs
+from labkit.graph.quantize import OPSET, prepare, require_quantizable
+from labkit.numerics import to_numpy
+from labkit.records.check import EIGHT_BITS
 from labkit.rules.registry import explain
-from labkit.shapes import Profile, ProfileSpec, within
+from labkit.shapes import Profile, ProfileSpec, Shape, ShapeRange, within
 
 _MODELS = "Give an ONNX file, or module:function for a torch model."
 # How ONNX Runtime speaks of a node that it has and could not run, unlike one that it lacks.
@@ -33,19 +45,30 @@ _BAD_DATA = re.compile(r"Non-zero status code returned while running|ShapeInfere
 
 
 def open_model(
-    model: Any, inputs: Any, shapes: str | ProfileSpec | None, workdir: Workdir
+    model: Any,
+    inputs: Any,
+    shapes: str | ProfileSpec | None,
+    workdir: Workdir,
+    preprocess: Any = None,
+    precision: str = "fp32",
 ) -> ModelUnderTest:
-    if isinstance(model, str | os.PathLike) and not _names_a_function(model):
-        given = None if inputs is None else read_inputs(inputs)
-        tested = _open_file(user_path(model), os.fspath(model), workdir)
+    reading = _Reading(workdir, preprocess, halves=precision in EIGHT_BITS)
+    if is_file(model):
+        tested = open_file(model, workdir)
+        _prepare_for(precision, tested)
         declared = fed_inputs(tested.model.graph)
         tested.asked, tested.asked_values = read_ranges(shapes, declared)
-        if given is None:
+        if inputs is None and precision in EIGHT_BITS:
+            raise UsageError(f"{precision} is calibrated and judged on real inputs. Pass --inputs.")
+        if inputs is None:
             _generate(tested)
             return tested
-        tested.feeds = conform(given, declared, tested.notes)
+        samples = read_samples(inputs, [value.name or "" for value in declared], reading.notes)
+        tested.feeds = reading.read(samples, declared, tested.asked, {}, tested.model)
     else:
-        tested = _open_torch(model, inputs, shapes, workdir)
+        tested = _open_torch(model, inputs, shapes, reading)
+        _prepare_for(precision, tested)
+    tested.data, tested.notes = reading.data, reading.notes + tested.notes
     tested.files += [user_path(inputs)] if isinstance(inputs, str | os.PathLike) else []
     _require_inside(tested.feeds, tested.asked, tested.asked_values)
     if fault := _find_reference(tested):
@@ -55,12 +78,52 @@ def open_model(
     return tested
 
 
-def _names_a_function(model: str | os.PathLike[str]) -> bool:
-    named = isinstance(model, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", model)
-    return bool(named) and not os.path.lexists(model)
+@dataclass
+class _Reading:
+    workdir: Workdir
+    preprocess: Any
+    halves: bool
+    notes: list[str] = field(default_factory=list)
+    data: DataSet | None = None
+
+    def read(
+        self,
+        samples: Iterable[Named],
+        declared: list[ir.Value],
+        asked: Profile,
+        sizes: dict[str, Shape],
+        model: ir.Model | None,
+    ) -> Feeds:
+        """Returns the first. Where the shapes vary, `asked` gets a range that holds them all."""
+        sizes = sizes | {name: three[1] for name, three in asked.items()}
+        pictures = partial(preprocessor, self.preprocess, declared, sizes, model)
+        self.data = data = DataSet(self.workdir.new_folder())
+        data.fill(samples, declared, asked, self.notes, pictures)
+        if self.halves:
+            data.add_halves(declared, asked)
+        for name, three in asked.items():
+            for shape, sample in data.shapes[name].items():
+                _require_within(name, "shape", shape, three, f" in {sample}" * (len(data) > 1))
+        if found := {name: three for name, three in data.ranges().items() if name not in asked}:
+            self.notes.append(f"The samples' shapes vary, so the range is {spell(found)}.")
+            asked |= found
+        return data.read(0)
 
 
-def _open_file(path: Path, label: str, workdir: Workdir) -> ModelUnderTest:
+def _prepare_for(precision: str, tested: ModelUnderTest) -> None:
+    if precision in EIGHT_BITS:
+        require_quantizable(tested.model, precision, None)
+        if prepare(tested.model, OPSET):
+            tested.notes.append(f"The graph was converted to opset {OPSET}, for {precision}.")
+
+
+def is_file(model: Any) -> bool:
+    named = names_a_function(model) and not os.path.lexists(model)
+    return isinstance(model, str | os.PathLike) and not named
+
+
+def open_file(file: StrPath, workdir: Workdir, label: str = "") -> ModelUnderTest:
+    path, label = user_path(file), label or os.fspath(file)
     if not path.is_file():
         raise UsageError(f"{path.absolute()} is not a file. {_MODELS}")
     if path.suffix == ".py":
@@ -90,12 +153,13 @@ def _name_the_function(path: Path, label: str) -> str:
 
 
 def _open_torch(
-    model: Any, inputs: Any, shapes: str | ProfileSpec | None, workdir: Workdir
+    model: Any, inputs: Any, shapes: str | ProfileSpec | None, reading: _Reading
 ) -> ModelUnderTest:
     # Here, because a check of an ONNX file need not wait for torch to load.
     from labkit.check.torch_model import TorchModel
-    from labkit.check.torch_source import load_torch_model
+    from labkit.check.torch_source import from_samples, is_example, load_torch_model
 
+    workdir, samples = reading.workdir, None
     if isinstance(model, str):
         label, module = model, load_torch_model(model)
     elif not hasattr(model, "named_modules"):
@@ -104,27 +168,31 @@ def _open_torch(
         )
     elif inputs is None:
         raise UsageError("a torch module needs example inputs")
+    elif is_example(model, inputs):
+        label, module, inputs = type(model).__name__, TorchModel(model, inputs), None
     else:
-        example = read_inputs(inputs) if isinstance(inputs, str | os.PathLike) else inputs
-        label, module, inputs = type(model).__name__, TorchModel(model, example), None
+        label, first = type(model).__name__, read_samples(inputs, (), reading.notes)
+        module, samples = from_samples(model, first)
     declared, notes = module.declared_inputs(), []
     if any(part.training for part in module.modules()):
         notes.append("The model was in training mode, and was checked in eval mode.")
     asked, values = read_ranges(shapes, declared)
+    feeds = {name: to_numpy(tensor) for name, tensor in module.example.items()}
+    sizes = {name: array.shape for name, array in feeds.items()}
     if inputs is None:
-        feeds = read_inputs(module.example)
         _require_something_in(feeds, {})
-        feeds = at_sizes(
-            feeds, {name: three[1] for name, three in (asked | values).items()}, values
-        )
-    else:
-        feeds = conform(read_inputs(inputs), declared, notes)
+        best = {name: three[1] for name, three in (asked | values).items()}
+        feeds = at_sizes(feeds, best, values)
+        samples = iter([("the example", feeds)]) if reading.halves else None
+    if samples or inputs is not None:
+        samples = samples or read_samples(inputs, list(feeds), reading.notes)
+        feeds = reading.read(samples, declared, asked, sizes, None)
     _require_inside(feeds, asked, values)
     _require_something_in(feeds, {})
     module.answer(feeds)
     module.export(feeds, asked, path := workdir.folder / "export" / "exported.onnx")
     notes += module.advice(asked)
-    tested = _open_file(path, label, workdir)
+    tested = open_file(path, workdir, label)
     tested.torch, tested.feeds, tested.asked, tested.notes = module, feeds, asked, notes
     tested.asked_values = values
     return tested
@@ -203,11 +271,15 @@ def _require_inside(feeds: Feeds, asked: Profile, values: Profile) -> None:
         what, own = (
             ("values", values_in(feeds[name])) if name in values else ("shape", feeds[name].shape)
         )
-        if not within(own, three):
-            raise UsageError(
-                f"the input {name!r} has the {what} {own}, which is outside --shapes "
-                f"{spell({name: three})}"
-            )
+        _require_within(name, what, own, three)
+
+
+def _require_within(name: str, what: str, own: Shape, three: ShapeRange, where: str = "") -> None:
+    if not within(own, three):
+        raise UsageError(
+            f"the input {name!r} has the {what} {own}{where}, which is outside --shapes "
+            f"{spell({name: three})}"
+        )
 
 
 def _require_something_in(feeds: Feeds, outputs: Feeds) -> None:

@@ -21,6 +21,7 @@ from labkit.graph.analysis import reads
 from labkit.rules.rule import Difference, Failure, Subject
 
 _OUT_OF_MEMORY = ("allocate", "bad_alloc")
+_LOUD, _MOST_LOUD = 1 << 14, 4
 
 
 @dataclass
@@ -47,6 +48,8 @@ class Original(Outcome):
         for size in tested.sizes():
             self._try(size)
         tested.corners = [each.feeds for each in self.samples if each.kind != BETWEEN]
+        resized = [sample.sizes for sample in self.samples[1:]]
+        self._add_loudest(reference)
         if tested.torch is not None and tested.torch.traced:
             self._try_other_values()
         if tested.noise:
@@ -60,8 +63,8 @@ class Original(Outcome):
             self.gaps.append("Any output but zero: on these inputs the model gives nothing else.")
         if empty := [name for name, array in reference.outputs.items() if not array.size]:
             self.gaps.append(f"The values of {empty}: on these inputs there are none.")
-        if tried := [sample.sizes for sample in self.samples[1:]]:
-            self.notes.append(f"The inputs were also cropped or repeated to {'; '.join(tried)}.")
+        if resized:
+            self.notes.append(f"The inputs were also cropped or repeated to {'; '.join(resized)}.")
         if self._refused and not self.findings:
             self.notes.append(
                 f"The model itself does not run at {'; '.join(self._refused)}, inside the range. "
@@ -85,6 +88,21 @@ class Original(Outcome):
             self._skip(size, f"{reference.with_nan[0]!r} has NaN there, even in fp32")
         else:
             self._add(Sample(feeds, reference, size.kind, sizes), answer)
+
+    def _add_loudest(self, first: Reference) -> None:
+        """The samples that come nearer to an overflow than the first does."""
+        if (target := self.tested.target) is None:
+            return
+        louder = [
+            (peak, index)
+            for name, (peak, index) in target.peaks.items()
+            if name in first.seen and peak > max(first.seen[name].peak, _LOUD)
+        ]
+        for index in list(dict.fromkeys(i for _, i in sorted(louder, reverse=True)))[:_MOST_LOUD]:
+            feeds = target.feeds(index)
+            reference = Reference.of(self.tested.model, feeds, self.tested.workdir)
+            sample = Sample(feeds, reference, "loudest samples", target.data.names[index])
+            self._add(sample, self._torch(feeds))
 
     def _try_other_values(self) -> None:
         """A trace holds one run's course, so its example cannot show what it froze."""

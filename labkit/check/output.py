@@ -20,9 +20,9 @@ from labkit.records.check import CheckResult
 from labkit.records.environment import facts
 from labkit.report.pages import render
 
-REPAIRED, EXPORTED = "repaired.onnx", "exported.onnx"
+GRAPHS = REPAIRED, EXPORTED, QUANTIZED = "repaired.onnx", "exported.onnx", "quantized.onnx"
 _DRAFT = ".check.partial"
-_NAMES = ("report.html", INPUTS, BUNDLE, REPAIRED, f"{REPAIRED}.data", EXPORTED, f"{EXPORTED}.data")
+_NAMES = ("report.html", INPUTS, BUNDLE, *GRAPHS, *(f"{name}.data" for name in GRAPHS))
 
 
 def require_free(folder: Path, users_files: Collection[Path]) -> None:
@@ -30,6 +30,12 @@ def require_free(folder: Path, users_files: Collection[Path]) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UsageError(f"{nearest} is not a folder that can be written to. Give another --out.")
+    if inside := [
+        f for f in users_files if f.is_dir() and folder.resolve().is_relative_to(f.resolve())
+    ]:
+        raise UsageError(
+            f"{folder} is in {inside[0]}, whose files are samples. Give another --out."
+        )
     try:
         ours = {"check.json", *CheckResult.load(folder).files}
     except UsageError:

@@ -83,6 +83,8 @@ class PrecisionCheck(Outcome):
     rounding: list[Judged] = field(default_factory=list)
     deadline: float = math.inf
     """When its search has to end, on the monotonic clock."""
+    tolerance: Tolerance | None = None
+    """In place of the usual one, where the user's metric is met at a larger nRMSE."""
 
     def run(self) -> "PrecisionCheck":
         try:
@@ -102,6 +104,9 @@ class PrecisionCheck(Outcome):
         for sample in self.samples:
             own = sample.reference.seen.items()
             seen |= {name: a for name, a in own if name not in seen or a.peak > seen[name].peak}
+        for name, (peak, _) in self.tested.target.peaks.items() if self.tested.target else ():
+            if name in seen and peak > seen[name].peak:
+                seen[name] = replace(seen[name], peak=peak)
         return seen
 
     def rounded(
@@ -120,9 +125,8 @@ class PrecisionCheck(Outcome):
                 values |= workdir.run(runnable(part, rounding=True), values).outputs
             return values
 
-        judge = partial(
-            Reference.judge, outputs=run(graph), precision=tolerance or tolerance_of(graph)
-        )
+        limit = tolerance or self.tolerance or tolerance_of(graph)
+        judge = partial(Reference.judge, outputs=run(graph), precision=limit)
         return allowing_for_ties(judge, sample, original or self.tested.model, graph, run, workdir)
 
     def _first_failure(self, graph: ir.Model) -> Judged | None:
@@ -169,6 +173,11 @@ class PrecisionCheck(Outcome):
             if (judged := self.rounded(graph, sample)) or (rounds := rounds + 1) > MOST_ROUNDS:
                 self.rounding.append(judged)
                 continue
+            run = partial(self.tested.workdir.runner, runnable(graph, rounding=True))
+            if rounds == 1 and (target := self.tested.target):
+                self.tolerance = target.allowing(judged, run) or self.tolerance
+                if self.tolerance:
+                    continue
             if self.findings and time.monotonic() > self.deadline:
                 self.keep = node_names(model)
                 self.notes.append("The time budget ran out, so all stays in fp32.")

@@ -37,11 +37,12 @@ def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: objec
         ]
         board = describe_board_in(workdir.worker)
         as_written = AsWritten(tested, Original(tested, samples)).run(None, on_gpu=True)
-        candidate = Candidate(tested, as_written, PrecisionCheck(tested, "fp32", samples))
+        own = Tolerance(manifest.tolerance, "The bundle's.")
+        limit = own if own.nrmse > tolerance_of(tested.model).nrmse else None
+        rounding = PrecisionCheck(tested, "fp32", samples, tolerance=limit)
+        candidate = Candidate(tested, as_written, rounding)
         obstacle, on_gpu = candidate.run(for_gpu=True).obstacle or board.lacks("gpu"), None
         if not obstacle:
-            own = Tolerance(manifest.tolerance, "The bundle's.")
-            limit = own if own.nrmse > tolerance_of(tested.model).nrmse else None
             on_gpu = GpuRun(candidate, manifest.model, tolerance=limit, timed=False).run()
             obstacle = on_gpu.findings[0].message if on_gpu.obstacle else None
         if obstacle:
@@ -51,6 +52,6 @@ def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: objec
             )
         # The manifest is written last, so a rebuild that is cut short is never loaded.
         shutil.rmtree(destination, ignore_errors=True)
-        write_bundle(destination, candidate, on_gpu, board, manifest)
+        write_bundle(destination, candidate, on_gpu, board, like=(bundle, manifest))
     finally:
         workdir.close()

@@ -56,7 +56,7 @@ class Candidate(Outcome):
         # A finding was met in the precision that was asked for, even if its repair leaves none.
         found = self.as_written.findings or self.in_16_bits.findings or self.findings
         tried = self.in_16_bits.precision if found or narrow_floats(self.shipped) else "fp32"
-        return precision_of(self.tested.model, tried)
+        return precision_of(self.tested.model, tried, self.repaired)
 
     def run(self, *, for_gpu: bool) -> "Candidate":
         self.repaired, self.keep = self.tested.model, set(self.in_16_bits.keep)
@@ -142,11 +142,12 @@ class Candidate(Outcome):
         """Its new nodes have values of their own, which may overflow or lose too much."""
         tested, precision = replace(self.tested, model=self.repaired), self.in_16_bits.precision
         if (precision != "fp32" or narrow_floats(self.repaired)) and self.in_16_bits.samples:
+            limit = self.in_16_bits.tolerance
             own = [
                 replace(each, reference=Reference.of(self.repaired, each.feeds, tested.workdir))
                 for each in self.in_16_bits.samples
             ]
-            self.analysis = PrecisionCheck(tested, precision, own, self.keep).run()
+            self.analysis = PrecisionCheck(tested, precision, own, self.keep, tolerance=limit).run()
 
     def _build(self, original: Inquiry, *, whole: bool) -> Inquiry:
         precision = self.in_16_bits.precision

@@ -2,9 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from labkit.records.bundle import BUNDLE
 from labkit.shapes import Profile
@@ -49,15 +50,19 @@ class Recipe:
         )
 
 
-def command(model: str, inputs: Path | None, precision: str, shapes: str) -> str:
+def command(model: str, options: Mapping[str, Any]) -> str:
     """It begins in the current folder, where a module and the files that it reads were sought."""
     here = Path.cwd()
-    options = {
-        "--inputs": inputs and _spelled(inputs, here),
-        "--precision": precision,
-        "--shapes": shapes,
-    }
-    words = [word for flag, value in options.items() if value for word in (flag, str(value))]
+    words = []
+    for name, given in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(given, Mapping):
+            given = [f"{output}={value}" if output else value for output, value in given.items()]
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(value, bool):
+                words.append(flag if value else f"--no-{name}")
+            elif value not in (None, ""):
+                words += [flag, _spelled(value, here) if isinstance(value, Path) else str(value)]
     folder = _spelled(here, None)
     folder = f"~/{shlex.quote(folder[2:])}" if folder.startswith("~/") else shlex.quote(folder)
     program = "./lab" if (here / "lab").is_file() else "labkit"

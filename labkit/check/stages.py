@@ -1,8 +1,9 @@
 """A check, stage by stage. This file has the stages in the order in which they run."""
 
+import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,6 +22,10 @@ from labkit.check.precision import PrecisionCheck
 from labkit.check.repair import Candidate
 from labkit.check.reproduce import INPUTS, command
 from labkit.check.shapes_option import spell
+from labkit.check.target.choice import choose_target
+from labkit.check.target.eight_bits import Quantization
+from labkit.check.target.gates import read_metrics, read_tolerances
+from labkit.check.target.stage import TargetRun
 from labkit.check.tracing import trace_as_written
 from labkit.check.verdict import comparison_rows, conclude
 from labkit.check.workdir import Workdir
@@ -29,7 +34,8 @@ from labkit.files import StrPath, user_path
 from labkit.isolate import Worker
 from labkit.machine.board import Board, describe_board_in
 from labkit.records.chapter import new_run_folder
-from labkit.records.check import PRECISIONS, TIME_BUDGET, CheckResult
+from labkit.records.check import EIGHT_BITS, PRECISIONS, TIME_BUDGET, CheckResult
+from labkit.records.scores import final_metrics
 from labkit.records.stored import Row
 from labkit.shapes import ProfileSpec
 
@@ -42,15 +48,23 @@ def check_model(
     shapes: str | ProfileSpec | None = None,
     out: StrPath | None = None,
     time_budget: float = TIME_BUDGET,
+    **accuracy: Any,
 ) -> CheckResult:
     """What `labkit check` does. The result is true if nothing was found.
 
     `model` is an ONNX file, "module:function", or a torch module with `inputs` as its example.
-    `inputs` is an .npz file or a dict of arrays or tensors; without it they are generated.
-    `time_budget` is the seconds that may go to searching for a right and fast engine.
+    `inputs` is a file, a folder, a dict of arrays or any iterable of samples; without it they are
+    generated. `time_budget` is the seconds that may go to searching for a right and fast engine.
+    `accuracy` is any of `ModelCheck`'s options from `metric` on.
     """
     with ModelCheck(
-        model, inputs, precision=precision, shapes=shapes, out=out, time_budget=time_budget
+        model,
+        inputs,
+        precision=precision,
+        shapes=shapes,
+        out=out,
+        time_budget=time_budget,
+        **accuracy,
     ) as check:
         return check.finish()
 
@@ -69,22 +83,51 @@ class ModelCheck:
         board: Board | None = None,
         worker: Worker | None = None,
         time_budget: float = TIME_BUDGET,
+        metric: Any = None,
+        tolerance: Any = None,
+        reference: Any = None,
+        preprocess: Any = None,
+        calibration: str | None = None,
+        smooth: bool | None = None,
+        operators: Sequence[str] | str = (),
     ) -> None:
         if not time_budget >= 0:
             raise UsageError(f"the time budget is a number of seconds, not {time_budget}")
         if precision not in PRECISIONS:
             raise UsageError(f"cannot check {precision!r}. Choose from: {', '.join(PRECISIONS)}")
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
-        self._precision, self._out = precision, user_path(out) if out else None
+        operators = operators.replace(",", " ").split() if isinstance(operators, str) else operators
+        self._quantization = None
+        if precision in EIGHT_BITS:
+            self._quantization = Quantization(precision, calibration or None, smooth, operators)
+        elif calibration or operators or smooth is not None:
+            raise UsageError("--calibration, --smooth and --operators need --precision int8 or fp8")
+        metrics, limits, reference = (
+            read_metrics(metric),
+            read_tolerances(tolerance),
+            reference or None,
+        )
+        self._options = {"precision": precision, "metric": metric, "tolerance": limits}
+        self._options |= {"reference": reference, "preprocess": preprocess}
+        self._options |= {
+            "calibration": calibration,
+            "smooth": smooth,
+            "operators": ",".join(operators),
+        }
+        self._precision = "fp16" if self._quantization else precision
+        self._out = user_path(out) if out else None
         self._given, self._time_budget = (model, inputs), time_budget
         self._given_board, self._workdir = board, Workdir(worker)
         # 1. Read the model and its inputs, and compute the reference.
         try:
             if self._out:
                 require_free(self._out, [])
-            self._tested = open_model(model, inputs, shapes, self._workdir)
+            self._tested = tested = open_model(
+                model, inputs, shapes, self._workdir, preprocess, precision
+            )
+            tested.target = choose_target(tested, precision, metrics, limits, reference)
             if self._out:
-                require_free(self._out, self._tested.files)
+                require_free(self._out, tested.files)
         except BaseException:
             self._workdir.close()
             raise
@@ -151,7 +194,10 @@ class ModelCheck:
     def _on_gpu(self) -> GpuRun | None:
         if self._candidate.obstacle or self._board.lacks("gpu") or self._board.gpu is None:
             return None
-        return GpuRun(self._candidate, self._board.gpu.name, self._time_budget).run()
+        started, tolerance = time.monotonic(), self._in_16_bits.tolerance
+        found = GpuRun(self._candidate, self._board.gpu.name, self._time_budget, tolerance).run()
+        self._time_budget = max(0, self._time_budget - (time.monotonic() - started))
+        return found
 
     def run_on_gpu(self) -> pd.DataFrame:
         """The engine against the reference. `finish()` has the timings."""
@@ -162,18 +208,37 @@ class ModelCheck:
         obstacle = self._candidate.obstacle
         return f"There is no graph to ship, as {obstacle}." if obstacle else otherwise
 
-    # 7. Give the verdict, and write it.
+    # 7. Measure the metric on all samples, and search for a graph that meets it.
+    @cached_property
+    def _met(self) -> TargetRun | None:
+        if (target := self._tested.target) is None:
+            return None
+        on_gpu, deadline = self._on_gpu, time.monotonic() + self._time_budget
+        return TargetRun(self._candidate, target, on_gpu, self._quantization, deadline).run()
+
+    def meet_metric(self) -> pd.DataFrame:
+        """Each output's figure over all samples. `finish()` has the layers by their harm."""
+        columns = ["name", "output", "metric", "value", "limit", "samples", "worst_sample"]
+        otherwise = self._why_not("There is one sample, and the steps above held it to its nRMSE.")
+        return _table(self._met.metrics if self._met else [], otherwise, columns)
+
+    # 8. Give the verdict, and write it.
     @cached_property
     def _result(self) -> CheckResult:
         folder = self._out or new_run_folder("checks")
-        result, graphs, recipe = conclude(self._candidate, self._on_gpu, self._board, folder)
+        on_gpu = self._met.on_gpu if self._met else self._on_gpu
+        result, graphs, recipe = conclude(self._candidate, on_gpu, self._met, self._board, folder)
         result.started_at = self._started.isoformat(timespec="seconds")
         result.seconds = round(time.monotonic() - self._clock, 1)
         result.usage = recipe.script(folder) if recipe else None
         result.command = self._command(folder)
         require_free(result.folder, self._tested.files)
         bundle = partial(
-            write_bundle, candidate=self._candidate, on_gpu=self._on_gpu, board=self._board
+            write_bundle,
+            candidate=self._candidate,
+            on_gpu=on_gpu,
+            board=self._board,
+            metrics=final_metrics(result.metrics),
         )
         verified = recipe is not None and self._in_16_bits.samples
         write_results(result, self._tested.feeds, graphs, recipe, bundle if verified else None)
@@ -182,11 +247,16 @@ class ModelCheck:
 
     def _command(self, folder: Path) -> str | None:
         model, inputs = self._given
-        if not isinstance(model, str | os.PathLike):
+        tested, from_file = self._tested, isinstance(inputs, str | os.PathLike)
+        file = user_path(inputs) if from_file else None if inputs is None else folder / INPUTS
+        options = {"inputs": file} | self._options
+        options["shapes"] = spell(tested.asked | tested.asked_values)
+        try:
+            json.dumps([model, options], default=os.fspath)
+        except TypeError:  # A module or a function that was passed in Python has no name to give.
             return None
-        file = self._tested.files[-1] if isinstance(inputs, str | os.PathLike) else folder / INPUTS
-        ranges = spell(self._tested.asked | self._tested.asked_values)
-        return command(os.fspath(model), None if inputs is None else file, self._precision, ranges)
+        in_memory = not from_file and tested.data is not None and len(tested.data) > 1
+        return None if in_memory else command(os.fspath(model), options)
 
     def finish(self) -> CheckResult:
         """Run what is left, and write check.json, report.html, any repair and the bundle."""

@@ -100,6 +100,10 @@ def in_order_of(want: np.ndarray, got: np.ndarray, limit: float) -> np.ndarray:
     return ordered
 
 
+def has_choices(model: ir.Model) -> bool:
+    return bool(_choices(model)) or any(map(decider, model.graph.outputs))
+
+
 def _choices(model: ir.Model) -> dict[str, ir.Node]:
     """The indices and booleans that are decided from floats, and all that data-sized nodes read."""
     return {

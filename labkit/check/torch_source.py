@@ -1,53 +1,70 @@
-"""Calling the user's function that returns a torch model and its example inputs."""
+"""A torch model and its example inputs: from the user's function, or from their first sample."""
 
-import importlib
-import sys
-from pathlib import Path
+import inspect
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from labkit.check.torch_model import HOW, TorchModel
-from labkit.errors import UsageError, summary
-from labkit.files import user_path
-
-_imported: set[str] = set()
+from labkit.check.user_function import find_function, users_code
+from labkit.errors import UsageError
+from labkit.runtime.structure import is_cache
 
 
 def load_torch_model(target: str) -> TorchModel:
-    """Call `module:function` or `path/to/file.py:function`. Modules are sought here first."""
-    home, _, name = target.rpartition(":")
-    file = user_path(home)
-    if file.suffix == ".py" and not file.is_file():
-        raise UsageError(f"{file.absolute()} is not a file")
-    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), home)
-    if str(folder.absolute()) not in sys.path:
-        sys.path.insert(0, str(folder.absolute()))
-    # A training script may parse its arguments as it is imported, and must not get labkit's.
-    usual = sys.dont_write_bytecode, sys.argv
-    sys.dont_write_bytecode, sys.argv = True, [home]
-    try:
-        if module in _imported:  # In a notebook, its file may have been edited since.
-            sys.modules.pop(module, None)
-        fresh, loaded = module not in sys.modules, importlib.import_module(module)
-        if file.suffix == ".py" and not file.samefile(loaded.__file__ or ""):
-            raise UsageError(f"another module is already called {module}. Rename {file}.")
-        _imported.update([module] * fresh)
-        function = getattr(loaded, name, None)
-        if not callable(function) or isinstance(function, torch.nn.Module):
-            raise UsageError(f"{home} has no function {name!r}. {HOW}")
+    function = find_function(target, HOW)
+    with users_code(target):
         result = function()
-    except UsageError:
-        raise
-    except SystemExit as error:
-        raise UsageError(
-            f"{target} exited as it ran with no arguments. Put the script's own work, and "
-            "parse_args(), under: if __name__ == '__main__':"
-        ) from error
-    except Exception as error:
-        raise UsageError(f"{target} failed: {summary(error)}") from error
-    finally:
-        sys.dont_write_bytecode, sys.argv = usual
     match result:
         case (torch.nn.Module() as model, *example) if example:
             return TorchModel(model, example[0] if len(example) == 1 else example)
     raise UsageError(f"{target} returned a {type(result).__name__}. {HOW}")
+
+
+def is_example(model: torch.nn.Module, inputs: Any) -> bool:
+    """Whether these are the arguments of one call, and not a data set."""
+    if isinstance(inputs, str | os.PathLike):
+        return False
+    if isinstance(inputs, list):
+        names = {p.name for p in _parameters(model)}
+        by_name = all(isinstance(item, Mapping) and names & item.keys() for item in inputs)
+        return not by_name and len(inputs) <= (_positions(model) or len(inputs))
+    one = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape") or is_cache(inputs)
+    return one or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
+
+
+def from_samples(
+    model: torch.nn.Module, samples: Iterable[tuple[str, Any]]
+) -> tuple[TorchModel, Iterator[tuple[str, Any]]]:
+    """The model with the first sample as its example, less what it does not take; and them all."""
+    if (first := next(rest := iter(samples), None)) is None:
+        raise UsageError("the inputs hold no sample")
+    example, parameters = first[1], _parameters(model)
+    if isinstance(example, os.PathLike):
+        raise UsageError(
+            "pictures do not show what shape a torch module takes. Give the model as "
+            "module:function with an example, or the pictures as tensors, as from a DataLoader."
+        )
+    if isinstance(example, Mapping) and all(name.startswith("arr_") for name in example):
+        example = tuple(example.values())
+    if isinstance(example, tuple | list):
+        example = example[: _positions(model)]
+    elif isinstance(example, Mapping) and all(p.kind != p.VAR_KEYWORD for p in parameters):
+        taken = {p.name: example[p.name] for p in parameters if p.name in example}
+        example = taken or (tuple(example.values()) if len(example) == 1 else example)
+    return TorchModel(model, example), itertools.chain([first], rest)
+
+
+def _parameters(model: torch.nn.Module) -> list[inspect.Parameter]:
+    return list(inspect.signature(model.forward).parameters.values())
+
+
+def _positions(model: torch.nn.Module) -> int | None:
+    """How many arguments it takes by position; None for any number."""
+    kinds = [parameter.kind for parameter in _parameters(model)]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return None
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)

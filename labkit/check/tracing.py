@@ -19,7 +19,7 @@ from labkit.check.opening import open_model
 from labkit.check.parts import ask_in_parts
 from labkit.check.reference import Reference, Sample, runnable
 from labkit.check.ties import Judged, allowing_for_ties
-from labkit.check.workdir import Feeds, Workdir
+from labkit.check.workdir import Feeds, Run, Workdir
 from labkit.errors import LabkitError, UsageError
 from labkit.graph.analysis import variable_nodes
 from labkit.graph.precision.tf32 import with_operands_cut
@@ -132,6 +132,11 @@ class Tracer:
             yield None if refused else folder
         finally:
             shutil.rmtree(folder)
+
+
+def engine_runner(folder: Path, workdir: Workdir) -> Run:
+    """For many samples, so it does not wait for the best kernels at each new shape."""
+    return lambda feeds: workdir.worker.call(RUN, folder, feeds, False)
 
 
 def computes_rightly(rule: Rule, workdir: Workdir) -> bool:

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from labkit.check import facts
 from labkit.check.gpu import GpuRun
-from labkit.check.output import EXPORTED, REPAIRED
+from labkit.check.output import EXPORTED, QUANTIZED, REPAIRED
 from labkit.check.repair import Candidate
 from labkit.check.reproduce import Recipe
+from labkit.check.target.stage import TargetRun
 from labkit.errors import listed
 from labkit.graph.analysis import narrow_floats, subgraphs
 from labkit.graph.marks import OUTSIDE, marked, nodes_inside
@@ -18,8 +19,9 @@ from labkit.graph.precision.arithmetic import share_of
 from labkit.graph.precision.convert import fp32_nodes
 from labkit.machine.board import Board
 from labkit.measure.parity import Comparison
-from labkit.records.check import CheckResult
+from labkit.records.check import CheckResult, Finding
 from labkit.records.stored import Row
+from labkit.rules.registry import RULES
 from labkit.shapes import spell_shape
 
 _GENERATED = (
@@ -29,35 +31,43 @@ _GENERATED = (
 
 
 def conclude(
-    candidate: Candidate, on_gpu: GpuRun | None, board: Board, folder: Path
+    candidate: Candidate, on_gpu: GpuRun | None, met: TargetRun | None, board: Board, folder: Path
 ) -> tuple[CheckResult, dict[str, ir.Model], Recipe | None]:
     """The result, the graphs to write beside it by file name, and how to build any engine."""
     tested, precision = candidate.tested, candidate.in_16_bits.precision
-    result = CheckResult(tested.label, precision, folder, environment=board.as_dict())
+    asked = met.quantization.precision if met and met.quantization else precision
+    quantized = met is not None and met.quantized_share is not None
+    result = CheckResult(tested.label, asked, folder, environment=board.as_dict())
     result.inputs, result.notes = tested.describe_inputs(), list(tested.notes)
     comparisons: dict[str, Comparison] = {}
-    for stage in filter(None, (candidate.as_written, candidate.in_16_bits, candidate, on_gpu)):
+    for stage in filter(None, (candidate.as_written, candidate.in_16_bits, candidate, on_gpu, met)):
         result.findings += stage.findings
         result.notes += stage.notes
         result.timings += stage.timings
         result.not_checked += stage.gaps
         comparisons |= stage.comparisons
-    result.not_checked += _other_gaps(candidate, on_gpu, board)
+    result.findings = _told_once(result.findings)
+    result.not_checked += _other_gaps(candidate, on_gpu, board, quantized)
     result.comparisons = comparison_rows(comparisons)
     obstacle = on_gpu.obstacle if on_gpu else candidate.obstacle
-    _add_facts(result, candidate)
+    if met:
+        obstacle = met.obstacle or obstacle
+        _add_metrics(result, met)
+    _add_facts(result, candidate, precision)
     if candidate.built and not obstacle:
         _add_outside(result, candidate, on_gpu)
     ran, whole_range = (
         bool(on_gpu and on_gpu.comparisons),
         candidate.as_written.original.whole_range,
     )
-    result.settle(obstacle, ran=ran, whole_range=whole_range)
+    builds = not quantized or bool(candidate.built and candidate.built.folder)
+    result.settle(obstacle, ran=ran, whole_range=whole_range, builds=builds)
 
     graphs = {EXPORTED: tested.as_read} if tested.torch is not None else {}
     if (obstacle and result.findings) or candidate.built is None:
         return result, graphs, None
     graph, profile, keep = candidate.built.model, candidate.built.profile, candidate.keep
+    graphs |= {QUANTIZED: graph} if quantized else {}
     if result.findings:
         result.findings = [replace(found, repaired=True) for found in result.findings]
         result.changes = list(candidate.repairs)
@@ -71,6 +81,8 @@ def conclude(
         return result, graphs | {REPAIRED: graph}, Recipe(folder / REPAIRED, "fp32", (), profile)
     if tested.noise:
         return result, graphs, Recipe(None)
+    if quantized:
+        return result, graphs, Recipe(folder / QUANTIZED, "fp32", (), profile)
     if precision not in result.applied:
         precision, keep = "fp32", set()
     if keep:
@@ -82,9 +94,29 @@ def conclude(
     return result, graphs, Recipe(source, precision, keep, profile)
 
 
-def _add_facts(result: CheckResult, candidate: Candidate) -> None:
+def _told_once(findings: list[Finding]) -> list[Finding]:
+    told = []
+    for found in findings:
+        alike = [f for f in findings if f.code == found.code] if RULES[found.code].once else [found]
+        if found is alike[0]:
+            more = f" The graph has {len(alike)} of them." * (len(alike) > 1)
+            told.append(replace(found, message=found.message + more))
+    return told
+
+
+def _add_metrics(result: CheckResult, met: TargetRun) -> None:
+    result.metrics, result.layers = met.metrics, met.layers
+    result.quantized_share, result.speedup_over_fp16 = met.quantized_share, met.gain
+    if met.quantization and met.target.calibrated == met.target.judged:
+        result.not_checked.append(
+            "Any input but the one that it was calibrated on, which flatters the metric. Give "
+            "--inputs several samples, and about a hundred if you can."
+        )
+
+
+def _add_facts(result: CheckResult, candidate: Candidate, asked: str) -> None:
     """Of the graph that was built, or else of the one that would have been."""
-    model, asked, analysis = candidate.tested.model, result.precision, candidate.analysis
+    model, analysis = candidate.tested.model, candidate.analysis
     graph, result.applied = candidate.shipped, candidate.applied
     if asked != "fp32" and asked not in result.applied:
         reason = (
@@ -131,11 +163,13 @@ def comparison_rows(comparisons: Mapping[str, Comparison]) -> list[Row]:
     ]
 
 
-def _other_gaps(candidate: Candidate, on_gpu: GpuRun | None, board: Board) -> list[str]:
+def _other_gaps(
+    candidate: Candidate, on_gpu: GpuRun | None, board: Board, quantized: bool
+) -> list[str]:
     tested, gaps = candidate.tested, []
     if candidate.built and candidate.built.unbuilt:
         gaps.append(f"A build of the whole graph: {candidate.built.unbuilt}.")
-    if on_gpu is None:
+    if on_gpu is None and (board.lacks("gpu") or not quantized):
         reason = board.lacks("gpu") or "there is no engine to run until the findings are repaired"
         gaps.append(f"The engine's numbers and its speed: {reason}.")
     if tested.no_reference:

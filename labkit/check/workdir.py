@@ -4,7 +4,7 @@ import itertools
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from labkit.errors import RunError
+from labkit.export.onnx_runtime import keep_open, run_kept
 from labkit.graph.activation_ranges import Activations, trace_activations
 from labkit.graph.model_file import weights
 from labkit.isolate import Worker
@@ -19,6 +21,7 @@ from labkit.isolate import Worker
 # Shapes and axes have to stay in the graph, where shape inference can read them.
 INLINE_BYTES = 1024
 Feeds = dict[str, np.ndarray]
+Run = Callable[[Feeds], Feeds]
 
 
 class Workdir:
@@ -76,10 +79,22 @@ class Workdir:
 
     def run(self, model: ir.Model, feeds: Mapping[str, np.ndarray]) -> Activations:
         """Run it on the CPU, with those of `feeds` that it takes, in the types that it takes."""
-        types = {v.name: v.dtype.numpy() if v.dtype else None for v in model.graph.inputs}
-        given = {name: np.asarray(a, types[name]) for name, a in feeds.items() if name in types}
         with self.written(model) as path:
-            return self.worker.call(trace_activations, path, given)
+            return self.worker.call(trace_activations, path, _as_taken(model, feeds))
+
+    def runner(self, model: ir.Model) -> Run:
+        """For the outputs alone, on many samples. It lasts until the next runner is made."""
+        try:
+            with self.written(model) as path:
+                self.worker.call(keep_open, path)
+        except RunError:  # ONNX Runtime lacks a node, for which `run` has a stand-in.
+            return lambda feeds: self.run(model, feeds).outputs
+        return lambda feeds: self.worker.call(run_kept, _as_taken(model, feeds))
+
+
+def _as_taken(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> Feeds:
+    types = {v.name: v.dtype.numpy() if v.dtype else None for v in model.graph.inputs}
+    return {name: np.asarray(a, types[name]) for name, a in feeds.items() if name in types}
 
 
 def _clear(worker: Worker, folder: Path) -> None:

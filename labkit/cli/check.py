@@ -5,16 +5,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import groupby
-from pathlib import Path
+from typing import Any
 
 import click
 from rich.padding import Padding
 
 from labkit.cli import PATH
 from labkit.cli.terminal import plain_console, printable
+from labkit.errors import listed
 from labkit.isolate import Worker
-from labkit.records.check import PRECISIONS, TIME_BUDGET, CheckResult
+from labkit.metrics import BUILT_IN
+from labkit.records.check import CALIBRATIONS, PRECISIONS, TIME_BUDGET, CheckResult
 from labkit.records.check_rows import grouped
+from labkit.records.scores import in_words, used
 
 # Of findings with one code. The report has them all.
 _MOST_SHOWN = 5
@@ -22,8 +25,31 @@ _MOST_SHOWN = 5
 
 @click.command()
 @click.argument("model")
-@click.option("--inputs", type=PATH, metavar="FILE.npz", help="Arrays by name. Default: generated.")
+@click.option(
+    "--inputs",
+    type=PATH,
+    metavar="FILE|DIR",
+    help="Arrays (.npz, .npy, .pt, .safetensors, .json, .pb) or pictures. Default: generated.",
+)
+@click.option(
+    "--preprocess",
+    metavar="HOW",
+    help="For pictures: imagenet, unit, raw, JSON or module:function.",
+)
 @click.option("--precision", type=click.Choice(PRECISIONS), default="fp32")
+@click.option(
+    "--metric",
+    multiple=True,
+    metavar="[OUTPUT=]NAME",
+    help=f"{', '.join(BUILT_IN)} or module:function. Default: nrmse.",
+)
+@click.option("--tolerance", multiple=True, metavar="[OUTPUT=]X", help="The metric's limit.")
+@click.option("--reference", metavar="MODEL", help="The original, if MODEL is already converted.")
+@click.option("--calibration", type=click.Choice(CALIBRATIONS), help="Default: the least harmful.")
+@click.option("--smooth/--no-smooth", default=None, help="Default: the less harmful.")
+@click.option(
+    "--operators", default="", metavar="A,B", help="To quantise. Default: those that work here."
+)
 @click.option("--shapes", metavar="SPEC", help="x:1x3x224x224, or a range: x:MIN/OPT/MAX.")
 @click.option("--out", type=PATH, metavar="DIR", help="Default: results/checks/<time>.")
 @click.option(
@@ -39,15 +65,7 @@ _MOST_SHOWN = 5
     metavar="SECONDS",
     help=f"For the search for a right and fast engine. Default: {TIME_BUDGET}.",
 )
-def check(
-    model: str,
-    inputs: Path | None,
-    precision: str,
-    shapes: str | None,
-    out: Path | None,
-    fail_on: str,
-    time_budget: float,
-) -> None:
+def check(model: str, fail_on: str, **options: Any) -> None:
     """Check MODEL on this TensorRT, repair it, and write a bundle for labkit.load.
 
     MODEL is an ONNX file, or module:function returning a torch model and its example inputs.
@@ -60,21 +78,13 @@ def check(
         worker.start("labkit.graph.activation_ranges", "labkit.engine.inquiry")
         from labkit.check.stages import ModelCheck
 
-        steps = ModelCheck(
-            model,
-            inputs,
-            precision=precision,
-            shapes=shapes,
-            out=out,
-            worker=worker,
-            time_budget=time_budget,
-        )
-        held.enter_context(steps)
+        steps = held.enter_context(ModelCheck(model, worker=worker, **options))
         for doing, step in {
             "trying any range, and asking TensorRT": steps.ask_tensorrt,
-            f"checking {precision}": steps.check_precision,
+            f"checking {options['precision']}": steps.check_precision,
             "building what would be shipped": steps.repair,
             "comparing and timing, if there is a GPU": steps.run_on_gpu,
+            "measuring the metric": steps.meet_metric,
         }.items():
             click.echo(doing, err=True)
             step()
@@ -105,6 +115,8 @@ def _show(result: CheckResult) -> None:
     sections = {
         "What the repair changed": result.changes,
         "Against the reference": list(map(_comparison, _worst_of_many(result.comparisons))),
+        "On all samples": list(map(_metric, _worst_of_many(result.metrics))),
+        "The most harmful layers": list(map(_layer, result.layers[:_MOST_SHOWN])),
         "Median times": list(map(_timing, result.timings)),
         "Notes": result.notes,
         "Not checked": result.not_checked,
@@ -131,13 +143,28 @@ def _worst_of_many(rows: list[dict]) -> Iterator[dict]:
         if len(outputs := list(group)) <= _MOST_SHOWN:
             yield from outputs
         else:
-            worst = max(outputs, key=lambda row: (bool(row["problem"]), row["nrmse"] or 0))
+            worst = max(
+                outputs,
+                key=lambda row: (
+                    bool(row["problem"]),
+                    used(row) if "metric" in row else row["nrmse"] or 0,
+                ),
+            )
             yield worst | {"output": f"{worst['output']}, the worst of {len(outputs)} outputs"}
 
 
 def _comparison(row: dict) -> str:
     outcome = row["problem"] or f"nRMSE {row['nrmse']:.2g}, within {row['tolerance']:g}"
     return f"{row['name']}, {row['output']}: {outcome}"
+
+
+def _metric(row: dict) -> str:
+    return f"{row['name']}: {row['problem'] or in_words(row)}"
+
+
+def _layer(row: dict) -> str:
+    harm = "not ranked" if row["harm"] is None else f"harm {row['harm']:.2g}"
+    return f"{listed(row['nodes'], 2)}: {harm}{', left out' * row['left_out']}"
 
 
 def _timing(row: dict) -> str:

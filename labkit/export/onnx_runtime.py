@@ -6,7 +6,8 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from labkit.files import StrPath, user_path
 from labkit.numerics import to_numpy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_kept: list[Callable[[Mapping[str, Any]], dict[str, Any]]] = []
 _PROBE = """<ir_version: 8, opset_import: ["" : 17]>
 probe (float[1,4,8,8] x, float[4,4,3,3] kernel, float[8,8] matrix) => (float[1,4,8,8] y) {
     [conv] a = Conv<pads=[1,1,1,1]>(x, kernel)
@@ -37,7 +39,25 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def run_arrays(path: StrPath, inputs: Mapping[str, Any], *, optimise: bool) -> dict[str, Any]:
     """Without `optimise`, no node is fused or folded away."""
-    session = _session(path, [CPU], optimise=optimise, threads=int(_races(Path(path))))
+    return _run(_session(path, [CPU], optimise=optimise, threads=int(_races(Path(path)))), inputs)
+
+
+def open_as_written(path: Path) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """For many runs on the CPU, with no node fused or folded away."""
+    return partial(_run, _session(path, [CPU], optimise=False, threads=int(_races(path))))
+
+
+def keep_open(path: Path) -> None:
+    """In a worker: the graph for `run_kept`, in place of any earlier one."""
+    _kept.clear()
+    _kept.append(open_as_written(path))
+
+
+def run_kept(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return _kept[0](inputs)
+
+
+def _run(session: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     values = session.run(None, dict(inputs))
     return {output.name: value for output, value in zip(session.get_outputs(), values, strict=True)}
 

@@ -1,22 +1,23 @@
-"""Calibrated INT8 and FP8, as the QuantizeLinear and DequantizeLinear pairs that TensorRT fuses.
+"""INT8 and FP8, as the QuantizeLinear and DequantizeLinear pairs that TensorRT fuses.
 
-ONNX Runtime's quantiser measures the ranges and places the pairs. Its defaults suit a CPU, so
-they are changed: every zero point is 0, weights have a scale for each output channel, biases
-stay floats, and only what goes into a product is quantised, never what comes out of it.
+Every zero point is 0, weights have a scale for each output channel, biases stay floats, and only
+what goes into a product is quantised, never what comes out of it.
 """
 
-import tempfile
-from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime import quantization
+from onnx_ir.passes import common as passes
 
-from labkit.errors import LabkitError, PrecisionError, UsageError, summary
+from labkit.errors import PrecisionError, UsageError, summary
+from labkit.export.onnx_runtime import open_as_written
 from labkit.files import StrPath, user_path
 from labkit.graph.analysis import (
+    constant,
+    depends_on_data,
     fed_inputs,
     flatten,
     is_standard,
@@ -24,22 +25,17 @@ from labkit.graph.analysis import (
     node_names,
     remove_dead_nodes,
 )
-from labkit.graph.model_file import load_model, save_model
+from labkit.graph.calibrate import Arrays, Operand, Ranges, calibrate
+from labkit.graph.model_file import as_file, load_model, save_model
+from labkit.graph.precision.quantized_products import add_constant, store_codes
+from labkit.graph.simplify import fold_constants, raise_opset
 from labkit.numerics import to_numpy
+from labkit.records.check import CALIBRATIONS, QUANTIZABLE
 
 # The type, its largest value, and the first opset that has it with a scale for each channel.
 FORMATS = {"int8": (ir.DataType.INT8, 127, 13), "fp8": (ir.DataType.FLOAT8E4M3FN, 448, 19)}
-_PRODUCTS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
-_FOR_TENSORRT = {
-    "ActivationSymmetric": True,
-    "WeightSymmetric": True,
-    "QuantizeBias": False,
-    "AddQDQPairToWeight": True,  # The weights stay floats in the file; the builder rounds them.
-    "OpTypesToExcludeOutputQuantization": _PRODUCTS,
-    "QDQOpTypePerChannelSupportToAxis": {"MatMul": -1},
-}
-# Without this mark, the quantiser logs advice to infer shapes first, which `flatten` has done.
-_PREPARED = {"onnx.quant.pre_process": "onnxruntime.quant"}
+OPSET = 19
+"""The first in which a scale may be fp16."""
 
 
 def quantize_onnx(
@@ -49,137 +45,144 @@ def quantize_onnx(
     calibration: Iterable[Mapping[str, Any]],
     *,
     exclude: Collection[str] = (),
+    method: str = "max",
+    smooth: bool = False,
 ) -> list[str]:
     """Write `source` with its products in "int8" or "fp8", and return the nodes quantised.
 
-    `calibration` holds batches of inputs by name. The largest magnitude that a tensor reaches on
-    them becomes the end of its range. The nodes named in `exclude` keep their float arithmetic.
+    `calibration` holds batches of inputs by name. `method` sets each activation's range on them:
+    "max", "percentile" or "entropy"; "weight-only" needs none. `smooth` first moves the outliers
+    of a linear layer's input into its weights. The nodes in `exclude` keep their float arithmetic.
     """
     model = load_model(source)
-    _require_quantizable(model, precision)
+    require_quantizable(model, precision, method)
     if user_path(source).resolve() == user_path(destination).resolve():
         raise UsageError(f"writing {destination} would overwrite its source. Choose another name.")
+    if isinstance(exclude, str):
+        raise UsageError(f"exclude takes a list of node names: [{exclude!r}]")
     flatten(model)
-    chosen = _chosen_nodes(model, exclude)
-    with tempfile.TemporaryDirectory(prefix="labkit-quantize-") as scratch:
-        marked = model.clone()
-        marked.metadata_props.update(_PREPARED)
-        prepared, result = Path(scratch) / "float.onnx", Path(scratch) / "int8.onnx"
-        save_model(marked, prepared)
-        try:
-            quantization.quantize_static(
-                prepared,
-                result,
-                _Batches(model, calibration),
-                op_types_to_quantize=_PRODUCTS,
-                nodes_to_quantize=chosen,
-                per_channel=True,
-                use_external_data_format=prepared.with_name("float.onnx.data").exists(),
-                extra_options=dict(_FOR_TENSORRT),
-            )
-        except LabkitError:
-            raise
-        except Exception as error:
-            raise UsageError(f"ONNX Runtime cannot calibrate {source}: {summary(error)}") from error
-        quantized = load_model(result)
-        _require_finite_ranges(quantized)
-        _restore(quantized, model)
-        if precision == "fp8":
-            _int8_to_fp8(quantized)
-        quantized.graph.sort()
-        remove_dead_nodes(quantized)
-        save_model(quantized, destination)
+    if unknown := set(exclude) - node_names(model):
+        raise UsageError(f"exclude names nodes that the graph does not have: {sorted(unknown)}")
+    prepare(model, FORMATS[precision][2])
+    nodes = products(model, weighted=method == "weight-only")
+    if not (chosen := [node.name or "" for node in nodes if node.name not in exclude]):
+        raise PrecisionError(f"nothing to quantise: no fp32 {', '.join(QUANTIZABLE)} node is left")
+    if method != "max" and isinstance(calibration, Iterator):  # It is read twice.
+        calibration = list(calibration)
+    (ranges,) = calibrate(model, chosen, partial(_run, calibration), [method], [smooth]).values()
+    save_model(quantized(model, precision, chosen, ranges), destination, source=source)
     return chosen
 
 
-class _Batches(quantization.CalibrationDataReader):
-    """Hands the batches over one at a time, and refuses those that would give a false range."""
-
-    def __init__(self, model: ir.Model, batches: Iterable[Mapping[str, Any]]) -> None:
-        self.names = sorted(value.name or "" for value in fed_inputs(model.graph))
-        if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
-            raise UsageError(f"calibration is a list of batches, each a dict of {self.names}")
-        self.batches, self.count = iter(batches), 0
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        for batch in self.batches:
-            where = f"calibration batch {self.count}"
-            if not isinstance(batch, Mapping) or set(batch) != set(self.names):
-                found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
-                raise UsageError(f"{where} must be a dict of {self.names}, not {found}")
-            arrays = {name: to_numpy(value) for name, value in batch.items()}
-            if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-                raise UsageError(f"{where} has NaN or inf in {bad}")
-            self.count += 1
-            return arrays
-        if not self.count:
-            raise UsageError("calibration has no batches, so there is no range to measure")
-        return None
-
-
-def _require_quantizable(model: ir.Model, precision: str) -> None:
+def require_quantizable(model: ir.Model, precision: str, method: str | None) -> None:
     if precision not in FORMATS:
         raise PrecisionError(f"cannot quantise to {precision!r}. Choose from: {', '.join(FORMATS)}")
-    opset, needed = model.opset_imports.get("", 0), FORMATS[precision][2]
-    if opset < needed:
-        raise PrecisionError(f"{precision} needs opset {needed} or later; the graph has {opset}")
+    if method and method not in CALIBRATIONS:
+        raise UsageError(f"cannot calibrate by {method!r}. Choose from: {', '.join(CALIBRATIONS)}")
     if any(is_standard(node, "DequantizeLinear") for node in model.graph.all_nodes()):
         raise PrecisionError("the graph is quantised already. Start from the float one.")
     if narrow_floats(model):
         raise PrecisionError("quantise the fp32 graph; the build can then put the rest in fp16")
 
 
-def _chosen_nodes(model: ir.Model, exclude: Collection[str]) -> list[str]:
-    if isinstance(exclude, str):
-        raise UsageError(f"exclude takes a list of node names: [{exclude!r}]")
-    if unknown := set(exclude) - node_names(model):
-        raise UsageError(f"exclude names nodes that the graph does not have: {sorted(unknown)}")
-    chosen = [
-        node.name or ""
+def prepare(model: ir.Model, opset: int) -> bool:
+    """Make constants of weights that are, say, transposed first. True if the opset was raised."""
+    raised = raise_opset(model, opset)
+    operands = ((node, value) for node in products(model) for value in node.inputs[:2] if value)
+    if waiting := [n for n, v in operands if constant(v) is None and not depends_on_data(v)]:
+        fold_constants(model, waiting)
+    return raised
+
+
+def products(model: ir.Model, *, weighted: bool = False) -> list[ir.Node]:
+    """The main graph's fp32 products; or only those with weights, unlike attention's."""
+    return [
+        node
         for node in model.graph
-        if is_standard(node, *_PRODUCTS)
-        and node.name not in exclude
-        and node.outputs[0].dtype == ir.DataType.FLOAT
+        if is_standard(node, *QUANTIZABLE)
+        and ir.DataType.FLOAT in {value.dtype for value in (*node.inputs, *node.outputs) if value}
+        and depends_on_data(*node.inputs[:2])
+        and (not weighted or any(v and constant(v) is not None for v in node.inputs[:2]))
     ]
-    if not chosen:
-        raise PrecisionError(f"nothing to quantise: no fp32 {', '.join(_PRODUCTS)} node is left")
-    return chosen
 
 
-def _require_finite_ranges(model: ir.Model) -> None:
-    for node in model.graph:
-        if is_standard(node, "QuantizeLinear"):
-            tensor, scale = node.inputs[:2]
-            assert tensor and scale and scale.const_value is not None
-            if not np.isfinite(scale.const_value.numpy()).all():
-                raise UsageError(f"{tensor.name!r} has no finite range on the calibration batches")
+def quantized(model: ir.Model, precision: str, names: Collection[str], ranges: Ranges) -> ir.Model:
+    """A copy with a pair before each operand of these nodes."""
+    copy, shared = model.clone(), dict[Operand, ir.Value]()
+    for node in [node for node in copy.graph if node.name in names]:
+        assert node.inputs[0] is not None
+        name, smoothed = ranges.operand(node, node.inputs[0])
+        for slot, value in enumerate(node.inputs[:2]):
+            assert value is not None
+            if (tensor := constant(value)) is not None:
+                array, axis = tensor.numpy(), _channel_axis(node, len(tensor.shape), slot)
+                if smoothed:
+                    array = array * np.expand_dims(ranges.factors[name], axis or 0)
+                    value = add_constant(node, f"{node.name}_smoothed", array)
+                peaks = np.abs(array).max(tuple(i for i in range(array.ndim) if i != axis))
+                node.replace_input_with(slot, _pair(node, value, precision, peaks, axis))
+            elif ranges.limits:
+                if (operand := ranges.operand(node, value)) not in shared:
+                    if smoothed:
+                        inverse = add_constant(node, f"{name}_smoothing", 1 / ranges.factors[name])
+                        value = _before(node, "Mul", [value, inverse], f"{name}_smoothed")
+                    shared[operand] = _pair(node, value, precision, ranges.limits[operand])
+                node.replace_input_with(slot, shared[operand])
+    store_codes(() if ranges.limits else copy.graph)
+    copy.ir_version = max(copy.ir_version, 9 if precision == "fp8" else 7)
+    remove_dead_nodes(copy)
+    passes.NameFixPass()(copy)
+    return copy
 
 
-def _restore(quantized: ir.Model, model: ir.Model) -> None:
-    """Take back what the quantiser changes besides the pairs."""
-    quantized.metadata_props.clear()
-    quantized.metadata_props.update(model.metadata_props)
-    quantized.opset_imports.clear()
-    quantized.opset_imports.update(model.opset_imports)
-    # It sets a Gemm's beta to 1, as if that had gone into the scale of a quantised bias.
-    betas = {node.name: node.attributes.get("beta") for node in model.graph}
-    for node in quantized.graph:
-        if beta := betas.get(node.name):
-            node.attributes["beta"] = beta
+def _channel_axis(node: ir.Node, rank: int, slot: int) -> int | None:
+    """The axis of a weight along which the output's channels lie."""
+    if slot == 0 or rank < 2:
+        return None
+    first = node.op_type == "Conv" or node.attributes.get_int("transB")
+    return 0 if first else 1 if node.op_type == "ConvTranspose" else rank - 1
 
 
-def _int8_to_fp8(model: ir.Model) -> None:
-    """The same ranges, mapped onto FP8's.
+def _pair(
+    node: ir.Node, value: ir.Value, precision: str, peaks: Any, axis: int | None = None
+) -> ir.Value:
+    (dtype, largest, _), name = FORMATS[precision], value.name
+    steps = np.asarray(np.where(peaks > 0, peaks / largest, 1), np.float32)
+    given = [add_constant(node, f"{name}_scale", steps)]
+    given.append(add_constant(node, f"{name}_zero", np.zeros(steps.shape, dtype.numpy())))
+    along = {} if axis is None else {"axis": axis}
+    codes = _before(node, "QuantizeLinear", [value, *given], f"{name}_codes", **along)
+    codes.dtype = dtype
+    return _before(node, "DequantizeLinear", [codes, *given], f"{name}_rounded", **along)
 
-    ONNX Runtime's own FP8 mode scales by the standard deviation, which says nothing of the peak.
-    """
-    dtype, largest, _ = FORMATS["fp8"]
-    quantizers = [node for node in model.graph if is_standard(node, "QuantizeLinear")]
-    for node in quantizers:
-        node.outputs[0].dtype = dtype
-    for scale, zero in {tuple(node.inputs[1:]) for node in quantizers}:
-        assert scale and zero and scale.const_value is not None
-        steps = np.asarray(scale.const_value.numpy() * FORMATS["int8"][1] / largest, np.float32)
-        scale.const_value = ir.tensor(steps, name=scale.name)
-        zero.const_value = ir.tensor(np.zeros(steps.shape, dtype.numpy()), name=zero.name)
-        zero.dtype = dtype
+
+def _before(
+    node: ir.Node, op_type: str, inputs: list[ir.Value], name: str, **more: Any
+) -> ir.Value:
+    result = ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT), shape=inputs[0].shape)
+    node.prepend(ir.node(op_type, inputs, more, outputs=[result], name=name))
+    return result
+
+
+def _run(batches: Iterable[Mapping[str, Any]], model: ir.Model) -> Iterator[Arrays]:
+    """The outputs on each batch. One that would give a false range is refused."""
+    names, count = sorted(value.name or "" for value in fed_inputs(model.graph)), 0
+    if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+        raise UsageError(f"calibration is a list of batches, each a dict of {names}")
+    with as_file(model) as path:
+        run = None
+        for count, batch in enumerate(batches, 1):
+            where = f"calibration batch {count - 1}"
+            if not isinstance(batch, Mapping) or set(batch) != set(names):
+                found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+                raise UsageError(f"{where} must be a dict of {names}, not {found}")
+            arrays = {name: to_numpy(value) for name, value in batch.items()}
+            if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+                raise UsageError(f"{where} has NaN or inf in {bad}")
+            try:
+                outputs = (run := run or open_as_written(path))(arrays)
+            except Exception as error:
+                raise UsageError(f"cannot calibrate on {where}: {summary(error)}") from error
+            yield outputs
+    if not count:
+        raise UsageError("calibration has no batches, so there is no range to measure")

@@ -37,6 +37,8 @@ class Manifest:
     outside: list[str]
     tests: list[str]
     trtexec: str | None
+    metrics: list[Row] = field(default_factory=list)
+    samples: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -64,7 +66,7 @@ def read_manifest(bundle: StrPath) -> Manifest:
         if stored.pop("checksum") != _checksum(stored):
             raise ValueError("it is not as it was written")
         manifest = from_known_keys(Manifest, stored)
-        used = {GRAPH, *manifest.parts, *manifest.static, *manifest.tests}
+        used = {GRAPH, *manifest.parts, *manifest.static, *manifest.tests, *manifest.samples}
         if used - manifest.files.keys() or any(Path(name).name != name for name in manifest.files):
             raise ValueError("it names a file that is not the bundle's")
     except NewerFormatError as error:

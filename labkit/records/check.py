@@ -7,10 +7,14 @@ from typing import Literal
 from labkit.errors import listed
 from labkit.files import user_path
 from labkit.records.bundle import BUNDLE
+from labkit.records.scores import final_metrics, in_a_sentence
 from labkit.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
-PRECISIONS = ("fp32", "fp16", "bf16")
+EIGHT_BITS = ("int8", "fp8")
+PRECISIONS = ("fp32", "fp16", "bf16", *EIGHT_BITS)
+CALIBRATIONS = ("max", "percentile", "entropy", "weight-only")
+QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 TIME_BUDGET = 600
 """The seconds that a check may spend on searching for a right and fast engine."""
 # The keys that a reader of this format cannot count on.
@@ -25,7 +29,13 @@ _OPTIONAL = {
     "outside",
     "outside_share",
     "outside_ms",
+    "metrics",
+    "layers",
+    "quantized_share",
+    "speedup_over_fp16",
 }
+# Two engines are timed apart, so a smaller gain may be drift.
+_WORTHWHILE = 1.05
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,13 @@ class CheckResult:
     """Their part of the arithmetic, from 0 to 1."""
     outside_ms: float | None = None
     """Their part of one call, with the copies."""
+    metrics: list[Row] = field(default_factory=list)
+    """Each gate's figure for each thing that ran. The last to run is what the verdict is about."""
+    layers: list[Row] = field(default_factory=list)
+    """The layers by their harm, the worst first."""
+    quantized_share: float | None = None
+    """How much of the products' arithmetic is in eight bits, from 0 to 1."""
+    speedup_over_fp16: float | None = None
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
@@ -98,6 +115,10 @@ class CheckResult:
         """What `labkit.load` takes."""
         return self.folder / BUNDLE if BUNDLE in self.files else None
 
+    @property
+    def quantized(self) -> Path | None:
+        return self.folder / "quantized.onnx" if "quantized.onnx" in self.files else None
+
     def __bool__(self) -> bool:
         return not self.findings
 
@@ -109,10 +130,13 @@ class CheckResult:
         del stored["folder"]
         return {"format": FORMAT, **stored}
 
-    def settle(self, obstacle: str | None, ran: bool, whole_range: bool = True) -> None:
+    def settle(
+        self, obstacle: str | None, ran: bool, whole_range: bool = True, builds: bool = True
+    ) -> None:
         """Set the status and the verdict. `ran` is whether an engine was held to the reference."""
         environment, count = self.environment, len(self.findings)
         tensorrt = "{flavour} {version}".format(**environment["tensorrt"])
+        tensorrt = f"{'builds' if builds else 'parses'} on {tensorrt}"
         proof = (
             f"On {environment['gpu']['name']}, the engine matches the fp32 reference."
             if ran
@@ -137,14 +161,22 @@ class CheckResult:
             self.status = "repaired"
             self.verdict = (
                 f"Do not use the model as it is: {problems}. Use repaired.onnx, which matches the "
-                f"original on the CPU and builds on {tensorrt}. {proof}"
+                f"original on the CPU and {tensorrt}. {proof}"
             )
         elif obstacle:
             self.status = "partial"
             self.verdict = f"No problem was found, but no engine was built: {obstacle}."
         else:
             self.status = "passed" if ran and whole_range else "partial"
-            self.verdict = f"No problem was found in {precision}: it builds on {tensorrt}. {proof}"
+            self.verdict = f"No problem was found in {precision}: it {tensorrt}. {proof}"
+        if final := final_metrics(self.metrics):
+            self.verdict += f" {in_a_sentence(final)}"
+        if self.quantized_share is not None:
+            share = _part(self.quantized_share)
+            self.verdict += f" {share} of the products' work is in {self.precision}."
+        if (gain := self.speedup_over_fp16) is not None:
+            better = ", so fp16 is the better choice" * (gain < _WORTHWHILE)
+            self.verdict += f" The engine is {gain:.2f}× as fast as in fp16{better}."
         if self.fp32_share is not None:
             self.verdict += f" {_part(self.fp32_share)} of the arithmetic stays in fp32."
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from labkit.records.check import FORMAT
+from labkit.records.scores import final_metrics
 from labkit.records.stored import Row, require_format
 
 PAGE = "report.html"
@@ -40,6 +41,7 @@ def check_row(check: Row, page: str | None) -> Row:
     """`check` is what check.json holds, and `page` is relative to the run's folder."""
     row = {key: check[key] for key in ("model", "precision", "status", "verdict", "findings")}
     row["precision"] = check.get("applied") or row["precision"]
+    row |= {"metrics": final_metrics(check["metrics"])} if check.get("metrics") else {}
     return row | {"page": page} | {key: list(check.get(key, ())) for key in _LISTS}
 
 

@@ -8,10 +8,13 @@ from pathlib import PurePath
 from labkit.records.chapter import Record
 from labkit.records.check_rows import Tally, tallies
 from labkit.records.environment import flatten
+from labkit.records.scores import figure, used
 from labkit.records.stored import Row
 
 # "passed" and "partial" rank alike: that a GPU ran it is no merit of the model.
 _RANK = {"repaired": 1, "hybrid": 2, "failed": 3}
+# Of what a metric's limit allows. Another choice of kernels moves a figure by less.
+_NOTABLE = 0.25
 # Without one of these, a check cannot find all that it can with it.
 _MEANS = {"gpu.name": "a GPU", "tensorrt.version": "TensorRT"}
 
@@ -23,6 +26,7 @@ class Checked:
     name: str
     tally: Tally
     findings: list[Row] | None
+    metrics: list[Row]
 
     @property
     def rank(self) -> int:
@@ -46,7 +50,7 @@ def checks_of(record: Record | None) -> list[Checked]:
     for row, tally in zip(rows, tallies(record.checks, record.measurements), strict=False):
         model = PurePath(str(row["model"] or "the model")).name
         name = f"{model} in {row['precision']}" if row["precision"] else model
-        checks.append(Checked(name, tally, row.get("findings")))
+        checks.append(Checked(name, tally, row.get("findings"), row.get("metrics", [])))
     return checks
 
 
@@ -64,10 +68,25 @@ def judge_models(before: Record | None, after: Record) -> Iterator[ModelChange]:
     for old, new in [*pairs, *zip_longest(olds, news)]:
         if old and new:
             yield from _judge(old, new, lacking)
+            yield from _judge_metrics(old, new)
         elif old and after.status != "failed":  # A failed chapter has said why.
             yield ModelChange("worse", f"{old.name} is no longer checked", [])
         elif new and new.rank == _RANK["failed"] and not (before and before.status == "failed"):
             yield ModelChange("worse", f"{new.name} is new, and {new.tally}", new.findings or [])
+
+
+def _judge_metrics(old: Checked, new: Checked) -> Iterator[ModelChange]:
+    """Both figures are set against the earlier limit, so that a looser one hides nothing."""
+    now = {(row["metric"], row["output"]): row for row in new.metrics}
+    for was in old.metrics:
+        what = f"{new.name}: {was['metric']} of {was['output']!r}"
+        if (row := now.get((was["metric"], was["output"]))) is None:
+            yield ModelChange("worse", f"{what} is no longer measured", [])
+        elif row["value"] is not None and was["value"] is not None:
+            moved = used(was | {"value": row["value"]}) - used(was)
+            if abs(moved) > _NOTABLE:
+                what += f" went from {figure(was)} to {figure(row)}"
+                yield ModelChange("worse" if moved > 0 else "better", what, [])
 
 
 def _judge(old: Checked, new: Checked, lacking: list[str]) -> Iterator[ModelChange]:

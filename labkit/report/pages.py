@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from labkit.records import scores
 from labkit.records.check_rows import STATUSES, grouped
 from labkit.records.measurements import Measurement
 from labkit.report.privacy import anonymise_page
@@ -24,6 +25,7 @@ def render(template: str, **context: Any) -> str:
         lstrip_blocks=True,
     )
     pages.filters.update(figure=figure, quantity=quantity, grouped=grouped)
+    pages.filters.update(score=scores.figure, asked=scores.asked)
     pages.globals.update(statuses_in_words=STATUSES)
     page = anonymise_page(pages.get_template(template).render(**context))
     return page.encode(errors="replace").decode()  # JSON can hold half a surrogate pair.

@@ -8,6 +8,7 @@ _FILES = (
     "fused_operator",
     "unknown_operator",
     "zero_point",
+    "int8_convolution",
     "integer_operator",
     "uint8_inside",
     "grid_sample_5d",
@@ -36,6 +37,7 @@ _FILES = (
     "engine_failed",
     "fails_in_range",
     "uint8_quantization",
+    "quantized_sum_overflow",
     "resize_align_corners",
     "trilu_default",
     "clip_crossed",
@@ -59,6 +61,7 @@ _FILES = (
     "coordinates_rounded",
     "precision_loss",
     "engine_mismatch",
+    "metric_missed",
     "tf32_ignored",
 )
 MODULES = [importlib.import_module(f"labkit.rules.{name}") for name in _FILES]

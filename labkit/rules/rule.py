@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from labkit.graph.expressions import Formula
 
-Compared = Literal["reference", "export", "fp64", "rounded positions", "rounded graph", "engine"]
+Compared = Literal[
+    "reference", "export", "fp64", "rounded positions", "rounded graph", "engine", "metric"
+]
 Stage = Literal[
     "refusal",
     "miscomputed",
@@ -66,6 +68,10 @@ class Rule:
     """The precision in which the example shows the fault."""
     shapes: str | None = None
     """The range over which it does."""
+    metric: str | None = None
+    """The metric by which it does."""
+    once: bool = False
+    """Whether the verdict tells of all its nodes in one finding."""
     layer: LayerCheck | None = None
 
     def example_graph(self) -> onnx.ModelProto:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from labkit.errors import EngineRefusedError, UsageError
-from labkit.numerics import faults
+from labkit.metrics import FUNCTIONS, Gate, Score
+from labkit.numerics import faults, to_numpy
 from labkit.records.bundle import Manifest, read_test
 from labkit.runtime.pipeline import Pipeline
 from labkit.runtime.replayer import RECURS, Replayer
@@ -78,6 +79,24 @@ class Bundle(torch.nn.Module):
                 values = self.pipeline.run(inputs, between)
                 if found := faults(values, between | expected, self.manifest.tolerance):
                     raise EngineRefusedError(f"{self.folder} gets {name} wrong: {'; '.join(found)}")
+        self.check_metrics()
+
+    def check_metrics(self) -> None:
+        """The stored samples are few, so only a miss that chance cannot explain is an error."""
+        scores = [
+            Score(Gate(row["output"], row["metric"], row["limit"], row["perfect"]))
+            for row in self.manifest.metrics
+            if row["metric"] in (*FUNCTIONS, "boxes")
+        ]
+        for name in self.manifest.samples:
+            inputs, expected, _ = read_test(self.folder / name)
+            values = self.pipeline.run(inputs, plain=True)
+            actual = {output: to_numpy(values[output]) for output in expected}
+            for score in scores:
+                score.add(name, *score.gate.measure(actual, expected))
+        for score in scores:
+            if score.fault or ((bounds := score.bounds(3)) and not score.gate.allows(bounds[1])):
+                raise EngineRefusedError(f"{self.folder} misses its metric here: {score.problem}")
 
     def extra_repr(self) -> str:
         route = " -> ".join(

@@ -1,5 +1,6 @@
 """The plots that set precisions side by side."""
 
+import itertools
 import textwrap
 from collections.abc import Mapping
 
@@ -54,6 +55,25 @@ def plot_error_against_time(modes: pd.DataFrame, title: str) -> Figure:
     axes.set_xlim(0, 1.4 * timed["GPU µs"].max() if len(timed) else 1)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     figure.supxlabel("\n".join(notes), x=0.01, ha="left", fontsize=9, color=GREY, parse_math=False)
+    return finish(figure, title)
+
+
+def plot_accuracy_against_time(modes: pd.DataFrame, original: float, title: str) -> Figure:
+    """A point for each row's `GPU µs` and `accuracy %`, and a band one point below `original`."""
+    figure = Figure(figsize=(8.5, 4.4), layout="constrained")
+    axes = figure.subplots()
+    axes.axhspan(original - 1, original, color=GREY, alpha=0.12, lw=0, label="up to a point lost")
+    axes.axhline(original, color=GREY, linewidth=1, label="the original")
+    for (mode, row), marker in zip(
+        modes.dropna().iterrows(), itertools.cycle("os^vD"), strict=False
+    ):
+        label = f"{mode}: {row['accuracy %']:.1f}% in {row['GPU µs']:,.0f} µs"
+        colour = _PRECISION_COLOURS.get(str(mode), GREY)
+        axes.plot(row["GPU µs"], row["accuracy %"], marker, color=colour, ms=9, label=label)
+    axes.set(xlabel="median GPU time (µs); further left is faster", ylabel="accuracy (%)")
+    axes.set_xlim(0, 1.1 * modes["GPU µs"].max())
+    axes.margins(y=0.3)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return finish(figure, title)
 
 

@@ -150,8 +150,7 @@ def test_functions_that_multiply_are_counted_without_inlining(check, graph_file)
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"input": noise(2, 4)}, r"named \['input'\], but the model takes \['x'\]"),
-        ({"x": noise(2, 4), "extra": noise(1)}, "but the model takes"),
+        ({"a": noise(2, 4), "b": noise(1)}, r"named \['a', 'b'\], but the model takes \['x'\]"),
         ({"x": noise(2, 5)}, r"shape 2x5, but the model takes \[n, 4\]"),
         ({"x": noise(4)}, "shape 4, but"),
         ({"x": np.array([{}], object)}, "pickled"),

@@ -102,10 +102,11 @@ def test_fp16_puts_no_cast_between_a_pair_and_its_product(graph_file, opset, exp
     source = graph_file(NET, opset=opset, **WEIGHTS)
     model = load_model(quantized(source))
     apply_precision(model, options("fp16"))
-    for name in ("make_a", "make_c", "make_y"):
+    # A matrix product keeps fp32 scales, since TensorRT-RTX would overflow its sums in fp16.
+    for name, dtype in {"make_a": expected, "make_c": expected, "make_y": "FLOAT"}.items():
         operands = model.graph.node(name).inputs[:2]
         assert [v.producer().op_type for v in operands] == ["DequantizeLinear"] * 2
-        assert {v.dtype.name for v in operands} == {expected}
+        assert {v.dtype.name for v in operands} == {dtype}
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     assert coarsest_precision(model, options("fp16")) == "int8"
 
@@ -135,8 +136,6 @@ def test_unfit_graphs_are_refused(net, graph_file, tmp_path):
         labkit.quantize_onnx(net, net, "int8", BATCHES)
     with pytest.raises(PrecisionError, match="quantised already"):
         labkit.quantize_onnx(quantized(net), tmp_path / "twice.onnx", "int8", BATCHES)
-    with pytest.raises(PrecisionError, match="fp8 needs opset 19"):
-        quantized(graph_file(NET, opset=17, **WEIGHTS), "fp8")
     with pytest.raises(PrecisionError, match="quantise the fp32 graph"):
         quantized(graph_file("g (float16[2,2] x) => (float16[2,2] y) { y = MatMul(x, x) }"))
 
@@ -147,15 +146,76 @@ def test_calibration_that_overflows_inside_the_graph_is_refused(graph_file):
         quantized(source, batches=[{"x": np.full((2, 2), 200, np.float32)}])
 
 
+@both
+@pytest.mark.parametrize("method", ["max", "weight-only"])
+@pytest.mark.parametrize("product", ["MatMul(b, w2)", "Gemm(b, w2)"])
+def test_fp16_stores_a_products_codes_by_rows(graph_file, precision, method, product):
+    source = graph_file(MLP.replace("MatMul(b, w2)", product), w1=randn(64, 128), w2=randn(128, 32))
+    feed = {"x": randn(32, 64)}
+    model = load_model(path := quantized(source, precision, [feed], method=method))
+    apply_precision(model, options("fp16"))
+    for name, shape in {"make_a": (128, 64), "make_y": (32, 128)}.items():
+        turned = model.graph.node(name).inputs[1].producer()
+        codes = turned.inputs[0].producer().inputs[0].const_value
+        assert (turned.op_type, codes.shape.numpy(), codes.dtype.bitwidth) == (
+            "Transpose",
+            shape,
+            8,
+        )
+    onnx.checker.check_model(proto := ir.to_proto(model), full_check=True)
+    rounding = labkit.compare(y := labkit.run_onnx(path, feed), labkit.run_onnx(source, feed)).nrmse
+    assert labkit.compare(run(proto, feed), y).nrmse < rounding / 2
+
+
+def error_of(source, feeds, **options):
+    path = quantized(source, batches=iter(feeds[1:]), **options)
+    return labkit.compare(labkit.run_onnx(path, feeds[0]), labkit.run_onnx(source, feeds[0])).nrmse
+
+
+@pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm<transB=1>(x, v)"])
+def test_smoothing_takes_an_outlier_channel_into_the_weights(graph_file, product):
+    (loud := np.ones(64, np.float32))[5] = 200
+    w = randn(64, 32) / loud[:, None]
+    text = f"g (float[32,64] x) => (float[32,32] y) {{ y = {product} }}"
+    source = graph_file(text, **({"w": w} if "w" in product else {"v": w.T.copy()}))
+    feeds = [{"x": randn(32, 64, seed=seed) * loud} for seed in range(9)]
+    assert error_of(source, feeds) > 0.5 and error_of(source, feeds, smooth=True) < 0.1
+
+
+@pytest.mark.parametrize("method", ["percentile", "entropy"])
+def test_a_histogram_passes_over_one_wild_value(graph_file, method, capsys):
+    source = graph_file(
+        "g (float[512,64] x) => (float[512,8] y) { y = MatMul(x, w) }", w=randn(64, 8)
+    )
+    feeds = [{"x": randn(512, 64, seed=seed)} for seed in range(5)]
+    feeds[-1]["x"][0, 0] = 100
+    assert error_of(source, feeds) > 0.2 and error_of(source, feeds, method=method) < 0.05
+    assert capsys.readouterr().out == ""
+
+
+def test_weight_only_needs_no_batches_and_stores_a_byte_a_weight(graph_file):
+    source = graph_file(MLP, w1=randn(64, 128), w2=randn(128, 32))
+    assert 0.002 < error_of(source, [{"x": randn(32, 64)}], method="weight-only") < 0.02
+    assert source.with_name("q.onnx").stat().st_size < 0.3 * source.stat().st_size
+
+
+@pytest.mark.parametrize(("precision", "opset"), [("int8", 11), ("fp8", 17)])
+def test_an_old_opset_is_raised(graph_file, precision, opset):
+    source = graph_file(NET, opset=opset, **WEIGHTS)
+    onnx.checker.check_model(path := quantized(source, precision), full_check=True)
+    labkit.compare(labkit.run_onnx(path, FEED), labkit.run_onnx(source, FEED), precision).require()
+
+
 @pytest.mark.gpu
 @both
-def test_an_engine_computes_quantised_products(graph_file, tmp_path, precision):
+@pytest.mark.parametrize("rest", ["fp32", "fp16"])
+def test_an_engine_computes_quantised_products(graph_file, tmp_path, precision, rest):
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs compute capability 8.9")
     feed = {"x": randn(32, 64)}
     source = graph_file(MLP, w1=randn(64, 128), w2=randn(128, 32))
     path = quantized(source, precision, [feed])
-    trial = try_engine(path, tmp_path / "q.plan", feed)
+    trial = try_engine(path, tmp_path / "q.plan", feed, precision=rest)
     assert trial.error is None
     assert trial.engine.precision == precision
     simulated, exact = labkit.run_onnx(path, feed), labkit.run_onnx(source, feed)

@@ -18,11 +18,14 @@ MODULES = {
         "Warp",
         "WarpNet",
         "resnet18",
+        "Transformer",
         "random_grid",
         "smooth_grid",
         "IMAGENET",
     },
-    "plots": COLOURS | {"plot_error_against_time", "plot_node_precisions", "plot_stages"},
+    "plots": COLOURS
+    | {"plot_error_against_time", "plot_node_precisions", "plot_stages"}
+    | {"plot_accuracy_against_time"},
     "warps": {"colour_table", "bilateral_grid", "rays", "rotated_scans", "smooth_warp"}
     | {"camera_lift", "photograph", "time_warp", "time_users_work"},
     "shape_choice": {"choose", "memory_of"},

@@ -1,6 +1,5 @@
 """Wrong results and failed builds are findings about the board, and not gaps."""
 
-
 import pytest
 from boards import RTX_5060_TI
 from sample_runs import words

@@ -115,3 +115,26 @@ def test_the_terminal_and_the_top_of_the_page_name_the_finding(tmp_path, monkeyp
         assert "topk-too-large at y_TopK" in text and MARKUP in text
     code, *texts = report("bad", "good")
     assert code == 0 and all("Better in B:" in text for text in texts)
+
+
+def scored(value, limit=0.95, metric="top1"):
+    row = {"name": "engine", "output": "y", "metric": metric, "value": value, "limit": limit}
+    row |= {"at_least": True, "perfect": 1.0, "samples": 9, "worst": 0.0, "worst_sample": MARKUP}
+    return record(check("passed") | {"metrics": [row | {"problem": None}]})
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        (scored(0.985), []),
+        (scored(0.96), [("worse", "net.onnx in fp16: top1 of 'y' went from 99% to 96%")]),
+        (scored(0.96, 0.5), [("worse", "net.onnx in fp16: top1 of 'y' went from 99% to 96%")]),
+        (
+            record(check("passed")),
+            [("worse", "net.onnx in fp16: top1 of 'y' is no longer measured")],
+        ),
+    ],
+)
+def test_a_metric_that_slips_is_a_regression_before_it_fails(after, expected):
+    assert [(c.verdict, c.what) for c in judge_models(scored(0.99), after)] == expected
+    assert "worse" not in [change.verdict for change in judge_models(after, scored(0.99))]

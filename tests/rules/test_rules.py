@@ -11,7 +11,9 @@ from labkit.rules import resize_align_corners
 from labkit.rules.__main__ import page
 from labkit.rules.registry import MODULES, RULES, explain
 
-NEEDS = {"engine-mismatch": pytest.mark.gpu, "engine-failed": pytest.mark.gpu}
+NEEDS = dict.fromkeys(
+    ("engine-mismatch", "engine-failed", "quantized-sum-overflow"), pytest.mark.gpu
+)
 # The model itself is at fault, or nothing can run it.
 NO_WAY_THROUGH = {
     *("engine-failed", "export-mismatch", "fails-in-range", "infinite-constant", "misread"),
@@ -37,7 +39,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(rule, check, graph_file, 
     model, inputs = rule.example() if callable(rule.example) else (graph_file(rule.example), None)
     if rule.stage == "guard":
         return assert_guarded(rule, model)
-    result = check(model, inputs, precision=rule.precision, shapes=rule.shapes)
+    result = check(model, inputs, precision=rule.precision, shapes=rule.shapes, metric=rule.metric)
     ours = [finding for finding in result.findings if finding.code == rule.code]
     if not ours and not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
         assert rule.stage in ("refusal", "failure", "misreading") or rule.code in NEEDS

@@ -29,6 +29,7 @@ from labkit.graph.precision.casts import (
     cast_node,
     cast_output,
 )
+from labkit.graph.precision.quantized_products import store_by_rows, store_codes, with_quantizers
 from labkit.graph.recurrent import give_initial_states
 from labkit.kernel.interface import PLUGIN_NAME
 
@@ -65,19 +66,23 @@ def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] 
         raise PrecisionError(f"cannot convert to {precision!r}. Choose from: {', '.join(HALVES)}")
     flatten(model)
     give_initial_states(model)
+    store_codes(model.graph.all_nodes())
     nodes = list(model.graph.all_nodes())
     if unknown := set(keep_fp32) - {node.name for node in nodes}:
         raise UsageError(f"keep_fp32 names nodes that the graph does not have: {sorted(unknown)}")
     named = {*keep_fp32, *marked(nodes, WIDE)}
     kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in named}
+    # TensorRT-RTX would hold the sums of their codes in 16 bits.
+    kept |= (quantized := {each for node in nodes for each in with_quantizers(node)})
     _Converter(model.opset_imports.get("", 1), kept, HALVES[precision]).convert(model.graph)
+    store_by_rows(nodes)
     remove_dead_nodes(model)
     passes.NameFixPass()(model)
 
     working = [node for node in nodes if node.graph and node.op_type not in _NO_ARITHMETIC]
     left = fp32_nodes(model)
     halved = any(_float_type(node) == HALVES[precision] for node in working)
-    if not halved and not marked(nodes, WIDE):  # labkit's own choice is no fault of the caller's.
+    if not (halved or quantized or marked(nodes, WIDE)):  # labkit's own choice is no fault.
         reason = f"{left[:5]} must stay fp32" if left else "it has no floating-point work"
         raise PrecisionError(
             f"nothing in this graph can run in {precision}: {reason}. Build it in fp32."
@@ -88,7 +93,8 @@ def convert_to_half(model: ir.Model, precision: str, keep_fp32: Collection[str] 
 def fp32_nodes(model: ir.Model) -> list[str]:
     """The names of the nodes that compute in fp32."""
     working = (node for node in model.graph.all_nodes() if node.op_type not in _NO_ARITHMETIC)
-    return [node.name or "" for node in working if _float_type(node) == FP32]
+    quantized = {each for node in model.graph.all_nodes() for each in with_quantizers(node)}
+    return [n.name or "" for n in working if _float_type(n) == FP32 and n not in quantized]
 
 
 def always_fp32(model: ir.Model) -> set[str]:

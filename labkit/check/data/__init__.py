@@ -1,0 +1,1 @@
+"""The samples that a check runs on, from the files or objects in which people have them."""

@@ -1,0 +1,179 @@
+"""The right outputs for every sample, and how a graph or an engine scores against them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.check.data.data_set import DataSet, progress
+from labkit.check.ties import Judged
+from labkit.check.workdir import Feeds, Run
+from labkit.errors import RunError, UsageError
+from labkit.graph.analysis import depends_on_data
+from labkit.graph.precision.casts import FP32
+from labkit.metrics import Gate, Score, spelled
+from labkit.numerics import Tolerance
+from labkit.records.stored import Row
+
+MOST_CALIBRATED, MOST_RANKED, FEW = 100, 16, 100
+# An engine rounds in other places than its simulation does, so one sample's error may be this much
+# larger. Past the second figure an nRMSE could no longer tell a broken engine.
+SPREAD, MOST_EXCUSED = 2, 0.3
+_PEAK = "labkit.peak."
+
+
+@dataclass
+class Target:
+    """`chosen` is false if the gates are only the usual nRMSE. `fixed` are inputs of noise."""
+
+    data: DataSet
+    gates: list[Gate]
+    chosen: bool
+    fixed: Feeds
+    has_original: bool
+    """Whether the right outputs are those of the model that --reference names."""
+    calibrated: list[int] = field(default_factory=list)
+    judged: list[int] = field(default_factory=list)
+    peaks: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """Each activation's largest finite magnitude, and the sample that has it."""
+
+    def feeds(self, index: int) -> Feeds:
+        return self.fixed | self.data.read(index)
+
+    def outputs(self, run: Run, indices: list[int], doing: str) -> Iterator[tuple[int, Feeds]]:
+        for index in progress(indices, doing):
+            try:
+                yield index, run(self.feeds(index))
+            except RunError as error:
+                raise type(error)(f"on {self.data.names[index]}: {error}") from error
+
+    def compute_references(self, run: Run, *, store: bool = True) -> None:
+        """Store the outputs as the right ones, and note any peaks that `with_peaks` has added."""
+        try:
+            for index, outputs in self.outputs(run, list(range(len(self.data))), "reference"):
+                for key in [key for key in outputs if key.startswith(_PEAK)]:
+                    name, peak = key.removeprefix(_PEAK), float(outputs.pop(key))
+                    if self.peaks.get(name, (0, 0))[0] < peak < math.inf:
+                        self.peaks[name] = peak, index
+                if store and any(np.isnan(a).any() for a in outputs.values()):
+                    raise RunError(f"on {self.data.names[index]}: it gives NaN, even in fp32")
+                if store:
+                    self.data.write(index, "expected", outputs)
+        except RunError as error:
+            raise UsageError(f"the model does not run {error}") from error
+
+    def score(
+        self, run: Run, doing: str, again: Callable[[Feeds, float], Judged | None] | None = None
+    ) -> list[Score]:
+        """`again` judges a sample that misses an nRMSE once more, allowing for near-ties."""
+        scores = [Score(gate) for gate in self.gates]
+        for index, actual in self.outputs(run, self.judged, doing):
+            expected = self.data.read(index, "expected")
+            second: dict[float, Judged | None] = {}
+            for score in scores:
+                values, fault = (gate := score.gate).measure(actual, expected)
+                if fault and again and gate.metric == "nrmse" and not score.fault:
+                    if gate.limit not in second:
+                        second[gate.limit] = again(self.feeds(index), gate.limit)
+                    if (judged := second[gate.limit]) is not None:
+                        found = judged.comparison.outputs[gate.output]
+                        values, fault = np.array([found.nrmse or 0]), found.problem
+                score.add(self.data.names[index], values, fault)
+        return scores
+
+    def harm(self, run: Run) -> float:
+        """An error that moves smoothly, unlike a count of flips, on a few of the samples."""
+        few, errors = self.judged[:: math.ceil(len(self.judged) / MOST_RANKED)], []
+        for index, actual in self.outputs(run, few, "ranking"):
+            expected = self.data.read(index, "expected")
+            for gate in self.gates:
+                logits = gate.metric == "top1" and expected[gate.output].dtype.kind == "f"
+                logits = logits and expected[gate.output].shape[-1:] > (1,)
+                metric = gate.metric if gate.metric in ("cosine", "kl") else "nrmse"
+                values, _ = replace(gate, metric="kl" if logits else metric).measure(
+                    actual, expected
+                )
+                error = abs(values.mean() - (metric == "cosine")) if values.size else 1
+                errors.append(error if expected[gate.output].size else 0)
+        return float(np.mean(errors))
+
+    def allowing(self, wrong: Judged, run: Callable[[], Run]) -> Tolerance | None:
+        """A wider nRMSE, if the user's own metric is met where the usual one is not."""
+        found = wrong.comparison
+        if not self.chosen or wrong.sample.kind or found.intermittent or found.nrmse is None:
+            return None
+        if found.nrmse > MOST_EXCUSED or problem_of(self.score(run(), "scoring")):
+            return None
+        return widened(found.tolerance, found.nrmse)
+
+
+def widened(usual: Tolerance, error: float) -> Tolerance:
+    reason = (
+        f"The metric is met at an nRMSE of {error:.2g}, so single runs are held to {SPREAD} times "
+        "that, which still tells a broken engine."
+    )
+    return usual if SPREAD * error <= usual.nrmse else Tolerance(SPREAD * error, reason)
+
+
+def split(count: int, *, halves: bool) -> tuple[list[int], list[int]]:
+    """The samples to calibrate on, evenly spread, and the others. `halves` follow a lone batch."""
+    if halves or count == 1:
+        return ([1], [2]) if halves else ([0], [0])
+    step = max(2, math.ceil(count / MOST_CALIBRATED))
+    return list(range(0, count, step)), [index for index in range(count) if index % step]
+
+
+def with_peaks(model: ir.Model) -> ir.Model:
+    """A copy that also gives the largest magnitude of each activation."""
+    graph = (copy := model.clone()).graph
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    for value in values:
+        if value.type == ir.TensorType(FP32) and value.name and depends_on_data(value):
+            peak = ir.val(_PEAK + value.name, FP32)
+            size = ir.node("Abs", [value], outputs=[ir.val(f"{peak.name}.abs", FP32)])
+            graph.extend(
+                [size, ir.node("ReduceMax", size.outputs, {"keepdims": 0}, outputs=[peak])]
+            )
+            graph.outputs.append(peak)
+    return copy
+
+
+def problem_of(scores: list[Score]) -> str | None:
+    return next(filter(None, (score.problem for score in scores)), None)
+
+
+def score_rows(what_ran: str, scores: list[Score]) -> list[Row]:
+    def finite(value: float | None) -> float | None:
+        return value if value is not None and math.isfinite(value) else None
+
+    return [
+        {"name": what_ran, "output": s.gate.output, "metric": s.gate.metric}
+        | {"value": finite(s.value), "limit": s.gate.limit, "at_least": s.gate.at_least}
+        | {"perfect": finite(s.gate.perfect), "samples": s.samples, "predictions": s.count}
+        | {"worst": finite(s.worst), "worst_sample": s.worst_sample, "problem": s.problem}
+        for s in scores
+    ]
+
+
+def doubt(score: Score) -> str | None:
+    """How little a pass proves, where the samples are few or the margin is thin."""
+    gate, count, bounds = score.gate, score.samples, score.bounds(1.96)
+    samples = f"{count:,} sample{'s' * (count > 1)}"
+    if not score.count and gate.metric != "nrmse":
+        return (
+            f"Any {gate.metric} of {gate.output!r}: on these samples there is nothing to compare."
+        )
+    if bounds and not gate.allows(bounds[0]):
+        return (
+            f"That {gate.metric} holds on other inputs. {samples}, with {score.count:,} "
+            "predictions, prove little: at 95% confidence it may be "
+            f"{spelled(gate.metric, bounds[0])}."
+        )
+    if max(count, score.count) < FEW:
+        return (
+            f"Rare inputs. A pass on {samples} proves little: at 95% confidence, "
+            f"{1 - 0.05 ** (1 / count):.0%} of such inputs may still be worse than any of them."
+        )
+    return None

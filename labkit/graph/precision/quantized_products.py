@@ -1,0 +1,74 @@
+"""The form in which a quantised matrix product is right and fast in a 16-bit graph."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from labkit.graph.analysis import constant, is_standard
+
+
+def with_quantizers(node: ir.Node) -> list[ir.Node]:
+    """A matrix product of two quantised operands, and the nodes that make them; else nothing."""
+    if not is_standard(node, "Gemm", "MatMul"):
+        return []
+    found = [node]
+    for value in node.inputs[:2]:
+        source = value.producer() if value else None
+        for op_type in ("Transpose", "DequantizeLinear", "QuantizeLinear"):
+            if source and is_standard(source, op_type):
+                found.append(source)
+                source = source.inputs[0].producer() if source.inputs[0] else None
+            elif op_type == "DequantizeLinear":
+                return []
+    return found
+
+
+def store_codes(nodes: Iterable[ir.Node]) -> None:
+    """Do now what each QuantizeLinear does to a weight, which then takes a quarter of the room."""
+    for node in [node for node in nodes if is_standard(node, "QuantizeLinear")]:
+        tensors, codes = [value and constant(value) for value in node.inputs], node.outputs[0]
+        arrays = [tensor.numpy().astype(np.float32, copy=False) for tensor in tensors if tensor]
+        ends = {ir.DataType.INT8: (-128, 127), ir.DataType.FLOAT8E4M3FN: (-448, 448)}
+        simple = len(arrays) == 3 and not arrays[2].any() and "block_size" not in node.attributes
+        if simple and codes.dtype in ends and not codes.is_graph_output():
+            weight, scale, _ = arrays
+            after = (weight.ndim - 1 - node.attributes.get_int("axis", 1)) % max(weight.ndim, 1)
+            steps = weight / (scale.reshape(-1, *[1] * after) if scale.ndim else scale)
+            steps = steps.round() if codes.dtype.is_integer() else steps
+            stored = steps.clip(*ends[codes.dtype]).astype(codes.dtype.numpy())
+            codes.replace_all_uses_with(add_constant(node, f"{codes.name}_stored", stored))
+
+
+def store_by_rows(nodes: Iterable[ir.Node]) -> None:
+    """Give each output channel of a product's 8-bit weights a row of its own.
+
+    Hopper's 8-bit tensor cores read only that order, and TensorRT-RTX turns any other around on
+    every run, which takes longer than the product.
+    """
+    for node in [node for node in nodes if is_standard(node, "Gemm", "MatMul")]:
+        source = (weight := node.inputs[1]) and weight.producer()
+        if not (weight and source and is_standard(source, "DequantizeLinear")):
+            continue
+        codes = source.inputs[0] and constant(source.inputs[0])
+        plain = "block_size" not in source.attributes and not node.attributes.get_int("transB")
+        if codes and len(codes.shape) == 2 and codes.dtype.bitwidth == 8 and plain:
+            rows = add_constant(node, f"{weight.name}_rows", codes.numpy().T.copy())
+            axis = 1 - source.attributes.get_int("axis", 1) % 2
+            turned = ir.node("DequantizeLinear", [rows, *source.inputs[1:]], source.attributes)
+            turned.attributes["axis"] = ir.AttrInt64("axis", axis)
+            back = ir.node("Transpose", turned.outputs, {"perm": [1, 0]})
+            for new in (turned, back):
+                new.name = new.outputs[0].name = f"{node.name}/{new.op_type}"
+                new.outputs[0].type = weight.type
+            node.prepend([turned, back])
+            node.replace_input_with(1, back.outputs[0])
+
+
+def add_constant(user: ir.Node, name: str, array: np.ndarray) -> ir.Value:
+    assert user.graph is not None
+    while name in user.graph.initializers:
+        name += "_"
+    value = ir.val(name, const_value=ir.tensor(np.asarray(array), name=name))
+    user.graph.register_initializer(value)
+    return value

@@ -1,0 +1,212 @@
+"""Task metrics: whether outputs still do the job that the reference's do.
+
+Each takes one output and its reference, and gives a value for every prediction in it.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from labkit.numerics import deviation, to_numpy, without_agreed_extremes
+
+Arrays = Mapping[str, np.ndarray]
+OVERLAP, CONFIDENT, SCORE_GAP = 0.5, 0.25, 0.1
+_MOST_BOXES = 1000
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    """A row for each prediction. An image has its classes on axis 1, and all else on the last."""
+    array = np.moveaxis(array, 1, -1) if array.ndim > 3 else np.atleast_1d(array)
+    return array.reshape(-1, array.shape[-1]).astype(np.float64)
+
+
+def top1(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    if want.dtype.kind != "f":  # The model has chosen already.
+        return (got == want).ravel()
+    ours, theirs = _rows(got), _rows(want)
+    if theirs.shape[1] == 1:  # Two classes, as a probability or a logit.
+        middle = 0.5 * (theirs.min() >= 0 and theirs.max() <= 1)
+        return ((ours > middle) == (theirs > middle)).ravel()
+    return theirs[np.arange(len(theirs)), ours.argmax(1)] == theirs.max(1)
+
+
+def cosine(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    ours, theirs = map(_rows, without_agreed_extremes(got, want))
+    lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+    equal = (ours == theirs).all(1)
+    return np.where(equal, 1, (ours * theirs).sum(1) / np.where(lengths, lengths, 1))
+
+
+def kl(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """In nats. Rows that do not already sum to 1 are logits."""
+    sides = _rows(got), _rows(want)
+    if sides[1].min() >= 0 and np.allclose(sides[1].sum(1), 1, atol=0.01):
+        sides = np.log(sides[0].clip(1e-12)), np.log(sides[1].clip(1e-12))
+    shifted = ((side - side.max(1, keepdims=True)).clip(-1e4) for side in sides)
+    ours, theirs = (x - np.log(np.exp(x).sum(1, keepdims=True)) for x in shifted)
+    return (np.exp(theirs) * (theirs - ours)).sum(1).clip(0)
+
+
+def is_boxes(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and array.ndim > 1 and 4 <= array.shape[-1] <= 6
+
+
+def box_companions(outputs: Arrays, name: str) -> list[str]:
+    """The outputs that have a score, a class or a score for each class, for each of these boxes."""
+    count = outputs[name].shape[:-1]
+    return [n for n, a in outputs.items() if n != name and count in (a.shape, a.shape[:-1])]
+
+
+def boxes(actual: Arrays, expected: Arrays, name: str) -> np.ndarray:
+    """For each confident box of either side, whether the other has it too, in any place."""
+    corners, found = expected[name], list[np.ndarray]()
+    centred = bool((corners[..., 2:4] < corners[..., :2]).any())
+    companions = box_companions(expected, name)
+    for image in np.ndindex(corners.shape[:-2]):
+        ours, theirs = (
+            _detections(side[name][image], [side[n][image] for n in companions], centred)
+            for side in (actual, expected)
+        )
+        a, b = ours[:, None], theirs[None]
+        sides = np.minimum(a[..., 2:4], b[..., 2:4]) - np.maximum(a[..., :2], b[..., :2])
+        areas = sum((x[..., 2:4] - x[..., :2]).prod(-1) for x in (a, b))
+        shared = sides.clip(0).prod(-1)
+        overlap = shared / np.maximum(areas - shared, 1e-12)
+        overlap[(a[..., :4] == b[..., :4]).all(-1)] = 1  # Padding has no area.
+        overlap *= (a[..., 5] == b[..., 5]) & (abs(a[..., 4] - b[..., 4]) <= SCORE_GAP)
+        paired = np.zeros(len(ours), bool), np.zeros(len(theirs), bool)
+        for i, j in sorted(
+            np.argwhere(overlap >= OVERLAP).tolist(), key=lambda p: -overlap[p[0], p[1]]
+        ):
+            if not (paired[0][i] or paired[1][j]):
+                paired[0][i] = paired[1][j] = True
+        least = min(CONFIDENT, theirs[:, 4].max() / 2) if len(theirs) else CONFIDENT
+        found += [paired[0][ours[:, 4] >= least], paired[1][theirs[:, 4] >= least]]
+    return np.concatenate(found)
+
+
+def _detections(rows: np.ndarray, companions: list[np.ndarray], centred: bool) -> np.ndarray:
+    """The best boxes of one image, as x1, y1, x2, y2, score and class."""
+    table = np.ones((len(rows), 6))
+    table[:, : rows.shape[1]] = rows
+    if centred:
+        table[:, :2], table[:, 2:4] = rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2
+    for column in companions:
+        if column.ndim == 1:
+            table[:, 4 if column.dtype.kind == "f" else 5] = column
+        elif column.size:
+            best = column.max(1)
+            table[:, 4] = best if column.min() >= 0 else (1 + np.tanh(best / 2)) / 2
+            table[:, 5] = column.argmax(1)
+    return table[np.argsort(-table[:, 4], kind="stable")[:_MOST_BOXES]]
+
+
+FUNCTIONS: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+    "top1": top1,
+    "cosine": cosine,
+    "kl": kl,
+}
+BUILT_IN = ("nrmse", *FUNCTIONS, "boxes")
+_SHARES = ("top1", "boxes")
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What one output has to reach. `perfect` is what the reference itself scores."""
+
+    output: str
+    metric: str
+    limit: float
+    perfect: float
+    function: Callable[[np.ndarray, np.ndarray], Any] | None = None
+    """The user's own, which `metric` then names."""
+
+    @property
+    def at_least(self) -> bool:
+        return self.perfect > self.limit or self.perfect == self.limit != 0
+
+    def allows(self, value: float) -> bool:
+        return value >= self.limit if self.at_least else value <= self.limit
+
+    def measure(self, actual: Arrays, expected: Arrays) -> tuple[np.ndarray, str | None]:
+        """The values on one sample, and any fault that no mean may hide."""
+        got, want = actual[self.output], expected[self.output]
+        if self.metric == "nrmse":
+            found = deviation(*without_agreed_extremes(got, want), self.limit)
+            return np.array([] if found.nrmse is None else [found.nrmse]), found.problem
+        if got.shape != want.shape and self.metric in FUNCTIONS:
+            return np.array([]), f"shape {got.shape} where the reference has {want.shape}"
+        if not np.isfinite(without_agreed_extremes(got, want)[0]).all():
+            return np.array([]), "it has NaN or inf"
+        if self.metric == "boxes":
+            return boxes(actual, expected, self.output), None
+        function = self.function or FUNCTIONS[self.metric]
+        values = to_numpy(function(got, want) if self.function or want.size else []).ravel()
+        return values.astype(float), "the metric gives NaN" if np.isnan(values).any() else None
+
+
+@dataclass
+class Score:
+    """A gate's figure over the samples so far: the worst for nRMSE, and otherwise the mean."""
+
+    gate: Gate
+    samples: int = 0
+    count: int = 0
+    total: float = 0
+    worst: float | None = None
+    worst_sample: str | None = None
+    fault: str | None = None
+    _squares: float = 0
+
+    def add(self, sample: str, values: np.ndarray, fault: str | None) -> None:
+        mean = float(values.mean()) if values.size else None
+        sign = -1 if self.gate.at_least else 1
+        worse = mean is not None and (self.worst is None or sign * mean > sign * self.worst)
+        if (fault and not self.fault) or (worse and bool(fault) == bool(self.fault)):
+            self.worst, self.worst_sample, self.fault = mean, sample, fault
+        self.samples, self.count = self.samples + 1, self.count + values.size
+        self.total += float(values.sum())
+        self._squares += float(np.square(values, dtype=float).sum())
+
+    @property
+    def value(self) -> float | None:
+        if self.gate.metric == "nrmse":
+            return self.worst
+        return self.total / self.count if self.count else None
+
+    @property
+    def problem(self) -> str | None:
+        if self.fault:
+            return f"{self.gate.output!r} is wrong on {self.worst_sample}: {self.fault}"
+        mean = self.gate.metric != "nrmse" and self.value is not None
+        return str(self) if mean and not self.gate.allows(self.value or 0) else None
+
+    def bounds(self, sigmas: float) -> tuple[float, float] | None:
+        """The worst and the best that the mean over all such inputs is likely to be."""
+        if self.gate.metric == "nrmse" or self.value is None:
+            return None
+        n, mean = self.count, self.value
+        if self.gate.metric in _SHARES:  # Wilson's interval.
+            extra = sigmas**2 / n
+            reach = math.sqrt(extra * mean * (1 - mean) + extra**2 / 4) / (1 + extra)
+            mean = (mean + extra / 2) / (1 + extra)
+        elif n > 1 and math.isfinite(mean):
+            reach = sigmas * math.sqrt(max(0, self._squares / n - mean**2) / (n - 1))
+        else:
+            return None
+        return (mean - reach, mean + reach) if self.gate.at_least else (mean + reach, mean - reach)
+
+    def __str__(self) -> str:
+        gate, side = self.gate, "least" if self.gate.at_least else "most"
+        value = "not measured" if self.value is None else spelled(gate.metric, self.value)
+        limit = spelled(gate.metric, gate.limit)
+        return f"{gate.metric} of {gate.output!r} is {value}, where at {side} {limit} is asked"
+
+
+def spelled(metric: str, value: float) -> str:
+    if metric in _SHARES:
+        return f"{100 * value:.4g}%"
+    return f"{value:.6g}" if 0.9 < value < 1 else f"{value:.3g}"

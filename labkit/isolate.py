@@ -48,6 +48,7 @@ class Worker(AbstractContextManager["Worker"]):
 
         labkit's own errors come back as they are, and any other as a `RunError`.
         """
+        earlier = self._log.stat().st_size if self._process else 0
         process, timeout = self._process or self.start(), timeout or self.timeout
         try:
             self._line.send(list(map(os.path.abspath, sys.path)))
@@ -57,7 +58,7 @@ class Worker(AbstractContextManager["Worker"]):
                 raise CrashError(f"it gave no answer in {timeout:g} s")
             result, error = self._line.recv()
         except (EOFError, ConnectionError):
-            code, said = process.wait(), last_line(self._log)
+            code, said = process.wait(), last_line(self._log, earlier)
             self.stop()
             ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             saying = f", saying: {said}" if said else ""
@@ -112,9 +113,9 @@ def absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:
     return variables
 
 
-def last_line(log: Path) -> str:
-    """The last that a process wrote before it died."""
-    line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+def last_line(log: Path, start: int = 0) -> str:
+    """The last that a process wrote before it died, from byte `start` on."""
+    line = log.read_bytes()[start:].decode(errors="replace").strip().rpartition("\n")[2]
     return "".join(filter(str.isprintable, line.strip()))[:300]
 
 

@@ -209,4 +209,5 @@ class Score:
 def spelled(metric: str, value: float) -> str:
     if metric in _SHARES:
         return f"{100 * value:.4g}%"
-    return f"{value:.6g}" if 0.9 < value < 1 else f"{value:.3g}"
+    nines = int(-math.log10(1 - value)) if 0 < value < 1 else 0
+    return f"{value:.{3 + nines}g}"

@@ -205,7 +205,8 @@ def test_the_command_takes_a_metric_of_ones_own_and_can_be_repeated(mlp, tmp_pat
     (tmp_path / "set").mkdir()
     for index, feed in enumerate(samples(3)):
         np.save(f"set/{index}.npy", feed["x"])
-    call = f"check q.onnx --inputs set --precision fp32 --metric y=own_metric:peak --tolerance 0.001 --reference {mlp.name}"
+    call = "check q.onnx --inputs set --precision fp32"
+    call += f" --metric y=own_metric:peak --tolerance 0.001 --reference {mlp.name}"
     done = CliRunner().invoke(main, [*call.split(), "--out", "out"])
     assert done.exit_code == 1 and "own_metric:peak of 'y' is" in done.output
     stored = json.loads((tmp_path / "out/check.json").read_text())

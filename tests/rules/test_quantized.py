@@ -6,13 +6,14 @@ import pytest
 import torch
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
-from rewriting import assert_engine, assert_exact, assert_same, rewritten, run_as_written
+from rewriting import assert_engine, assert_exact, assert_same, run_as_written
 
 import labkit
 from labkit.graph.analysis import flatten
 from labkit.graph.model_file import as_file
 from labkit.graph.precision.convert import convert_to_half
 from labkit.graph.precision.widen import in_fp32
+from labkit.rules.registry import RULES
 
 
 def operators(path):
@@ -130,7 +131,9 @@ def test_what_onnx_runtime_quantises_is_the_same_in_floats(graph_file, name):
 def test_a_symmetric_graph_loses_only_its_int32_biases(graph_file):
     path, inputs = quantised(graph_file, "static", extra_options={"ActivationSymmetric": True})
     assert_exact(path, inputs)
-    assert "QuantizeLinear" in operators(rewritten(path))
+    flatten(model := labkit.load_model(path))
+    RULES["zero-point"].repair(model)
+    assert "QuantizeLinear" in {node.op_type for node in model.graph}
 
 
 @pytest.mark.slow

@@ -56,6 +56,12 @@ def findings_of(stage: Stage, evidence: object, node: ir.Node | None) -> list[Fi
     return [Finding(rule.code, name, message, rule.fix, source, detail=detail)]
 
 
+def module_of(node: ir.Node) -> str | None:
+    """The torch module that the node came from, such as blocks.0.qkv, if the exporter tells."""
+    scopes = re.findall(r"'(.*?)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+    return next(iter(scopes[-2:-1]), None) or None
+
+
 def source_line(node: ir.Node) -> str | None:
     """The innermost frame that is the model's own, if the exporter recorded any."""
     frames = _FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))[::-1]

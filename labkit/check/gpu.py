@@ -50,6 +50,8 @@ class GpuRun(Outcome):
     time_budget: float = TIME_BUDGET
     tolerance: Tolerance | None = None
     timed: bool = True
+    final: bool = True
+    """False if another engine is to take its place, so that no static ones are sought."""
     obstacle: str | None = None
     static: list[tuple[Sample, Path]] = field(default_factory=list)
     outside_ms: float | None = None
@@ -128,7 +130,7 @@ class GpuRun(Outcome):
             self._set_beside_baseline()
         tolerance = self._judged[0].comparison.tolerance
         for sample, plan, gain in faster_static_engines(
-            candidate, self._tracer(), tolerance, repair.deadline
+            candidate, self._tracer(), tolerance, repair.deadline * self.final
         ):
             self.static.append((sample, plan))
             sizes = spell_sizes(

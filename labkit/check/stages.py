@@ -195,7 +195,8 @@ class ModelCheck:
         if self._candidate.obstacle or self._board.lacks("gpu") or self._board.gpu is None:
             return None
         started, tolerance = time.monotonic(), self._in_16_bits.tolerance
-        found = GpuRun(self._candidate, self._board.gpu.name, self._time_budget, tolerance).run()
+        gpu, final = self._board.gpu.name, self._quantization is None
+        found = GpuRun(self._candidate, gpu, self._time_budget, tolerance, final=final).run()
         self._time_budget = max(0, self._time_budget - (time.monotonic() - started))
         return found
 

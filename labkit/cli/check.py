@@ -164,7 +164,8 @@ def _metric(row: dict) -> str:
 
 def _layer(row: dict) -> str:
     harm = "not ranked" if row["harm"] is None else f"harm {row['harm']:.2g}"
-    return f"{listed(row['nodes'], 2)}: {harm}{', left out' * row['left_out']}"
+    module = f" in {row['module']}" if row["module"] else ""
+    return f"{listed(row['nodes'], 2)}{module}: {harm}{', left out' * row['left_out']}"
 
 
 def _timing(row: dict) -> str:

@@ -36,7 +36,8 @@ rule = Rule(
     repair=repair,
     fix="Use the repaired model, which gives the product fp32 scales and leaves it in eight bits.",
     example="""g (float16[64,64] x) => (float16[64,64] y)
-        <float step = {0.03125}, int8 zero = {0}> {
-        scale = Cast<to=10>(step)  codes = QuantizeLinear(x, scale, zero)
-        a = DequantizeLinear(codes, scale, zero)  b = Transpose(a)  y = MatMul(a, b) }""",
+        <float16 scale = {8192}, int8 zero = {0}, int64[2] size = {64, 64}> {
+        codes = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(codes, scale, zero)
+        w = ConstantOfShape<value=int8[1] {127}>(size)  b = DequantizeLinear(w, scale, zero)
+        y = MatMul(a, b) }""",  # A float16 is written as its bits: this one is 1/128.
 )

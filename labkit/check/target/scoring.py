@@ -65,11 +65,11 @@ class Target:
             raise UsageError(f"the model does not run {error}") from error
 
     def score(
-        self, run: Run, doing: str, again: Callable[[Feeds, float], Judged | None] | None = None
+        self, run: Run, again: Callable[[Feeds, float], Judged | None] | None = None
     ) -> list[Score]:
         """`again` judges a sample that misses an nRMSE once more, allowing for near-ties."""
         scores = [Score(gate) for gate in self.gates]
-        for index, actual in self.outputs(run, self.judged, doing):
+        for index, actual in self.outputs(run, self.judged, "scoring"):
             expected = self.data.read(index, "expected")
             second: dict[float, Judged | None] = {}
             for score in scores:
@@ -104,7 +104,7 @@ class Target:
         found = wrong.comparison
         if not self.chosen or wrong.sample.kind or found.intermittent or found.nrmse is None:
             return None
-        if found.nrmse > MOST_EXCUSED or problem_of(self.score(run(), "scoring")):
+        if found.nrmse > MOST_EXCUSED or problem_of(self.score(run())):
             return None
         return widened(found.tolerance, found.nrmse)
 

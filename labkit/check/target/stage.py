@@ -8,19 +8,16 @@ from functools import cache, partial
 
 import onnx_ir as ir
 
-from labkit.check.findings import Outcome, findings_of
+from labkit.check.findings import Outcome, findings_of, module_of
 from labkit.check.gpu import GpuRun
 from labkit.check.lowering import kept_in_parts, lowered, tolerance_of
-from labkit.check.reference import Reference, Sample, runnable
-from labkit.check.refusals import Inquiry
+from labkit.check.reference import runnable
 from labkit.check.repair import Candidate
 from labkit.check.target.eight_bits import Quantization
 from labkit.check.target.scoring import Target, doubt, problem_of, score_rows, widened
 from labkit.check.target.search import Layer, as_layers, fewest, ranked, say
-from labkit.check.ties import Judged, has_choices
-from labkit.check.tracing import Tracer, engine_runner
-from labkit.check.workdir import Feeds
-from labkit.errors import LabkitError, RewriteError, RunError, listed
+from labkit.check.target.trial import score_variant
+from labkit.errors import RewriteError, listed
 from labkit.graph.analysis import node_names, variable_nodes
 from labkit.graph.marks import EXACT, OUTSIDE, WIDE, mark, marked
 from labkit.graph.precision import split
@@ -28,7 +25,7 @@ from labkit.graph.precision.arithmetic import operations, share_of
 from labkit.graph.quantize import products, quantized
 from labkit.graph.simplify import raise_opset
 from labkit.metrics import Score
-from labkit.numerics import Tolerance
+from labkit.records.check import QUANTIZABLE
 from labkit.records.stored import Row
 from labkit.rules.rule import Difference
 
@@ -57,20 +54,16 @@ class TargetRun(Outcome):
 
     def run(self) -> "TargetRun":
         candidate, tested = self.candidate, self.candidate.tested
-        try:
-            if self.target.has_original:
-                scores = self.target.score(tested.workdir.runner(runnable(tested.model)), "scoring")
-                self._record("the model as it is, CPU", scores)
-                if problem_of(scores):
-                    self._find("Against the reference", scores)
-                    self.obstacle = "the file itself is that far from the reference"
-            if not (self.obstacle or (self.on_gpu or candidate).obstacle):
-                self._meet_in_floats()
-                if self.quantization and not self.obstacle:
-                    self._quantize(self.quantization)
-        except RunError as error:
-            self.obstacle = f"the metric could not be measured ({error})"
-            self.findings += findings_of("metric", Difference(str(error), where="It fails"), None)
+        if self.target.has_original:
+            scores = self.target.score(tested.workdir.runner(runnable(tested.model)))
+            self._record("the model as it is, CPU", scores)
+            if problem_of(scores):
+                self._find("Against the reference", scores)
+                self.obstacle = "the file itself is that far from the reference"
+        if not (self.obstacle or (self.on_gpu or candidate).obstacle):
+            self._meet_in_floats()
+            if self.quantization and not self.obstacle:
+                self._quantize(self.quantization)
         if not problem_of(self.scores):
             self.gaps += [gap for gap in map(doubt, self.scores) if gap][:1]
         return self
@@ -109,7 +102,7 @@ class TargetRun(Outcome):
         wide = kept_in_parts(base, candidate.keep) | {*marked(base.graph, EXACT)}
         wide |= {*marked(base.graph, OUTSIDE)}
         nodes = [node for node in products(base, weighted=True) if node.name not in wide]
-        kinds = sorted({node.op_type for node in nodes} & {*(asked.operators or _all(nodes))})
+        kinds = sorted({node.op_type for node in nodes} & {*(asked.operators or QUANTIZABLE)})
         failing = [k for k in kinds if not asked.works(k, workdir, on_gpu=in_fp16 is not None)]
         if failing:
             fault = f"This TensorRT is not seen to get {precision} {' or '.join(failing)} right"
@@ -182,8 +175,10 @@ class TargetRun(Outcome):
 
         @cache
         def scores(on_engine: bool, count: int) -> list[Score]:
-            say(f"trying {label} with {count} layers left out, {_ON[on_engine]}", self.deadline)
-            return self._score(variant(first(count)), on_engine)
+            found = self._score(variant(first(count)), on_engine)
+            outcome = problem_of(found) or "the metric is met"
+            say(f"{label}, {count} layers left out, {_ON[on_engine]}: {outcome}", self.deadline)
+            return found
 
         def enough(on_engine: bool, count: int) -> bool:
             return not problem_of(scores(on_engine, count))
@@ -195,9 +190,10 @@ class TargetRun(Outcome):
         for place in (False, True)[: 1 + engine] if count is not None else ():
             self._record(f"{label}, {_ON[place]}", scores(place, count))
         seen = self.candidate.analysis.samples[0].reference.seen
+        nodes = {node.name: node for node in variant(names).graph}
         self.layers = [
             {"nodes": list(layer), "harm": harm, "share": share_of(base, layer, seen)}
-            | {"left_out": count is None or rank < count}
+            | {"module": module_of(nodes[layer[0]]), "left_out": count is None or rank < count}
             for rank, (layer, harm) in enumerate(harms.items())
         ]
         if time.monotonic() > self.deadline or None in harms.values():
@@ -205,35 +201,7 @@ class TargetRun(Outcome):
         return None if count is None else first(count)
 
     def _score(self, graph: ir.Model, engine: bool) -> list[Score]:
-        candidate, tested = self.candidate, self.candidate.tested
-        analysis, workdir = candidate.in_16_bits, tested.workdir
-        tracer = Tracer(graph, tested, analysis.precision, candidate.keep)
-        narrow = lowered(graph, analysis.precision, tracer.keep)
-        if graph is candidate.repaired and candidate.built:
-            narrow, folder = candidate.built.model, candidate.built.folder
-        else:
-            folder = Inquiry(narrow, tested).run(whole=True).folder if engine else None
-        if engine and folder is None:
-            return [
-                Score(gate, 0, 0, 0, None, "any sample", "no engine builds")
-                for gate in self.target.gates
-            ]
-
-        def again(feeds: Feeds, limit: float) -> Judged | None:
-            with suppress(LabkitError):
-                sample = Sample(feeds, Reference.of(tested.model, feeds, workdir))
-                if engine and folder:
-                    return tracer.hold(folder, narrow, tested.model, sample, Tolerance(limit, ""))
-                return analysis.rounded(narrow, sample, Tolerance(limit, ""))
-            return None
-
-        run = (
-            engine_runner(folder, workdir)
-            if engine and folder
-            else workdir.runner(runnable(narrow, rounding=True))
-        )
-        ties = has_choices(tested.model) and not self.target.has_original
-        return self.target.score(run, "scoring", again if ties else None)
+        return score_variant(graph, self.candidate, self.target, engine=engine)
 
     def _adopt(self, graph: ir.Model, engine: bool) -> None:
         self.candidate.adopt(graph)
@@ -261,7 +229,3 @@ class TargetRun(Outcome):
         more += f" This {node.op_type} does the most harm." if node else ""
         difference = Difference(missed.problem, node, where=where, growth=more.strip())
         self.findings += findings_of("metric", difference, node)
-
-
-def _all(nodes: list[ir.Node]) -> set[str]:
-    return {node.op_type for node in nodes}

@@ -184,8 +184,18 @@ class Score:
         mean = self.gate.metric != "nrmse" and self.value is not None
         return str(self) if mean and not self.gate.allows(self.value or 0) else None
 
-    def bounds(self, sigmas: float) -> tuple[float, float] | None:
-        """The worst and the best that the mean over all such inputs is likely to be."""
+    @property
+    def has_margin(self) -> bool:
+        """Whether the gate is met by a standard error, or no prediction misses at all."""
+        bounds = self.bounds(1)
+        flawless = self.value == self.gate.perfect
+        return not self.problem and (not bounds or flawless or self.gate.allows(bounds[0]))
+
+    def bounds(self, sigmas: float = 1.645) -> tuple[float, float] | None:
+        """The worst and the best that the mean over all such inputs is likely to be.
+
+        By default each holds at 95% confidence.
+        """
         if self.gate.metric == "nrmse" or self.value is None:
             return None
         n, mean = self.count, self.value

@@ -132,3 +132,14 @@ def test_no_mean_hides_a_nan():
 def test_the_interval_of_a_share_is_wilsons():
     (score := Score(Gate("y", "top1", 0.9, 1))).add("all", np.ones(10), None)
     assert score.bounds(1.96) == pytest.approx((0.7225, 1), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("right", "count", "margin"),
+    [(95, 100, False), (96, 100, False), (98, 100, True), (960, 1000, True), (4, 4, True)],
+)
+def test_a_pass_by_luck_has_no_margin(right, count, margin):
+    score = Score(Gate("y", "top1", 0.95, 1))
+    score.add("all", (np.arange(count) < right).astype(float), None)
+    assert score.problem is None
+    assert score.has_margin == margin

@@ -59,7 +59,7 @@ def findings_of(stage: Stage, evidence: object, node: ir.Node | None) -> list[Fi
 def module_of(node: ir.Node) -> str | None:
     """The torch module that the node came from, such as blocks.0.qkv, if the exporter tells."""
     scopes = re.findall(r"'(.*?)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
-    return next(iter(scopes[-2:-1]), None) or None
+    return "".join(scopes[-2:-1]).removeprefix("model.") or None  # labkit's own wrapper.
 
 
 def source_line(node: ir.Node) -> str | None:

@@ -5,9 +5,10 @@ the others with a handful of steps. *Smoothing* divides each channel by a factor
 weights by it, which is exact (Xiao et al., SmoothQuant, 2022).
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import StringIO
 
 import numpy as np
@@ -30,6 +31,8 @@ class Ranges:
     limits: dict[Operand, float]
     factors: dict[str, np.ndarray]
     """For each activation that is smoothed, what its channels are divided by."""
+    means: dict[str, np.ndarray] = field(default_factory=dict)
+    """The mean of each channel that a convolution reads, by which its bias is corrected."""
 
     def operand(self, node: ir.Node, value: ir.Value) -> Operand:
         return value.name or "", value.name in self.factors and matrix_of(node) is not None
@@ -70,7 +73,8 @@ def calibrate(
     operands = {smooth: {k.operand(*read) for read in reads} for smooth, k in kinds.items()}
     remove_dead_nodes(exposed)
 
-    peaks = _peaks(run(exposed), weights)
+    images = {value.name or "" for node, value in reads if node.op_type == "Conv"}
+    peaks, means = _peaks_and_means(run(exposed), weights, images)
     factors = {name: _factors(peaks[name], weights[name]) for name in weights}
     largest = {
         (name, smoothed): float((peaks[name] / (factors[name] if smoothed else 1)).max())
@@ -82,7 +86,9 @@ def calibrate(
     )
     limits = {"max": largest} | _by_histogram(scaled, largest, set(methods) - {"max"})
     return {
-        (method, smooth): Ranges({o: limits[method][o] for o in own}, factors if smooth else {})
+        (method, smooth): Ranges(
+            {o: limits[method][o] for o in own}, factors if smooth else {}, means
+        )
         for smooth, own in operands.items()
         for method in methods
         if factors or not smooth or len(operands) == 1
@@ -93,15 +99,20 @@ def _later(run: Callable[[ir.Model], Iterable[Arrays]], model: ir.Model) -> Iter
     yield from run(model)
 
 
-def _peaks(samples: Iterable[Arrays], by_channel: Collection[str]) -> dict[str, np.ndarray]:
-    peaks: dict[str, np.ndarray] = {}
+def _peaks_and_means(
+    samples: Iterable[Arrays], by_channel: Collection[str], images: Collection[str]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    peaks, sums, counts = dict[str, np.ndarray](), dict[str, np.ndarray](), Counter[str]()
     for arrays in samples:
         for name, array in arrays.items():
             axes = tuple(range(array.ndim - (name in by_channel)))
             peaks[name] = np.maximum(np.abs(array).max(axes, initial=0), peaks.get(name, 0))
             if not np.isfinite(peaks[name]).all():
                 raise UsageError(f"{name!r} has no finite range on the calibration batches")
-    return peaks
+            if name in images and array.size:
+                sums[name] = array.sum((0, *range(2, array.ndim)), float) + sums.get(name, 0)
+                counts[name] += array.size // array.shape[1]
+    return peaks, {name: total / counts[name] for name, total in sums.items()}
 
 
 def _factors(activations: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ what goes into a product is quantised, never what comes out of it.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ from labkit.graph.analysis import (
 )
 from labkit.graph.calibrate import Arrays, Operand, Ranges, calibrate
 from labkit.graph.model_file import as_file, load_model, save_model
-from labkit.graph.precision.quantized_products import add_constant, store_codes
+from labkit.graph.precision.quantized_products import add_constant, codes_of, store_codes
 from labkit.graph.simplify import fold_constants, raise_opset
 from labkit.numerics import to_numpy
 from labkit.records.check import CALIBRATIONS, QUANTIZABLE
@@ -47,12 +48,14 @@ def quantize_onnx(
     exclude: Collection[str] = (),
     method: str = "max",
     smooth: bool = False,
+    correct_bias: bool = False,
 ) -> list[str]:
     """Write `source` with its products in "int8" or "fp8", and return the nodes quantised.
 
     `calibration` holds batches of inputs by name. `method` sets each activation's range on them:
     "max", "percentile" or "entropy"; "weight-only" needs none. `smooth` first moves the outliers
-    of a linear layer's input into its weights. The nodes in `exclude` keep their float arithmetic.
+    of a linear layer's input into its weights, and `correct_bias` takes out of a convolution the
+    mean error of its rounded weights. The nodes in `exclude` keep their float arithmetic.
     """
     model = load_model(source)
     require_quantizable(model, precision, method)
@@ -70,6 +73,7 @@ def quantize_onnx(
     if method != "max" and isinstance(calibration, Iterator):  # It is read twice.
         calibration = list(calibration)
     (ranges,) = calibrate(model, chosen, partial(_run, calibration), [method], [smooth]).values()
+    ranges = ranges if correct_bias else replace(ranges, means={})
     save_model(quantized(model, precision, chosen, ranges), destination, source=source)
     return chosen
 
@@ -121,6 +125,8 @@ def quantized(model: ir.Model, precision: str, names: Collection[str], ranges: R
                     value = add_constant(node, f"{node.name}_smoothed", array)
                 peaks = np.abs(array).max(tuple(i for i in range(array.ndim) if i != axis))
                 node.replace_input_with(slot, _pair(node, value, precision, peaks, axis))
+                if node.op_type == "Conv" and name in ranges.means:
+                    _correct_bias(node, array, precision, peaks, ranges.means[name])
             elif ranges.limits:
                 if (operand := ranges.operand(node, value)) not in shared:
                     if smoothed:
@@ -135,6 +141,29 @@ def quantized(model: ir.Model, precision: str, names: Collection[str], ranges: R
     return copy
 
 
+def _correct_bias(
+    node: ir.Node, weight: np.ndarray, precision: str, peaks: np.ndarray, means: np.ndarray
+) -> None:
+    """Inputs after a ReLU are not centred, so the weights' errors shift each output channel.
+
+    Adding that shift to the bias costs nothing (Nagel et al., Data-Free Quantization, 2019).
+    """
+    node.resize_inputs(3)
+    if (bias := node.inputs[2]) is not None and (stored := constant(bias)) is None:
+        return
+    steps = _steps(peaks, precision).reshape(-1, *[1] * (weight.ndim - 1))
+    error = weight - steps * codes_of(weight / steps, FORMATS[precision][0]).astype(np.float32)
+    groups = node.attributes.get_int("group", 1)
+    by_group = error.reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(3)
+    shift = np.einsum("goi,gi->go", by_group, means.reshape(groups, -1)).ravel()
+    shift += stored.numpy() if bias is not None and stored else 0
+    node.replace_input_with(2, add_constant(node, f"{node.name}_bias", shift.astype(np.float32)))
+
+
+def _steps(peaks: Any, precision: str) -> np.ndarray:
+    return np.asarray(np.where(peaks > 0, peaks / FORMATS[precision][1], 1), np.float32)
+
+
 def _channel_axis(node: ir.Node, rank: int, slot: int) -> int | None:
     """The axis of a weight along which the output's channels lie."""
     if slot == 0 or rank < 2:
@@ -146,8 +175,7 @@ def _channel_axis(node: ir.Node, rank: int, slot: int) -> int | None:
 def _pair(
     node: ir.Node, value: ir.Value, precision: str, peaks: Any, axis: int | None = None
 ) -> ir.Value:
-    (dtype, largest, _), name = FORMATS[precision], value.name
-    steps = np.asarray(np.where(peaks > 0, peaks / largest, 1), np.float32)
+    dtype, name, steps = FORMATS[precision][0], value.name, _steps(peaks, precision)
     given = [add_constant(node, f"{name}_scale", steps)]
     given.append(add_constant(node, f"{name}_zero", np.zeros(steps.shape, dtype.numpy())))
     along = {} if axis is None else {"axis": axis}

@@ -1,4 +1,4 @@
-"""A matrix product of two INT8 or FP8 operands whose scales are fp16.
+"""A matrix product of two INT8 or FP8 operands whose scales are fp16, one for each channel.
 
 TensorRT-RTX rounds the sum of the codes to fp16 before it scales it, and five products of 127 and
 127 are enough to overflow. With fp32 scales it is right, and labkit's own conversion keeps those.
@@ -13,9 +13,13 @@ from labkit.graph.precision.widen import widen
 from labkit.graph.simplify import fold_constants
 from labkit.rules.rule import Rule
 
+_STEPS = ",".join(map(str, range(8192, 8256)))  # A float16 is written as its bits: 1/128 and up.
+
 
 def match(node: ir.Node) -> str | None:
-    if node.outputs[0].dtype == FP16 and with_quantizers(node) and depends_on_data(*node.inputs):
+    scales = (n.inputs[1] for n in with_quantizers(node) if n.op_type == "DequantizeLinear")
+    single = all(s and s.shape is not None and set(s.shape) <= {1} for s in scales)
+    if node.outputs[0].dtype == FP16 and not single and depends_on_data(*node.inputs):
         return (
             f"TensorRT holds the sums of this quantised {node.op_type} in fp16, and they overflow."
         )
@@ -35,9 +39,9 @@ rule = Rule(
     match=match,
     repair=repair,
     fix="Use the repaired model, which gives the product fp32 scales and leaves it in eight bits.",
-    example="""g (float16[64,64] x) => (float16[64,64] y)
-        <float16 scale = {8192}, int8 zero = {0}, int64[2] size = {64, 64}> {
-        codes = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(codes, scale, zero)
-        w = ConstantOfShape<value=int8[1] {127}>(size)  b = DequantizeLinear(w, scale, zero)
-        y = MatMul(a, b) }""",  # A float16 is written as its bits: this one is 1/128.
+    example=f"""g (float16[64,64] x) => (float16[64,64] y)
+        <float16 step = {{8192}}, int8 zero = {{0}}, float16[64] steps = {{{_STEPS}}},
+        int8[64] zeros = {{{"0," * 63}0}}, int8[64,64] w = {{{"127,-90," * 2047}127,-90}}> {{
+        codes = QuantizeLinear(x, step, zero)  a = DequantizeLinear(codes, step, zero)
+        b = DequantizeLinear(w, steps, zeros)  y = MatMul(a, b) }}""",
 )

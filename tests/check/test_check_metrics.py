@@ -7,11 +7,10 @@ import shlex
 import numpy as np
 import pytest
 from checking import found
-from click.testing import CliRunner
+from commands import labkit as command
 
 import labkit
 from labkit.check.target.search import fewest, ranked
-from labkit.cli import main
 from labkit.errors import EngineRefusedError, PrecisionError, UsageError
 from labkit.metrics import cosine, top1
 from labkit.records.bundle import read_manifest, read_test, write_manifest, write_test
@@ -122,7 +121,7 @@ def test_near_ties_are_allowed_for_in_every_sample(check, graph_file):
 
 def test_few_samples_are_said_to_prove_little(check, mlp):
     assert "2 samples, with 64 predictions, prove little" in " ".join(
-        check(mlp, samples(2), metric="top1", tolerance=0.95).not_checked
+        check(mlp, samples(2), metric="top1", tolerance=0.97).not_checked
     )
     assert "little" not in " ".join(
         check(mlp, samples(9), metric="top1", tolerance=0.95).not_checked
@@ -198,8 +197,6 @@ def test_what_cannot_be_quantised_is_refused(check, mlp, tmp_path):
 @pytest.mark.slow
 def test_the_command_takes_a_metric_of_ones_own_and_can_be_repeated(mlp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     (tmp_path / "own_metric.py").write_text("def peak(got, want): return abs(got - want).max()")
     labkit.quantize_onnx(mlp, "q.onnx", "int8", samples(1), method="weight-only")
     (tmp_path / "set").mkdir()
@@ -207,11 +204,11 @@ def test_the_command_takes_a_metric_of_ones_own_and_can_be_repeated(mlp, tmp_pat
         np.save(f"set/{index}.npy", feed["x"])
     call = "check q.onnx --inputs set --precision fp32"
     call += f" --metric y=own_metric:peak --tolerance 0.001 --reference {mlp.name}"
-    done = CliRunner().invoke(main, [*call.split(), "--out", "out"])
-    assert done.exit_code == 1 and "own_metric:peak of 'y' is" in done.output
+    code, output = command(*call.split(), "--out", "out")
+    assert code == 1 and "own_metric:peak of 'y' is" in output
     stored = json.loads((tmp_path / "out/check.json").read_text())
     assert shlex.split(stored["command"])[4:] == call.split()
-    assert CliRunner().invoke(main, [*call.split(), "--out", "set/out"]).exit_code == 2
+    assert command(*call.split(), "--out", "set/out")[0] == 2
 
 
 @pytest.mark.gpu

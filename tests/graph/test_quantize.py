@@ -206,6 +206,24 @@ def test_an_old_opset_is_raised(graph_file, precision, opset):
     labkit.compare(labkit.run_onnx(path, FEED), labkit.run_onnx(source, FEED), precision).require()
 
 
+@both
+@pytest.mark.parametrize(("group", "bias"), [(1, ""), (4, ", b")])
+def test_a_corrected_bias_takes_out_the_mean_error_of_the_weights(
+    graph_file, precision, group, bias
+):
+    text = f"g (float[2,8,9,9] x) => (float[2,12,7,7] y) {{ y = Conv<group={group}>(x, k{bias}) }}"
+    weights = {"k": randn(12, 8 // group, 3, 3)} | ({"b": randn(12)} if bias else {})
+    source = graph_file(text, **weights)
+    # Both types hold these inputs exactly, so all the error is the weights'.
+    feed = {"x": np.ones((2, 8, 9, 9), np.float32) * np.float32([1, 0, 0, 1] * 2)[:, None, None]}
+
+    def error(**options):
+        rounded = labkit.run_onnx(quantized(source, precision, [feed], **options), feed)
+        return labkit.compare(rounded, labkit.run_onnx(source, feed)).nrmse
+
+    assert error(correct_bias=True) < 1e-5 < 1e-3 < error()
+
+
 @pytest.mark.gpu
 @both
 @pytest.mark.parametrize("rest", ["fp32", "fp16"])

@@ -159,7 +159,7 @@ def score_rows(what_ran: str, scores: list[Score]) -> list[Row]:
 
 def doubt(score: Score) -> str | None:
     """How little a pass proves, where the samples are few or the margin is thin."""
-    gate, count, bounds = score.gate, score.samples, score.bounds(1.96)
+    gate, count, bounds = score.gate, score.samples, score.bounds()
     samples = f"{count:,} sample{'s' * (count > 1)}"
     if not score.count and gate.metric != "nrmse":
         return (

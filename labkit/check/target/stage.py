@@ -176,17 +176,21 @@ class TargetRun(Outcome):
         @cache
         def scores(on_engine: bool, count: int) -> list[Score]:
             found = self._score(variant(first(count)), on_engine)
-            outcome = problem_of(found) or "the metric is met"
+            thin = ", with no margin" * (not all(score.has_margin for score in found))
+            outcome = problem_of(found) or f"the metric is met{thin}"
             say(f"{label}, {count} layers left out, {_ON[on_engine]}: {outcome}", self.deadline)
             return found
 
-        def enough(on_engine: bool, count: int) -> bool:
-            return not problem_of(scores(on_engine, count))
+        def enough(on_engine: bool, margin: bool, count: int) -> bool:
+            found = scores(on_engine, count)
+            return all(score.has_margin if margin else not score.problem for score in found)
 
-        count: int | None = start
-        for place in (False, True)[: 1 + engine]:  # The CPU narrows it down, and an engine decides.
-            if count is not None:
-                count = fewest(partial(enough, place), count, len(harms), self.deadline)
+        # The first count that passes is often a lucky one, so a margin is sought for other inputs.
+        count = fewest(partial(enough, False, True), start, len(harms), self.deadline)
+        if count in (None, len(harms)):
+            count = fewest(partial(enough, False, False), start, len(harms), self.deadline)
+        if engine and count is not None:  # The CPU has narrowed it down, and an engine decides.
+            count = fewest(partial(enough, True, False), count, len(harms), self.deadline)
         for place in (False, True)[: 1 + engine] if count is not None else ():
             self._record(f"{label}, {_ON[place]}", scores(place, count))
         seen = self.candidate.analysis.samples[0].reference.seen

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from labkit.graph.analysis import constant, is_standard
 
+_ENDS = {ir.DataType.INT8: (-128, 127), ir.DataType.FLOAT8E4M3FN: (-448, 448)}
+
 
 def with_quantizers(node: ir.Node) -> list[ir.Node]:
     """A matrix product of two quantised operands, and the nodes that make them; else nothing."""
@@ -24,19 +26,24 @@ def with_quantizers(node: ir.Node) -> list[ir.Node]:
     return found
 
 
+def codes_of(steps: np.ndarray, dtype: ir.DataType) -> np.ndarray:
+    """What QuantizeLinear makes of values that are divided by their scale already."""
+    return (
+        (steps.round() if dtype.is_integer() else steps).clip(*_ENDS[dtype]).astype(dtype.numpy())
+    )
+
+
 def store_codes(nodes: Iterable[ir.Node]) -> None:
     """Do now what each QuantizeLinear does to a weight, which then takes a quarter of the room."""
     for node in [node for node in nodes if is_standard(node, "QuantizeLinear")]:
         tensors, codes = [value and constant(value) for value in node.inputs], node.outputs[0]
         arrays = [tensor.numpy().astype(np.float32, copy=False) for tensor in tensors if tensor]
-        ends = {ir.DataType.INT8: (-128, 127), ir.DataType.FLOAT8E4M3FN: (-448, 448)}
         simple = len(arrays) == 3 and not arrays[2].any() and "block_size" not in node.attributes
-        if simple and codes.dtype in ends and not codes.is_graph_output():
+        if simple and codes.dtype in _ENDS and not codes.is_graph_output():
             weight, scale, _ = arrays
             after = (weight.ndim - 1 - node.attributes.get_int("axis", 1)) % max(weight.ndim, 1)
             steps = weight / (scale.reshape(-1, *[1] * after) if scale.ndim else scale)
-            steps = steps.round() if codes.dtype.is_integer() else steps
-            stored = steps.clip(*ends[codes.dtype]).astype(codes.dtype.numpy())
+            stored = codes_of(steps, codes.dtype)
             codes.replace_all_uses_with(add_constant(node, f"{codes.name}_stored", stored))
 
 

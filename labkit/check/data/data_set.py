@@ -81,6 +81,8 @@ class DataSet:
         def conformed() -> Iterator[tuple[str, Feeds]]:
             for name, sample in progress(samples, "reading"):
                 given = prepare()(sample) if isinstance(sample, Path) else sample
+                if isinstance(sample, Path) and hasattr(given, "shape"):
+                    given = {inputs[0].name: given}
                 try:
                     yield name, conform(given, inputs, said)
                 except UsageError as error:

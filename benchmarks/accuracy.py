@@ -70,17 +70,16 @@ def minilm(out: Path, lines: list[str]) -> dict[str, Any]:
     return {"searched": told(searched), "max": told(plain), "unseen_embedding_cosine": means}
 
 
-def crops(photo: Path) -> Feeds:
-    """The whole picture and seven parts of it, each a batch's row."""
-    picture, (gain, offset) = Image.open(photo).convert("RGB"), IMAGENET.affine()
-    places = np.random.default_rng(0).uniform(0, 0.4, (7, 2)) * picture.size
-    parts = [picture.crop((*at, *(at + 0.6 * np.array(picture.size)))) for at in places]
-    pixels = np.stack([np.asarray(ImageOps.fit(each, (224, 224))) for each in (picture, *parts)])
-    return {"x": (pixels * gain + offset).transpose(0, 3, 1, 2).astype(np.float32)}
+def pictures(photos: list[Path]) -> list[Feeds]:
+    """In batches of eight."""
+    fitted = [ImageOps.fit(Image.open(photo).convert("RGB"), (224, 224)) for photo in photos]
+    gain, offset = IMAGENET.affine()
+    rows = (np.stack(fitted) * gain + offset).transpose(0, 3, 1, 2).astype(np.float32)
+    return [{"x": rows[start : start + 8]} for start in range(0, len(rows) - 7, 8)]
 
 
 def resnet(out: Path, photos: list[Path]) -> dict[str, Any]:
-    given, unseen = ([crops(photo) for photo in photos[i::2]] for i in (0, 1))
+    given, unseen = (pictures(photos[i::2]) for i in (0, 1))
     example = {"x": torch.tensor(given[0]["x"])}
     file = labkit.export_onnx(resnet18("timm/resnet18.a1_in1k"), example, out / "r18.onnx").path
     result = labkit.check_model(

@@ -74,7 +74,7 @@ def pictures(photos: list[Path]) -> list[Feeds]:
     """In batches of eight."""
     fitted = [ImageOps.fit(Image.open(photo).convert("RGB"), (224, 224)) for photo in photos]
     gain, offset = IMAGENET.affine()
-    rows = (np.stack(fitted) * gain + offset).transpose(0, 3, 1, 2).astype(np.float32)
+    rows = (np.array(fitted) * gain + offset).transpose(0, 3, 1, 2).astype(np.float32)
     return [{"x": rows[start : start + 8]} for start in range(0, len(rows) - 7, 8)]
 
 

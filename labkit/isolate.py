@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from labkit.errors import CrashError, LabkitError, RunError, summary
 from labkit.files import IN_CHECKOUT, ROOT, WORKBOOK_VARIABLE, workbook
+from labkit.heartbeat import Heartbeat, beat
 
 Result = TypeVar("Result")
 _PATH_LISTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -30,7 +31,8 @@ _PATHS = (
 class Worker(AbstractContextManager["Worker"]):
     """One child process. It starts at the first call, and again after a crash or `stop()`.
 
-    `variables` add to this process's environment. `timeout` is the seconds that a call may take.
+    `variables` add to this process's environment. `timeout` is the seconds that a call may go
+    without progress, such as a step of a build.
     """
 
     def __init__(self, variables: Mapping[str, str] | None = None, timeout: float = 3600) -> None:
@@ -54,8 +56,10 @@ class Worker(AbstractContextManager["Worker"]):
             self._line.send(list(map(os.path.abspath, sys.path)))
             # Not send(), with which torch would hand tensors over in shared memory.
             self._line.send_bytes(pickle.dumps((function, arguments)))
-            if not self._line.poll(timeout):
-                raise CrashError(f"it gave no answer in {timeout:g} s")
+            self._heartbeat.restart()
+            while not self._line.poll(min(timeout, 1)):
+                if self._heartbeat.silent_for() >= timeout:
+                    raise CrashError(f"it gave no answer in {timeout:g} s, and made no progress")
             result, error = self._line.recv()
         except (EOFError, ConnectionError):
             code, said = process.wait(), last_line(self._log, earlier)
@@ -66,6 +70,8 @@ class Worker(AbstractContextManager["Worker"]):
         except BaseException:
             self.stop()
             raise
+        finally:
+            beat()
         if error is not None:
             raise error
         return result
@@ -83,6 +89,8 @@ class Worker(AbstractContextManager["Worker"]):
         scratch = self._held.enter_context(tempfile.TemporaryDirectory(prefix="labkit-worker-"))
         self._log, (ours, theirs) = Path(scratch, "log"), Pipe()
         self._line = self._held.enter_context(ours)
+        self._heartbeat = Heartbeat(Path(scratch))
+        own = {"TMPDIR": scratch, **self._heartbeat.variables, **self._variables}
         with self._log.open("wb") as log, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid()), *modules],
@@ -91,7 +99,7 @@ class Worker(AbstractContextManager["Worker"]):
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 cwd=scratch,  # A user's onnx.py in the current folder would hide the package.
-                env={**child_environment(), "TMPDIR": scratch, **self._variables},
+                env=child_environment() | own,
             )
         return self._process
 

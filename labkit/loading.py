@@ -14,6 +14,7 @@ from labkit.engine.backend import backend
 from labkit.engine.store import gpu_label
 from labkit.errors import CacheWarning, EngineRefusedError, UsageError
 from labkit.files import StrPath, cache_dir, digest, own_folder, user_path
+from labkit.machine.gpu import same_gpu
 from labkit.records.bundle import read_manifest
 from labkit.runtime.bundle import Bundle
 from labkit.runtime.cuda_graph import require_gpu
@@ -50,7 +51,7 @@ def load(
         with suppress(UsageError, EngineRefusedError):  # Absent or damaged: it is built anew.
             choices.insert(0, (rebuilt, read_manifest(rebuilt)))
         for place, own in choices:
-            if (own.tensorrt, own.gpu) == here:
+            if own.tensorrt == here[0] and same_gpu(own.gpu, here[1]):
                 try:
                     (module := Bundle(place, own, **options)).self_check()
                     return module

@@ -16,6 +16,7 @@ import pytest
 from labkit import errors
 from labkit.errors import CrashError, ParseError, RunError
 from labkit.files import cache_dir, workbook
+from labkit.heartbeat import Heartbeat
 from labkit.isolate import Worker, child_environment
 from labkit.machine.nvcc import find_nvcc
 
@@ -30,6 +31,18 @@ def test_the_worker_survives_a_crash_a_hang_and_an_error():
         assert not psutil.pid_exists(first)
         with pytest.raises(RunError, match="ModuleNotFoundError"):
             worker.call("no_such_module:describe")
+
+
+def test_a_slow_call_lives_as_long_as_it_makes_progress(tmp_path, monkeypatch):
+    monkeypatch.setenv(*(outer := Heartbeat(tmp_path)).variables.popitem())
+    slow = "from labkit.heartbeat import beat, time\nfor _ in range(3): beat(60); time.sleep(1)"
+    with Worker() as worker:
+        worker.call(os.getpid)
+        worker.call(exec, "from labkit.heartbeat import beat; beat(60)")
+        assert outer.silent_for() >= 0  # An answer ends the wait that was allowed.
+        worker.call(exec, slow, timeout=2)
+        with pytest.raises(CrashError, match="no progress"):
+            worker.call(time.sleep, 600, timeout=0.1)
 
 
 def test_arguments_and_variables_reach_the_worker_and_its_files_go_with_it():

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -13,11 +14,12 @@ import nbformat
 import papermill
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
-from nbclient.exceptions import CellTimeoutError, DeadKernelError
+from nbclient.exceptions import DeadKernelError
 
 from labkit.batch import reads
 from labkit.errors import summary
 from labkit.files import cache_dir, user_path, write_text
+from labkit.heartbeat import Heartbeat
 from labkit.isolate import child_environment, last_line
 
 _LONGEST_SOCKET_PATH = 100
@@ -34,24 +36,36 @@ def execute(
     variables: Mapping[str, str],
     scratch: Path,
     timeout: int,
+    kill: Callable[[], None],
     on_cell: Callable[[int, int], None],
 ) -> str | None:
     """Run the notebook and save it however far it gets. Returns why it stopped early, if it did.
 
     The kernel works in the current folder, so a relative path means what the user meant by it.
-    `timeout` is the seconds that one cell may take. `on_cell` gets the cell's index and the count.
+    `kill` ends the kernel once a cell has made no progress for `timeout` seconds. `on_cell` gets
+    the cell's index and the count.
     """
     notebook, homes = deepcopy(source), from_home(parameters)
     count = len(notebook.cells) + bool(parameters)
     native_log, draft = scratch / "kernel.log", scratch / "executed.ipynb"
     reached: list[nbformat.NotebookNode] = []
 
+    heartbeat, ended, stuck = Heartbeat(scratch), threading.Event(), threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.5):
+            if reached and heartbeat.silent_for() > timeout:
+                stuck.set()
+                kill()
+
     def cell_started(cell: nbformat.NotebookNode, cell_index: int) -> None:
+        heartbeat.restart()
         reached.append(cell)
         on_cell(cell_index, count)
 
     failure = None
     with native_log.open("wb") as log:
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
         try:
             papermill.execute_notebook(
                 notebook,
@@ -62,15 +76,12 @@ def execute(
                 progress_bar=False,
                 request_save_on_cell_execute=False,  # Each save validates the whole notebook.
                 start_timeout=120,
-                execution_timeout=timeout,
-                kernel_manager_class=_kernels(variables, scratch, log),
+                kernel_manager_class=_kernels({**variables, **heartbeat.variables}, scratch, log),
                 shutdown_kernel="immediate",
                 on_cell_start=cell_started,
             )
         except papermill.PapermillExecutionError as error:
             failure = f"cell {error.cell_index + 1} raised {error.ename}: {error.evalue}"
-        except CellTimeoutError:
-            failure = f"cell {len(reached)} was stopped after {timeout} s; --timeout allows more"
         except DeadKernelError:
             failure = f"the kernel died in cell {len(reached)}. {_last_words(native_log)}".strip()
         except RuntimeError as error:
@@ -79,6 +90,12 @@ def execute(
             raise OSError(
                 error.errno, error.strerror, error.filename or str(destination)
             ) from error
+        finally:
+            ended.set()
+            watcher.join()
+    if failure and stuck.is_set():
+        failure = f"cell {len(reached)} was stopped after {timeout} s without progress"
+        failure += "; --timeout allows more"
     if draft.exists():
         text = draft.read_text(encoding="utf-8")
     else:  # papermill saves nothing of a kernel that has died or hung.

@@ -117,6 +117,7 @@ class Batch:
                 variables=variables | watchdog.variables,
                 scratch=watchdog.scratch,
                 timeout=self.timeout,
+                kill=watchdog.kill_now,
                 on_cell=on_cell,
             )
             if failure is None:

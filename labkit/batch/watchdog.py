@@ -36,7 +36,7 @@ class Watchdog(AbstractContextManager["Watchdog"]):
             stdout=subprocess.DEVNULL,
             bufsize=0,
             cwd="/",
-            env=child_environment(),
+            env=child_environment() | {_MARK: ""},  # An outer watchdog must leave it to its work.
             start_new_session=True,  # Out of reach of a signal to labkit's process group.
         )
 

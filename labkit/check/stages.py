@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
@@ -144,7 +145,10 @@ class ModelCheck:
 
     @cached_property
     def _board(self) -> Board:
-        return self._given_board or describe_board_in(self._workdir.worker)
+        board = self._given_board or describe_board_in(self._workdir.worker)
+        if board.build_notice:
+            print(board.build_notice, file=sys.stderr)
+        return board
 
     # 2. Run the model as it is, over the range.
     @cached_property

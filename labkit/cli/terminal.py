@@ -1,5 +1,6 @@
 """What the labkit command shows while it works, and when it is done."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -24,6 +25,7 @@ from labkit.report.faults import faults
 from labkit.report.operators import summarise
 from labkit.trtexec.figures import TrtexecRun
 
+_DOING = "{task.fields[doing]}"
 _COLOURS = {"passed": "green", "partial": "yellow", "failed": "red"}
 _COLOURS |= dict.fromkeys(("repaired", "hybrid"), "yellow")
 
@@ -38,22 +40,40 @@ def say(line: str, *, err: bool = False) -> None:
     click.echo(printable(line), err=err)
 
 
+def _bars(console: Console) -> Progress:
+    name, doing = (TextColumn(text, markup=False) for text in ("{task.description}", _DOING))
+    columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), doing)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextmanager
+def board_progress(boards: list[str], count: int) -> Iterator[Callable[[str, int, str], None]]:
+    """It takes a board, how many chapters that has finished, and the one that it is running."""
+    console, said = plain_console(stderr=True), set()
+    with _bars(console) as bars:
+        tasks = {name: bars.add_task(name, total=count, doing="waiting") for name in boards}
+
+        def show(board: str, done: int, chapter: str) -> None:
+            bars.update(tasks[board], completed=done, doing=printable(chapter))
+            if chapter and not console.is_terminal and (board, chapter) not in said:
+                said.add((board, chapter))
+                say(f"{board}: running {chapter} ({done} of {count} finished)", err=True)
+
+        yield show
+
+
 @contextmanager
 def cell_progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar for each chapter on a terminal, and a line for each in a log."""
     console = plain_console(stderr=True)
-    name = TextColumn("{task.description}", markup=False)
-    columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     tasks: dict[str, TaskID] = {}
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bars:
+    with _bars(console) as bars:
 
         def on_cell(chapter: str, index: int, count: int) -> None:
             if chapter not in tasks:
                 for earlier in tasks.values():
                     bars.stop_task(earlier)
-                tasks[chapter] = bars.add_task(printable(chapter), total=count)
+                tasks[chapter] = bars.add_task(printable(chapter), total=count, doing="")
                 if not console.is_terminal:
                     console.print(printable(f"running {chapter} ({count} cells)"))
             bars.update(tasks[chapter], completed=index + 1)
@@ -64,9 +84,10 @@ def cell_progress() -> Iterator[Callable[[str, int, int], None]]:
 def print_verdicts(records: Sequence[Record]) -> None:
     console = plain_console()
     for record in records:
-        for problem in record.problems:
-            say(f"{problem['severity']}: {problem['message']}")
-            say(f"  fix: {problem['fix']}")
+        for fix in dict.fromkeys(problem["fix"] for problem in record.problems):
+            for problem in (problem for problem in record.problems if problem["fix"] == fix):
+                say(f"{problem['severity']}: {problem['message']}")
+            say(f"  fix: {fix}")
         for warning in record.warnings:
             say(f"warning: {record.chapter}: {warning}")
         for fault in faults(record):
@@ -83,17 +104,21 @@ def print_verdicts(records: Sequence[Record]) -> None:
             error = error.replace(problem["message"], "").strip()
         for line in f"error: {record.chapter}: {error}".splitlines() if error else ():
             say(line)
-    columns = ("Status", "Verdicts", "Time", "Not run for")
-    table = Table(Column("Chapter", no_wrap=True), *columns, box=None, pad_edge=False)
+    names = ("Chapter", "Status", "Verdicts", "Time")
+    columns = (Column(name, no_wrap=name != "Verdicts") for name in names)
+    table, reasons = Table(*columns, box=None, pad_edge=False), defaultdict(list)
     for record in records:
         status, verdicts = Text(record.status, _COLOURS[record.status]), Text(record.verdicts())
         if model := record.model_verdict():
             said = Text(f"model {model[1]}", _COLOURS[model[0]])
             verdicts = Text("; ").join(filter(None, (said, verdicts)))
-        note = "" if record.error else shorten(printable(record.note()), 60, placeholder=" …")
-        table.add_row(printable(record.chapter), status, verdicts, f"{record.seconds:.0f} s", note)
+        table.add_row(printable(record.chapter), status, verdicts, f"{record.seconds or 0:.0f} s")
+        if not record.error and (note := shorten(record.note(), 60, placeholder=" …")):
+            reasons[note].append(record.chapter.partition("_")[0])
     console.print()
     console.print(table)
+    for note, chapters in reasons.items():
+        say(f"Steps not run in {', '.join(chapters)}: {note}")
 
 
 def print_trtexec_runs(runs: Sequence[TrtexecRun]) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import warnings
 from functools import cache, cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from packaging.version import Version
 
 from labkit.engine.log import Log, new_logger
 from labkit.errors import UnavailableError, UsageError, summary
+from labkit.heartbeat import beat
 from labkit.machine.gpu import gpu_from_driver
 
 FLAVOURS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
@@ -26,6 +28,7 @@ class Backend:
         self.logger = new_logger(trt)
 
     def new_builder(self) -> Any:
+        beat(self.quiet_seconds)
         return self._create(self.trt.Builder)
 
     @cached_property
@@ -52,6 +55,11 @@ class Backend:
         return "runtime" if hasattr(config, "create_runtime_cache") else "timing"
 
     @property
+    def quiet_seconds(self) -> float:
+        """How long one step of a build may take. Timing kernels on a small board is slow."""
+        return 900 if self.cache_kind == "timing" else 0
+
+    @property
     def plugin_refusal(self) -> str | None:
         """Why no engine here can hold a plugin. Trying would abort the process on RTX 1.7."""
         return f"{self.label} takes no custom plugins" if self.flavour == "TensorRT-RTX" else None
@@ -67,8 +75,15 @@ class Backend:
             config.set_flag(self.trt.BuilderFlag.FP16)
         return builder.build_serialized_network(network, config)
 
+    @cached_property
+    def _has_own_plugins(self) -> bool:
+        """The parser needs them for RoiAlign and DeformConv, and a runtime to load those."""
+        return bool(self.trt.init_libnvinfer_plugins(self.logger, ""))
+
     def _create(self, kind: Any) -> Any:
         log = Log()
+        if not self._has_own_plugins:
+            warnings.warn(f"NVIDIA's own plugins did not load: {log.first_error()}", stacklevel=2)
         try:
             return kind(self.logger)
         except TypeError as error:  # How the bindings report a null pointer.

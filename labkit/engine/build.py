@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.engine.backend import backend
-from labkit.engine.caches import CacheFile, timing_cache_on, usable_cache
+from labkit.engine.caches import CacheFile, shared_timings, timing_cache_on, usable_cache
 from labkit.engine.log import Log
 from labkit.engine.misreadings import correct_layers, needs_guards
 from labkit.engine.network import Network
@@ -68,7 +68,8 @@ def build_engine(
     With `sample` inputs, the engine carries a reference and checks itself wherever it is loaded.
     `guard=False` builds what TensorRT would misread or miscompute, and an ignored `tf32=False`.
     `repair=True` rewrites exactly what TensorRT refuses. The record lists every such change.
-    `timing_cache` is a file in which full TensorRT keeps its kernel timings between builds.
+    `timing_cache` is a file in which full TensorRT keeps its kernel timings, in place of the one
+    that all builds share.
     """
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard, repair)
     source, path = user_path(onnx), None if path is None else user_path(path)
@@ -188,7 +189,10 @@ def _serialise(
     if options.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     network.add_profiles(config, options.profiles)
-    with timing_cache_on(config, timings), build_progress(trt, config, show=show):
+    with (
+        timing_cache_on(config, timings or shared_timings()),
+        build_progress(trt, config, show=show),
+    ):
         log = Log()
         built = network.builder.build_serialized_network(network.definition, config)
     if built is None:

@@ -15,7 +15,7 @@ from labkit.engine.backend import backend
 from labkit.engine.log import Log
 from labkit.engine.store import gpu_label
 from labkit.errors import BuildError, CacheWarning, RunError, UsageError
-from labkit.files import StrPath, replacing, user_path
+from labkit.files import StrPath, cache_dir, digest, replacing, user_path
 
 
 class CacheFile:
@@ -45,10 +45,10 @@ class CacheFile:
             )
         header, _, blob = content[len(self._title) :].partition(b"\n")
         try:
-            maker, digest = json.loads(header)
+            maker, checksum = json.loads(header)
         except (ValueError, TypeError):
-            maker, digest = None, None
-        if digest == hashlib.sha256(blob).hexdigest() and maker == self._maker:
+            maker, checksum = None, None
+        if checksum == hashlib.sha256(blob).hexdigest() and maker == self._maker:
             self._stored = blob
         elif maker not in (None, self._maker):
             self.discard(f"it was made by {maker}, and this is {self._maker}")
@@ -83,6 +83,12 @@ def usable_cache(path: StrPath | None, kind: str) -> CacheFile | None:
     if path is None or kind != backend().cache_kind:
         return None
     return CacheFile(path, kind)
+
+
+def shared_timings() -> CacheFile | None:
+    """The timing cache of every build on this kind of GPU that does not name another."""
+    key = digest([backend().label, gpu_label()])[:16]
+    return usable_cache(cache_dir() / "timings" / key, "timing")
 
 
 @contextmanager

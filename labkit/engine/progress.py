@@ -1,10 +1,13 @@
-"""A progress bar for builds, which can take many minutes on full TensorRT."""
+"""A progress bar and a heartbeat for builds, which can take many minutes on full TensorRT."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+from labkit.engine.backend import backend
+from labkit.heartbeat import beat
 
 # A build that ends sooner shows no bar at all.
 QUIET_SECONDS = 2.0
@@ -14,11 +17,12 @@ QUIET_SECONDS = 2.0
 def build_progress(trt: Any, config: Any, *, show: bool) -> Iterator[None]:
     """TensorRT reports nested phases; the bar shows the innermost one."""
     phases: dict[str, tuple[int, int]] = {}  # The steps that are done, and the steps in all.
-    interrupted = False
+    interrupted, quiet_seconds = False, backend().quiet_seconds
 
     def draw() -> None:
         nonlocal interrupted
         try:
+            beat(quiet_seconds)
             if phases:
                 name = next(reversed(phases))
                 bar.n, bar.total = phases[name]
@@ -45,9 +49,9 @@ def build_progress(trt: Any, config: Any, *, show: bool) -> Iterator[None]:
     with tqdm(
         total=1, delay=QUIET_SECONDS, leave=False, disable=not show, miniters=0, bar_format=layout
     ) as bar:
-        monitor = Monitor()
-        if show:
-            config.progress_monitor = monitor
+        monitor = Monitor()  # TensorRT does not own it, so the name holds it through the build.
+        config.progress_monitor = monitor
         yield
+    beat()
     if interrupted:
         raise KeyboardInterrupt

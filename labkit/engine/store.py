@@ -8,7 +8,7 @@ from pathlib import Path
 from labkit.engine.backend import backend
 from labkit.errors import EngineRefusedError, UsageError
 from labkit.files import StrPath, replacing, sha256, strict_json, user_path
-from labkit.machine.gpu import current_gpu
+from labkit.machine.gpu import current_gpu, same_gpu
 from labkit.records.engine import EngineRecord, read_record, record_path
 
 
@@ -67,7 +67,7 @@ def _foreignness(path: Path, record: EngineRecord | None) -> str | None:
     tensorrt, gpu = backend().label, gpu_label()
     if record.tensorrt != tensorrt:
         return f"it was built by {record.tensorrt}, and this is {tensorrt}"
-    if record.gpu not in (None, gpu):
+    if record.gpu and not same_gpu(record.gpu, gpu):
         return f"it was built for {record.gpu}, and this machine has {gpu or 'no GPU'}"
     return None
 

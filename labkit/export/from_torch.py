@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import onnxscript.optimizer
 import torch
 from torch.utils import _pytree as pytree
 
@@ -23,6 +24,9 @@ from labkit.export.translations import TRANSLATIONS
 from labkit.files import StrPath, user_path
 from labkit.numerics import Deviation, deviation, tolerance_for
 
+# Before 2.7, as on JetPack 6, torch's newer exporter cannot work with a current onnxscript.
+ONLY_TRACES = torch.__version__ < "2.7"
+_MOST_INLINE_BYTES = 1536 << 20
 # How torch speaks of a dynamic axis that the trace fixed. `values` is _ByName's parameter.
 _FIXED = re.compile(
     r"static shape of (\d+) for dimension inputs\['values'\]\[(\d+)\]\.shape\[(\d+)"
@@ -84,6 +88,7 @@ def export_onnx(
     `constants` are arguments to freeze on purpose. `dynamic` names the axes that may vary:
     `{"x": {0: "batch"}}`. Weights go to `<path>.data` on request, and when they near 2 GB.
     With `trace`, a model that torch.export cannot take is traced. Test that on other inputs.
+    Before torch 2.7, every model is.
     """
     path, constants = user_path(path), constants or {}
     _require_eval(model)
@@ -96,8 +101,10 @@ def export_onnx(
     expected = _name_outputs(result, outputs, inputs)
 
     with tempfile.TemporaryDirectory(prefix="labkit-") as traces, quiet_exporter():
+        program, failed = None, f"torch could not export {type(model).__name__}:"
         try:
-            program = _exported(by_name, inputs, list(expected), axes if dynamic else None, opset)
+            if not ONLY_TRACES:
+                program = _exported(by_name, inputs, list(expected), dynamic and axes, opset)
         except Exception as error:
             cause = summary(error.__cause__ or error)
             if fixed := _FIXED.search(cause):
@@ -106,27 +113,33 @@ def export_onnx(
                     "by forward or by an operator in it. Give that axis one size, or look for an "
                     "int() or a number that stands for it."
                 )
-            failed = f"torch could not export {type(model).__name__}: {cause}"
             if fixed or not trace:
-                raise ExportError(failed) from error
+                raise ExportError(f"{failed} {cause}") from error
+            failed += f" {cause} Tracing failed too:"
+        if program:
+            graph = program.model
+        else:
             try:
                 graph = export_by_tracing(
                     by_name, inputs, list(expected), dynamic or {}, opset, Path(traces)
                 )
-            except Exception as second:
-                raise ExportError(f"{failed} Tracing failed too: {summary(second)}") from error
-            (program := torch.onnx.ONNXProgram(graph, None)).optimize()  # As the other route does.
-        _require_as_asked(program.model, inputs, dynamic or {}, opset)
+            except Exception as error:
+                advice = " (before 2.7, torch can only trace; try a newer one)" * ONLY_TRACES
+                raise ExportError(f"{failed} {summary(error)}{advice}") from error
+            onnxscript.optimizer.optimize_ir(graph)  # As the other route does.
+        _require_as_asked(graph, inputs, dynamic or {}, opset)
 
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
-            program.save(draft := Path(scratch) / path.name, external_data=external_weights)
+            weights = (value.const_value for value in graph.graph.initializers.values())
+            large = sum(tensor.nbytes for tensor in weights if tensor) > _MOST_INLINE_BYTES
+            data = f"{path.name}.data" if external_weights or large else None
+            ir.save(graph, draft := Path(scratch) / path.name, "protobuf", external_data=data)
             found = _check(draft, inputs, expected, _precision(model, inputs)) if check else None
             for file in sorted(Path(scratch).iterdir(), key=lambda file: file == draft):
                 file.replace(path.with_name(file.name))
-    traced = program.exported_program is None
-    thresholds = () if traced else _thresholds(program)
-    return Export(path, tuple(inputs), tuple(expected), found, thresholds, traced)
+    thresholds = _thresholds(program) if program else ()
+    return Export(path, tuple(inputs), tuple(expected), found, thresholds, traced=not program)
 
 
 def _exported(
@@ -137,7 +150,7 @@ def _exported(
         tuple(tensor.detach().clone() for tensor in inputs.values()),
         input_names=list(inputs),
         output_names=outputs,
-        dynamic_shapes=axes and (axes,),
+        dynamic_shapes=(axes,) if axes else None,
         opset_version=opset,
         custom_translation_table=TRANSLATIONS,
         dynamo=True,

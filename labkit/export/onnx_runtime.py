@@ -7,7 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from labkit.errors import LabkitError
 from labkit.files import StrPath, user_path
+from labkit.isolate import Worker
 from labkit.numerics import to_numpy
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# Without code for this GPU, the driver compiles the whole provider first, for many minutes.
+_SECONDS_FOR_CUDA = 45
 _kept: list[Callable[[Mapping[str, Any]], dict[str, Any]]] = []
 _PROBE = """<ir_version: 8, opset_import: ["" : 17]>
 probe (float[1,4,8,8] x, float[4,4,3,3] kernel, float[8,8] matrix) => (float[1,4,8,8] y) {
@@ -65,17 +69,21 @@ def _run(session: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
 def open_on_gpu(path: Path, gpu: int | None) -> Any:
     """A session in true fp32 on that GPU. What ONNX Runtime cannot run there, the CPU does."""
     cuda, exact = (CUDA, {"device_id": gpu or 0, "use_tf32": 0}), _has(path, b"DequantizeLinear")
-    providers = [cuda, CPU] if CUDA in ort.get_available_providers() else [CPU]
+    providers = [cuda, CPU] if CUDA in usable_providers() else [CPU]
     return _session(path, providers, optimise=not exact, threads=int(_races(path)))
 
 
-def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[dict[str, str]]:
+def node_placement(
+    model: StrPath | bytes, inputs: Mapping[str, Any], providers: list[str] | None = None
+) -> list[dict[str, str]]:
     """Ask for CUDA with the CPU behind it, and read from the profile where each node ran.
 
     The provider lists only say what is installed or registered; the profile says what happened.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        session = _session(model, [CUDA, CPU], optimise=False, profile_in=scratch)
+        session = _session(
+            model, providers or usable_providers(), optimise=False, profile_in=scratch
+        )
         session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
         events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
     return [
@@ -92,7 +100,7 @@ def node_placement(model: StrPath | bytes, inputs: Mapping[str, Any]) -> list[di
 def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[list[float], int, int]:
     """The milliseconds of each run, on CUDA if that works; the nodes on the CPU, and all."""
     placed = {node["node"]: node["provider"] for node in node_placement(path, inputs)}
-    session = _session(path, [CUDA, CPU], optimise=True)
+    session = _session(path, usable_providers(), optimise=True)
     session.run(None, dict(inputs))
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 1 and len(times) < 200):
@@ -104,10 +112,31 @@ def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[list[float],
 
 def describe() -> dict[str, Any]:
     """The version, and where the nodes of a small network run. The network needs no torch."""
+    on_cpu, (on_cuda, error) = _place_probe([CPU]), _try_cuda()
+    found = {"version": ort.__version__, "providers": ort.get_available_providers()}
+    return found | {"nodes": on_cuda or on_cpu, "cuda_error": error}
+
+
+def usable_providers() -> list[str]:
+    return [CUDA, CPU] if _try_cuda()[0] else [CPU]
+
+
+@cache
+def _try_cuda() -> tuple[list[dict[str, str]], str | None]:
+    """In a process of its own, so that a failure or a delay does not cost the CPU provider."""
+    if CUDA not in ort.get_available_providers():
+        return [], None
+    try:
+        with Worker(timeout=_SECONDS_FOR_CUDA) as worker:
+            return worker.call(_place_probe, [CUDA, CPU]), None
+    except LabkitError as error:
+        return [], str(error)
+
+
+def _place_probe(providers: list[str]) -> list[dict[str, str]]:
     shapes = {"x": (1, 4, 8, 8), "kernel": (4, 4, 3, 3), "matrix": (8, 8)}
     ones = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
-    nodes = node_placement(onnx.parser.parse_model(_PROBE).SerializeToString(), ones)
-    return {"version": ort.__version__, "providers": ort.get_available_providers(), "nodes": nodes}
+    return node_placement(onnx.parser.parse_model(_PROBE).SerializeToString(), ones, providers)
 
 
 def _races(path: Path) -> bool:

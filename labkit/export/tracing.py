@@ -8,12 +8,14 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript.version_converter import convert_version
 from torch.overrides import TorchFunctionMode
 
 from labkit.errors import ExportError
 
 _READS = {"__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "numpy", "tolist"}
 _traced = torch._C._get_value_trace  # type: ignore[attr-defined]
+_NEWEST_OPSET = 20
 _SIZES_ONLY = {"aten::size", "aten::numel", "aten::dim"}
 
 
@@ -61,10 +63,12 @@ def export_by_tracing(
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_axes=dict(dynamic),
-            opset_version=opset,
+            opset_version=min(opset, _NEWEST_OPSET),
             dynamo=False,
         )
     traced = ir.load(path)
+    if opset > _NEWEST_OPSET:
+        convert_version(traced, opset)
     for node in traced.graph.all_nodes():  # Each wrapper around the user's model has added a level.
         inner = (value for value in node.outputs if not value.is_graph_output())
         owners: list[Any] = [node, *inner]

@@ -19,6 +19,7 @@ DEFAULT_TAG = "v10.16"
 ENTRY = "NvInferRuntime.h"
 OLDEST = (10, 3)
 MOST_BYTES, MOST_FILES = 4 << 20, 32
+OFFLINE_VARIABLE, _FOLDER_VARIABLE = "LABKIT_OFFLINE", "LABKIT_TENSORRT_HEADERS"
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,41 @@ def find_headers(folder: StrPath | None = None, release: str | None = None) -> H
 
     `release` is the installed TensorRT's version, whose tag is the one to download.
     """
-    if given := folder or os.environ.get("LABKIT_TENSORRT_HEADERS"):
+    if given := folder or os.environ.get(_FOLDER_VARIABLE):
         root = user_path(given)
         for candidate in (root, root / "include"):
             if (candidate / ENTRY).is_file():
                 return _checked(candidate)
         raise UsageError(f"{root} has no {ENTRY}. Give TensorRT's include folder.")
     tags = _tags(release)
-    for candidate in [*system_folders(), *(_cached(tag) for tag in tags)]:
-        if (candidate / ENTRY).is_file() and _version(candidate) >= OLDEST:
-            return _checked(candidate)
+    if found := _at_hand(tags):
+        return _checked(found)
+    if os.environ.get(OFFLINE_VARIABLE):
+        raise _offline(f"{OFFLINE_VARIABLE} or --offline forbids it")
+    print(download_notice(release), file=sys.stderr)
     for tag in tags:
         if _download(tag):
             return _checked(_cached(tag))
     raise _offline("no such tag was found")
+
+
+def download_notice(release: str | None) -> str | None:
+    """What to say before `find_headers` goes to the network, if it would."""
+    if any(map(os.environ.get, (OFFLINE_VARIABLE, _FOLDER_VARIABLE))) or _at_hand(_tags(release)):
+        return None
+    return (
+        f"The plugin needs TensorRT's headers, which will be downloaded from {_source()}. "
+        f"To stay offline, give labkit run --offline, or set {OFFLINE_VARIABLE}=1."
+    )
+
+
+def _at_hand(tags: list[str]) -> Path | None:
+    folders = [*system_folders(), *map(_cached, tags)]
+    return next((f for f in folders if (f / ENTRY).is_file() and _version(f) >= OLDEST), None)
+
+
+def _source() -> str:
+    return os.environ.get("LABKIT_HEADERS_URL", RAW_FILES).rstrip("/")
 
 
 def system_folders() -> list[Path]:
@@ -90,7 +112,7 @@ def _checked(folder: Path) -> Headers:
 
 def _download(tag: str) -> bool:
     """The entry header and all that it includes, or nothing. False if there is no such tag."""
-    base = os.environ.get("LABKIT_HEADERS_URL", RAW_FILES).rstrip("/")
+    base = _source()
     texts: dict[str, bytes] = {}
     wanted = {ENTRY}
     while wanted:

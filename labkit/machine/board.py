@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from labkit.errors import LabkitError, summary
 from labkit.isolate import Worker
 from labkit.machine.bootstrap.install import system_packages
@@ -53,6 +55,8 @@ class OnnxRuntime:
     providers: list[str] = field(default_factory=list)
     nodes: list[dict[str, str]] = field(default_factory=list)
     error: str | None = None
+    cuda_error: str | None = None
+    """Why its CUDA provider is not used. References need only the CPU's."""
 
     @property
     def cpu_nodes(self) -> list[str]:
@@ -79,6 +83,9 @@ class Board:
     jetson: Jetson | None = None
     packages: dict[str, str] = field(default_factory=dict)
     nvidia_card_on_bus: bool = False
+    wsl: bool = False
+    memory_gib: float | None = None
+    """The host's."""
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Board":
@@ -91,9 +98,24 @@ class Board:
     def name(self) -> str:
         """A name for the results folder."""
         model = self.jetson.model if self.jetson else None
-        model = model or (self.gpu.name if self.gpu else "no gpu")
-        words = re.findall(r"[a-z0-9]+", model.lower())
-        return "-".join(word for word in words if word not in ("nvidia", "geforce")) or "gpu"
+        return short_name(model or (self.gpu.name if self.gpu else "no gpu"))
+
+    @property
+    def room_gib(self) -> float:
+        """What a chapter can count on, on the GPU and on the host. A Jetson's two share theirs."""
+        sizes = (self.memory_gib, self.gpu.memory_gib if self.gpu else None)
+        return min(filter(None, sizes), default=0) / (2 if self.jetson else 1)
+
+    @property
+    def build_notice(self) -> str | None:
+        """How long to expect builds to take, where they are slow."""
+        if self.tensorrt.flavour != "TensorRT":
+            return None
+        wait = "1 to 7 minutes" if self.jetson else "up to a few minutes"
+        return (
+            f"Full TensorRT times kernels while it builds: expect {wait} for each new network. "
+            "Later builds reuse those timings, and time limits count only time without progress."
+        )
 
     def lacks(self, need: str) -> str | None:
         """Why a step that needs this cannot run here. Each of NEEDS includes those before it."""
@@ -124,6 +146,11 @@ class Board:
         if self.jetson:
             found.setdefault("Power mode", "unknown")
         return found
+
+
+def short_name(model: str) -> str:
+    words = re.findall(r"[a-z0-9]+", model.lower())
+    return "-".join(word for word in words if word not in ("nvidia", "geforce")) or "gpu"
 
 
 def describe_board() -> Board:
@@ -188,6 +215,8 @@ def _board(torch: dict[str, Any], tensorrt: dict[str, Any], onnxruntime: dict[st
         jetson=describe_jetson(),
         packages={name: installed[name] for name in sorted(installed) if _RELEVANT.match(name)},
         nvidia_card_on_bus=nvidia_card_on_bus(),
+        wsl="microsoft" in platform.release().lower(),
+        memory_gib=round(psutil.virtual_memory().total / 2**30),
     )
 
 

@@ -9,11 +9,14 @@ from packaging.version import Version
 
 from labkit.files import read_data
 from labkit.machine.board import Board
-from labkit.machine.bootstrap.stacks import STACKS
+from labkit.machine.bootstrap.stacks import Machine, choose
+from labkit.machine.gpu import Gpu
 from labkit.machine.installation import PIP, made_by_lab, pip_reinstall
 from labkit.machine.nvcc import INSTALL_JETPACK, install_command
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
+# Under WSL2 the driver is Windows's, and one installed in Linux would break it.
+_RESTART_WSL = "wsl.exe --shutdown  # after installing NVIDIA's driver on Windows, never in Linux"
 _INSTALL_JETSON_TORCH = "python3 -m pip install --user --force-reinstall torch-*linux_aarch64.whl"
 
 
@@ -62,8 +65,10 @@ def sm(board: Board) -> str | None:
 
 
 def _reinstall(board: Board) -> str:
-    cuda = 12 if board.jetson or (board.gpu and board.architecture == "x86_64") else 13
-    stack = STACKS["jetson" if board.jetson else f"trt10-cu{cuda}" if board.gpu else "cpu"]
+    gpu, python = board.gpu or Gpu(""), Version(board.python).release[:2]
+    facts = (gpu.name or None, gpu.compute_capability, board.driver.version, python)
+    stack, _ = choose(Machine(board.architecture, board.jetson is not None, *facts))
+    cuda = 12 if board.jetson or stack.base == "cuda12" else 13
     if made_by_lab():
         return "./lab setup --fresh" + ("" if board.jetson else f" --stack {stack.name}")
     if board.jetson and board.driver.cuda:
@@ -74,6 +79,10 @@ def _reinstall(board: Board) -> str:
     return pip_reinstall(stack, sorted(unwanted))
 
 
+def _new_driver(board: Board) -> str:
+    return _RESTART_WSL if board.wsl else INSTALL_JETPACK if board.jetson else _INSTALL_DRIVER
+
+
 def _older(version: str | None, than: str | None) -> bool:
     return bool(version and than and Version(version) < Version(than))
 
@@ -82,16 +91,18 @@ def _driver(board: Board) -> Iterator[Problem]:
     error = board.driver.error or ""
     if "mismatch" in error.lower():
         message = "The driver was upgraded, and the old kernel module is still loaded."
-        yield Problem("driver-mismatch", "error", message, "sudo reboot")
+        yield Problem(
+            "driver-mismatch", "error", message, _RESTART_WSL if board.wsl else "sudo reboot"
+        )
     elif error and board.gpu is None and board.nvidia_card_on_bus:
         message = (
             f"There is an NVIDIA card but no driver answers ({error}). "
             "In a container, start it with --gpus all instead."
         )
-        yield Problem("no-driver", "warning", message, _INSTALL_DRIVER)
+        yield Problem("no-driver", "warning", message, _new_driver(board))
     elif _older(board.driver.cuda, needed := generation(board).get("cuda")):
         message = f"The driver stops at CUDA {board.driver.cuda}; this GPU needs {needed}."
-        yield Problem("driver-too-old", "error", message, _INSTALL_DRIVER)
+        yield Problem("driver-too-old", "error", message, _new_driver(board))
 
 
 def _torch(board: Board) -> Iterator[Problem]:
@@ -108,7 +119,7 @@ def _torch(board: Board) -> Iterator[Problem]:
     elif _older(board.driver.cuda, f"{Version(torch.cuda).major}.0"):
         code = "torch-newer-than-driver"
         message = f"{name} is for CUDA {torch.cuda}; the driver stops at {board.driver.cuda}."
-        fix = _INSTALL_DRIVER if _older(board.driver.cuda, "12.0") else fix
+        fix = _new_driver(board) if _older(board.driver.cuda, "12.0") else fix
     elif torch.architectures and sm(board) not in torch.architectures:
         code, kernels = "torch-no-kernels", ", ".join(torch.architectures)
         message = f"{name} has kernels for {kernels}, and none ran on this {sm(board)} GPU."
@@ -156,13 +167,18 @@ def _onnxruntime(board: Board) -> Iterator[Problem]:
     if runtime.error:
         yield Problem("onnxruntime-unusable", "error", f"ONNX Runtime: {runtime.error}.", fix)
     elif board.gpu and runtime.cpu_nodes:
-        if {"onnxruntime", "onnxruntime-gpu"} <= board.packages.keys():
+        if runtime.cuda_error:
+            cause = f"its CUDA provider failed ({runtime.cuda_error}). Only its own timings suffer."
+            if _older("11.9", board.gpu.compute_capability) and _older(runtime.version, "1.27"):
+                cause += f" Its builds for {sm(board)} need CUDA 13, and so driver 580 or newer."
+                fix = _new_driver(board) if _older(board.driver.cuda, "13.0") else fix
+        elif {"onnxruntime", "onnxruntime-gpu"} <= board.packages.keys():
             cause = "onnxruntime and onnxruntime-gpu are both installed and overwrite each other."
         elif "CUDAExecutionProvider" in runtime.providers:
             cause = "its CUDA provider is listed but did not take them."
         else:
             cause = "this build has no CUDA provider."
-        if board.architecture != "x86_64":
+        if board.jetson:
             cause += " Download a GPU wheel made for this board first."
             pip = ".venv/bin/pip" if made_by_lab() else PIP
             wheel = "onnxruntime_gpu-*linux_aarch64.whl"

@@ -25,10 +25,18 @@ class Gpu:
     name: str
     compute_capability: str | None = None
     memory_gib: float | None = None
+    multiprocessors: int | None = None
+    """Every Jetson Orin has one name and one capability, and only this tells them apart."""
 
     @property
     def label(self) -> str:
-        return f"{self.name} (compute capability {self.compute_capability})"
+        size = f" with {self.multiprocessors} SMs" if self.multiprocessors else ""
+        return f"{self.name} (compute capability {self.compute_capability}){size}"
+
+
+def same_gpu(stored: str | None, here: str | None) -> bool:
+    """By their labels. Older records do not have the count of SMs."""
+    return stored in (here, here and here.partition(") with ")[0] + ")")
 
 
 @dataclass(frozen=True)
@@ -71,20 +79,28 @@ def visible_uuid() -> str | None:
     return None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
 
 
+def list_gpus() -> list[tuple[int, str, str]]:
+    """The index, UUID and name of every GPU that the driver shows, visible to CUDA or not."""
+    count = 0 if driver().error else _ask(pynvml.nvmlDeviceGetCount) or 0
+    handles = {index: _handle(str(index)) for index in range(count)}
+    return [
+        (index, uuid, _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU")
+        for index, handle in handles.items()
+        if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle))
+    ]
+
+
 def use_gpu(which: str) -> None:
     """Show CUDA only this GPU, here and in child processes: nvidia-smi's index, or a UUID."""
     if is_jetson() and which == "0":  # It has one GPU, which NVML may not know.
         return
-    count = 0 if driver().error else _ask(pynvml.nvmlDeviceGetCount) or 0
-    listed = []
-    for index in map(str, range(count)):
-        handle = _handle(index)
-        if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
-            listed.append(f"{index} ({_ask(pynvml.nvmlDeviceGetName, handle)}, {uuid})")
-            if which.lower() in (index, uuid.lower(), uuid.lower().removeprefix("gpu-")):
-                # By UUID, because CUDA numbers the fastest card first, and nvidia-smi does not.
-                os.environ["CUDA_VISIBLE_DEVICES"] = uuid
-                return
+    cards = list_gpus()
+    for index, uuid, _ in cards:
+        if which.lower() in (str(index), uuid.lower(), uuid.lower().removeprefix("gpu-")):
+            # By UUID, because CUDA numbers the fastest card first, and nvidia-smi does not.
+            os.environ["CUDA_VISIBLE_DEVICES"] = uuid
+            return
+    listed = [f"{index} ({name}, {uuid})" for index, uuid, name in cards]
     cause = f"The GPUs are {', '.join(listed)}" if listed else "The driver shows none"
     raise UsageError(f"there is no GPU {which!r}. {cause}.")
 
@@ -106,7 +122,8 @@ def current_gpu() -> Gpu | None:
     if not torch.cuda.is_available():
         return gpu_from_driver()
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Gpu(device.name, f"{device.major}.{device.minor}", round(device.total_memory / 2**30, 1))
+    memory = round(device.total_memory / 2**30, 1)
+    return Gpu(device.name, f"{device.major}.{device.minor}", memory, device.multi_processor_count)
 
 
 def disturbances(uuid: str) -> set[str]:
@@ -156,5 +173,5 @@ def _handle(which: str) -> Any:
 def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return question(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # Under WSL2, R555 garbles the GPU's name.
         return None

@@ -32,7 +32,7 @@ def map_operators(
 ) -> pd.DataFrame:
     """A row for each test, with its outcome on `tensorrt` alone and through `labkit`.
 
-    The tests run in other processes, so a crash, or no answer in `timeout` seconds, costs one test.
+    They run in other processes, so a crash, or `timeout` seconds of no progress, costs one test.
     Without a GPU they are parsed and built, and `ran` is false.
     """
     if not timeout > 0:

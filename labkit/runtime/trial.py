@@ -57,13 +57,14 @@ def try_engine(
         raise UsageError(f"a trial does not take {refused}, only {sorted(known)}")
     onnx, path = user_path(onnx), user_path(path)
     kernels = user_path(kernel_cache).absolute() if kernel_cache else None
-    build = partial(build_engine, cache=False, progress=False, timing_cache=kernels, **options)
+    build = partial(build_engine, cache=False, progress=False, **options)
     engine = outputs = layers = error = None
     seconds: dict[str, float] = {}
     with (
         tempfile.TemporaryDirectory(prefix="labkit-trial-") as cold,
         Worker({"CUDA_CACHE_PATH": cold}, timeout) as worker,
     ):
+        build = partial(build, timing_cache=kernels or Path(cold, "timings"))
         try:
             built, seconds["build"] = worker.call(_timed, build, onnx.absolute(), path.absolute())
             engine = Engine(path, built.record)

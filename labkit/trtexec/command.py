@@ -16,8 +16,10 @@ from labkit.errors import PrecisionError, UsageError
 from labkit.files import StrPath, cache_dir, digest, user_path
 from labkit.graph.model_file import fingerprint, load_model, save_model
 from labkit.graph.precision.casts import HALVES
+from labkit.machine.bootstrap.stacks import output_of
 from labkit.rules.grid_sample_misread import drop_linear_modes
 from labkit.shapes import ProfileSpec
+from labkit.trtexec.log import parse_runs
 from labkit.trtexec.shape_flags import shape_flags
 
 TOOLS = {"TensorRT": "trtexec", "TensorRT-RTX": "tensorrt_rtx"}
@@ -58,6 +60,7 @@ def trtexec_command(
 
     Where build_engine would change the graph, the command names a changed copy, which is written
     to `onnx_copy` or the cache. `release` is (flavour, version), such as ("TensorRT", "10.16").
+    By default it is that of the installed tool, or else of the installed TensorRT.
     """
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     flavour, version = _release(release)
@@ -97,9 +100,15 @@ def _tool(flavour: str) -> str:
     return TOOLS[flavour]
 
 
+def _tools_version() -> str | None:
+    """The tool comes from another package than pip's TensorRT, so its release may differ."""
+    banner = output_of(str(tool), "--help") if (tool := find_trtexec()) else ""
+    return next((run.tensorrt_version for run in parse_runs(banner, None)), None)
+
+
 def _release(release: tuple[str, str] | None) -> tuple[str, Version]:
     if release is None:
-        release = backend().flavour, backend().version
+        release = backend().flavour, _tools_version() or backend().version
     try:
         flavour, number = release
         version = Version(number)

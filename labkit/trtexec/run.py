@@ -1,11 +1,14 @@
 """Running trtexec, as a second opinion on labkit's own timings."""
 
+import os
+import select
 import signal
 import subprocess
 from collections.abc import Sequence
 
 from labkit.errors import RunError, UnavailableError, UsageError
 from labkit.files import StrPath, user_path, write_text
+from labkit.heartbeat import beat
 from labkit.trtexec.figures import TrtexecRun
 from labkit.trtexec.log import parse_runs
 from labkit.trtexec.log_text import decode
@@ -17,20 +20,12 @@ def run_trtexec(
     """Run a command from `trtexec_command`, and read what it printed; with `log`, keep that too.
 
     A run that fails or crashes is returned like any other, so look at its `status`.
+    `timeout` is the seconds that it may print nothing, as it does while it builds.
     """
     if isinstance(command, str) or not command:
         raise UsageError("run_trtexec takes a list of arguments, as trtexec_command gives it")
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=timeout,
-        )
-        output, code = done.stdout, done.returncode
-    except subprocess.TimeoutExpired as expired:
-        output, code = expired.stdout or b"", None
+        output, code = _until_silent(command, timeout)
     except OSError as error:
         raise UnavailableError(
             f"cannot start {command[0]}: {error.strerror}. It comes with NVIDIA's archives, "
@@ -40,10 +35,30 @@ def run_trtexec(
     if log is not None:
         write_text(user_path(log), text)
     if code is None:
-        raise RunError(f"{command[0]} was stopped after {timeout:g} s. Give it a longer timeout.")
+        raise RunError(f"{command[0]} was stopped after {timeout:g} s of silence. Raise timeout.")
     if not (runs := parse_runs(text, None if log is None else str(user_path(log)))):
         said = text.strip().rpartition("\n")[2] or "it printed nothing"
         raise RunError(f"{command[0]} exited with {code} before it began a run: {said}")
     if code < 0:  # There is no shell here to say so in the log.
         runs[-1].first_error = runs[-1].first_error or signal.strsignal(-code)
     return runs[-1]
+
+
+def _until_silent(command: Sequence[str], timeout: float) -> tuple[bytes, int | None]:
+    """What it printed, and its exit status unless it had to be stopped."""
+    output = b""
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        assert process.stdout is not None
+        try:
+            beat(timeout)
+            while select.select([process.stdout], [], [], timeout)[0]:
+                if not (more := os.read(process.stdout.fileno(), 1 << 16)):
+                    return output, process.wait()
+                output += more
+                beat(timeout)
+            return output, None
+        finally:
+            process.kill()
+            beat()

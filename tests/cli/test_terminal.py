@@ -15,6 +15,21 @@ def test_a_long_reason_ends_at_a_word_and_leaves_the_chapters_name_whole(capsys,
     assert words[-2:] == ["be", "…"]
 
 
+def test_the_table_fits_80_columns_and_a_shared_fix_is_given_once(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    names = ("01_environment", "06_graphs_and_profiles")
+    records = [Record(name, {}, {}, "partial", error=None, seconds=133.0) for name in names]
+    for record in records:
+        kinds = ("reproduced", "differs", "not_run")
+        record.claims = [{"verdict": kind, "reason": "no GPU"} for kind in kinds]
+    records[0].problems = [{"severity": "warning", "message": m, "fix": "mend"} for m in "AB"]
+    print_verdicts(records)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:3] == ["warning: A", "warning: B", "  fix: mend"]
+    assert [line.split()[0] for line in lines[4:7]] == ["Chapter", *names]
+    assert lines[7:] == ["Steps not run in 01, 06: no GPU"]
+
+
 def test_an_error_cannot_steer_the_terminal(capsys):
     print_verdicts([Record("01_a", {}, {}, error="first \x1b[2J\nsecond", seconds=1.0)])
     assert "first \\x1b[2J\nsecond" in capsys.readouterr().out

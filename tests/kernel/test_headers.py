@@ -46,6 +46,18 @@ def test_a_given_folder_comes_first_then_the_variable_then_the_system(tmp_path, 
     assert find_headers(tmp_path / "TensorRT").version == "11.1"
 
 
+def test_a_download_is_announced_and_can_be_forbidden(mirror, monkeypatch, capsys):
+    write_headers(mirror / "v10.16/include")
+    monkeypatch.setenv("LABKIT_OFFLINE", "1")
+    assert headers.download_notice(None) is None
+    with pytest.raises(UnavailableError, match="--offline forbids it"):
+        find_headers()
+    monkeypatch.delenv("LABKIT_OFFLINE")
+    assert find_headers().version == "10.16"
+    assert "will be downloaded from http://127.0.0.1" in capsys.readouterr().err
+    assert headers.download_notice(None) is None
+
+
 def test_a_wrong_or_old_folder_is_an_error(tmp_path):
     with pytest.raises(UsageError, match="has no NvInferRuntime.h"):
         find_headers(tmp_path)

@@ -1,6 +1,8 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -51,6 +53,10 @@ def lab(tmp_path):
         (LAPTOP, "cpu", "no NVIDIA GPU"),
         (JETSON, "jetson", "JetPack"),
         (Machine("aarch64", False, "GH200"), "trt10-cu13", "aarch64"),
+        (Machine("x86_64", False, "RTX 5090", "12.0", "580.65", (3, 12)), "trt10-cu13", "ONNX"),
+        (Machine("x86_64", False, "RTX 5090", "12.0", "575.64", (3, 12)), "trt10-cu12", "5090"),
+        (Machine("x86_64", False, "RTX 4090", "8.9", "580.65", (3, 14)), "trt11-cu12", "Python"),
+        (Machine("x86_64", False, None, python=(3, 14)), "cpu-rtx17", "Python"),
     ],
 )
 def test_each_machine_gets_its_stack_once(lab, machine, stack, why):
@@ -59,6 +65,28 @@ def test_each_machine_gets_its_stack_once(lab, machine, stack, why):
     assert why in describe(state)
     assert lab.start(machine) == state
     assert lab.commands == []
+
+
+@pytest.mark.parametrize(("python", "asked"), [((3, 14), "trt10-cu12"), ((3, 15), None)])
+def test_a_stack_without_wheels_is_refused_before_anything_is_lost(lab, monkeypatch, python, asked):
+    lab.start(LAPTOP)
+    monkeypatch.setattr(install, "sys", SimpleNamespace(version_info=python))
+    with pytest.raises(UnavailableError, match=r"no wheels for Python .* Run python3\.1[34] lab"):
+        lab.start(replace(DESKTOP, python=python), asked)
+    assert lab.commands == [] and lab.state().installed == "cpu"
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_pips_output_goes_to_a_log_and_its_end_is_shown_on_failure(tmp_path, capfd, code):
+    (environment := Environment(tmp_path)).folder.mkdir()
+    lines = [f"Collecting package{number}" for number in range(400)]
+    lines[9] = "  Downloading torch-2.10.0-cp312-cp312-manylinux_2_28_x86_64.whl (915.7 MB)"
+    script = f"print(*{lines}, 'the last word', sep='\\n'); exit({code})"
+    assert environment._run([sys.executable, "-c", script]) == (not code)
+    shown = capfd.readouterr().err
+    assert "downloading torch (915.7 MB)" in shown and shown.count("\n") < 20
+    assert ("the last word" in shown) == ("lab-install.log" in shown) == bool(code)
+    assert (environment.folder / "lab-install.log").read_text().count("\n") == 401
 
 
 def test_tensorrt_that_will_not_download_becomes_rtx_and_says_so(lab, capsys):

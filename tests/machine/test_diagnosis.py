@@ -1,11 +1,13 @@
 import json
 import subprocess
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from boards import CPU, CUDA, NO_GPU, ORIN_NANO, RTX_5060_TI, runtime
 
 import labkit
+from labkit.isolate import Worker
 from labkit.machine.board import (
     Board,
     Nvcc,
@@ -16,7 +18,7 @@ from labkit.machine.board import (
     nvidia_card_on_bus,
 )
 from labkit.machine.diagnosis import diagnose
-from labkit.machine.gpu import Driver, Gpu
+from labkit.machine.gpu import Driver, Gpu, _ask
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +101,49 @@ def test_two_onnx_runtimes_are_named_as_the_cause():
     packages = {"onnxruntime": "1.26.0", "onnxruntime-gpu": "1.26.0"}
     (problem,) = diagnose(replace(RTX_5060_TI, packages=packages, onnxruntime=runtime([CPU], CPU)))
     assert "both installed" in problem.message
+
+
+@pytest.mark.parametrize(("driver", "fix"), [("12.9", "ubuntu-drivers"), ("13.0", "trt10-cu13")])
+def test_a_cuda_provider_that_fails_is_a_warning_and_stops_no_step(driver, fix):
+    broken = replace(runtime([CUDA, CPU], CPU), cuda_error="no kernel image")
+    newest = Driver({"12.9": "575.64", "13.0": "580.65"}[driver], driver)
+    (problem,) = diagnose(board := replace(RTX_5060_TI, onnxruntime=broken, driver=newest))
+    assert board.lacks("gpu") is None and problem.severity == "warning"
+    assert "no kernel image" in problem.message and "sm_120" in problem.message
+    assert fix in problem.fix
+
+
+def test_the_cpu_provider_is_probed_apart_from_cudas(monkeypatch, graph_file):
+    from labkit.export import onnx_runtime
+
+    class Doomed(Worker):
+        def call(self, *_):
+            return super().call("os:abort")
+
+    monkeypatch.setattr(onnx_runtime, "Worker", Doomed)
+    monkeypatch.setattr(onnx_runtime.ort, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(onnx_runtime, "_try_cuda", cache(onnx_runtime._try_cuda.__wrapped__))
+    found = onnx_runtime.describe()
+    assert "took the process down" in found["cuda_error"]
+    assert {node["provider"] for node in found["nodes"]} == {CPU}
+    graph = graph_file("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    assert onnx_runtime.open_on_gpu(graph, 0).get_providers() == [CPU]
+
+
+@pytest.mark.parametrize("code", ["no-driver", "driver-too-old", "driver-mismatch"])
+def test_under_wsl_the_driver_is_windowss(code):
+    (problem,) = diagnose(replace(SICK[code], wsl=True))
+    assert "Windows" in problem.fix and "sudo" not in problem.fix
+
+
+def test_a_name_that_nvml_garbles_is_left_out():
+    assert _ask(b"\xf8".decode) is None
+
+
+def test_a_jetson_has_half_its_memory_for_each_side_and_is_told_of_slow_builds():
+    assert replace(ORIN_NANO, memory_gib=7.4).room_gib == 3.7
+    assert replace(RTX_5060_TI, memory_gib=8).room_gib == 8
+    assert "minutes" in ORIN_NANO.build_notice and NO_GPU.build_notice is None
 
 
 def test_what_a_board_lacks():

@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -235,6 +236,24 @@ def test_an_absent_tool_is_said_to_be_absent(tmp_path, monkeypatch):
     assert find_trtexec("TensorRT") is None
     with pytest.raises(UnavailableError, match="cannot start trtexec"):
         run_trtexec(["trtexec", "--help"])
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize(("banner", "old_flags"), [("100300", True), ("110100", False)])
+def test_the_flags_are_for_the_tools_own_release(dynamic, tmp_path, monkeypatch, banner, old_flags):
+    said = f"&&&& RUNNING TensorRT.trtexec [TensorRT v{banner}] # trtexec --help"
+    (tool := tmp_path / "trtexec").write_text(f"#!/bin/sh\necho '{said}'")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    pips = SimpleNamespace(flavour="TensorRT", version="11.4" if old_flags else "10.16")
+    monkeypatch.setattr("labkit.trtexec.command.backend", lambda: pips)
+    command = trtexec_command(dynamic, profiles=NARROW)
+    assert (command[0], "--stronglyTyped" in command) == (str(tool), old_flags)
+
+
+def test_a_program_that_keeps_printing_is_not_stopped():
+    with pytest.raises(RunError, match="exited with 0 before it began a run: 8"):
+        run_trtexec(["sh", "-c", "for n in $(seq 8); do echo $n; sleep 0.3; done"], timeout=2)
 
 
 def test_a_program_that_begins_no_run_or_hangs_is_an_error(tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import platform
 import re
 import shutil
 import subprocess
@@ -14,7 +15,8 @@ from labkit.errors import UnavailableError
 from labkit.files import sha256, strict_json, write_text
 from labkit.machine.bootstrap.stacks import STACKS, Stack
 
-STATE_FILE = "lab-state.json"
+STATE_FILE, LOG_FILE = "lab-state.json", "lab-install.log"
+_LINES_ON_FAILURE = 12
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Environment:
             current = replace(wanted, installed=old.installed)
             return old if current == old else self._save(current)
 
+        if why_rebuild and sys.version_info[:2] > stack.newest_python and stack.tensorrt:
+            newest = "python{}.{}".format(*stack.newest_python)
+            raise UnavailableError(
+                f"stack {stack.name} has no wheels for Python {platform.python_version()}, so "
+                f"nothing was downloaded. Run {newest} lab setup, or see ./lab setup --help."
+            )
         say(f"installing stack {stack.name} ({stack.summary}): {reason}")
         if why_rebuild:
             self._clear(why_rebuild)
@@ -136,8 +144,24 @@ class Environment:
         return self._run([str(self.python), "-m", "pip", "install", *options, "-e", target])
 
     def _run(self, command: list[str]) -> bool:
-        # Set-up talks on stderr, which leaves stdout to labkit.
-        code = subprocess.run(command, cwd=self.root, stdout=2, check=False).returncode
+        """Its output goes to a log. The terminal gets the progress, and the end of a failure."""
+        lines, log = [], self.folder / LOG_FILE
+        with subprocess.Popen(
+            command,
+            cwd=self.root,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        ) as process:
+            for line in process.stdout or ():
+                lines.append(line)
+                _show_progress(line)
+        _show_progress("")
+        with log.open("a", encoding="utf-8") as file:
+            file.writelines(lines)
+        if (code := process.returncode) > 0:
+            print(*lines[-_LINES_ON_FAILURE:], sep="", end="", file=sys.stderr)
+            say(f"the whole log is {log}")
         if code < 0:  # Killed, which says nothing about what can be downloaded.
             raise UnavailableError("the install was stopped. Run the same command again.")
         return code == 0
@@ -145,6 +169,19 @@ class Environment:
     def _save(self, state: State) -> State:
         write_text(self._state_file, strict_json(asdict(state)))
         return state
+
+
+def _show_progress(line: str) -> None:
+    """A terminal has pip's latest line, in place. Only what takes long gets a line of its own."""
+    if on_terminal := sys.stderr.isatty():
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    if large := re.search(r"Downloading (?:\S*/)?([^-]+)-\S+ \((\d{3}\.\d MB|[\d.]+ GB)\)", line):
+        say(f"downloading {large[1]} ({large[2]})")
+    elif line.startswith("Installing collected packages"):
+        say(f"installing {line.count(',') + 1} package(s)")
+    elif on_terminal:
+        width = shutil.get_terminal_size().columns - 1
+        print(line.strip()[:width], end="", file=sys.stderr, flush=True)
 
 
 def system_packages() -> dict[str, str]:

@@ -59,7 +59,7 @@ def decide(asked: str | None, machine: Machine, state: State | None) -> tuple[St
         return STACKS[asked], "you chose it (./lab setup --stack auto undoes that)", True
     stack, reason = choose(machine)
     # A GPU that has vanished is usually a broken driver: keep the stack, so that 01 can say so.
-    if state and not asked and (state.chosen_by_user or stack.name == "cpu"):
+    if state and not asked and (state.chosen_by_user or stack.base == "cpu"):
         return STACKS[state.stack], state.reason, state.chosen_by_user
     return stack, reason, False
 

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,11 @@ class Stack:
     tensorrt: str | None
     fallback: str | None = None
 
+    @property
+    def newest_python(self) -> tuple[int, int]:
+        """The last for which its pinned packages have wheels."""
+        return (3, 13) if (self.tensorrt or "").startswith(("trt10", "rtx-")) else (3, 14)
+
 
 STACKS = {
     stack.name: stack
@@ -30,6 +36,7 @@ STACKS = {
         Stack("rtx17-cu13", "TensorRT-RTX 1.7 on CUDA 13", "cuda13", "rtx17-cu13"),
         Stack("jetson", "JetPack's own TensorRT and torch", None, None),
         Stack("cpu", "torch and TensorRT-RTX 1.4, without a GPU", "cpu", "rtx-cu13"),
+        Stack("cpu-rtx17", "torch and TensorRT-RTX 1.7, without a GPU", "cpu", "rtx17-cu13"),
     ]
 }
 
@@ -39,6 +46,9 @@ class Machine:
     architecture: str
     jetson: bool
     gpu: str | None
+    capability: str | None = None
+    driver: str | None = None
+    python: tuple[int, ...] = sys.version_info[:2]
 
 
 def is_jetson(root: Path = Path("/")) -> bool:
@@ -46,32 +56,53 @@ def is_jetson(root: Path = Path("/")) -> bool:
 
 
 def detect() -> Machine:
-    return Machine(platform.machine(), is_jetson(), _first_gpu())
+    return Machine(platform.machine(), is_jetson(), *_first_gpu())
 
 
 def choose(machine: Machine) -> tuple[Stack, str]:
     """The stack for this machine, and the reason."""
     if machine.jetson:
         return STACKS["jetson"], "this is a Jetson, whose TensorRT and torch must match JetPack"
+    late = machine.python > STACKS["cpu"].newest_python
+    because = "; earlier TensorRT releases have no wheels for this Python" * late
     if machine.gpu is None:
-        return STACKS["cpu"], "no NVIDIA GPU was found; GPU steps will be recorded as not run"
-    if machine.architecture == "x86_64":
-        return STACKS["trt10-cu12"], f"found {machine.gpu} on x86-64"
-    reason = f"found {machine.gpu} on {machine.architecture}, where PyPI's GPU torch is CUDA 13"
-    return STACKS["trt10-cu13"], reason
+        reason = "no NVIDIA GPU was found; GPU steps will be recorded as not run"
+        return STACKS["cpu-rtx17" if late else "cpu"], reason + because
+    if machine.architecture != "x86_64":
+        cuda, where = 13, f"{machine.architecture}, where PyPI's GPU torch is CUDA 13"
+    elif (
+        _major(machine.capability) >= 10
+        and _major(machine.driver) >= 580
+        and machine.python > (3, 10)
+    ):
+        cuda, where = 13, "x86-64, and only ONNX Runtime's CUDA 13 builds have code for it"
+    else:
+        cuda, where = 12, "x86-64"
+    return STACKS[f"trt{10 + late}-cu{cuda}"], f"found {machine.gpu} on {where}{because}"
+
+
+def _major(version: str | None) -> int:
+    first = (version or "").partition(".")[0]
+    return int(first) if first.isdecimal() else 0
 
 
 def output_of(*command: str, check: bool = False) -> str:
     """What a tool prints. Nothing if it cannot be run or, with `check`, if it fails."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=check)
+        done = subprocess.run(command, capture_output=True, timeout=30, check=check)
     except (OSError, subprocess.SubprocessError):
         return ""
-    return done.stdout
+    return done.stdout.decode(errors="replace")
 
 
-def _first_gpu() -> str | None:
+def _first_gpu() -> tuple[str | None, str | None, str | None]:
+    """Its name, its compute capability and the driver's version."""
     # WSL keeps nvidia-smi in a folder that is not always on the PATH.
     tool = shutil.which("nvidia-smi") or "/usr/lib/wsl/lib/nvidia-smi"
-    names = output_of(tool, "--query-gpu=name", "--format=csv,noheader", check=True)
-    return next(iter(names.strip().splitlines()), None)
+
+    def ask(field: str) -> str | None:  # One at a time: an old driver knows no compute_cap.
+        rows = output_of(tool, f"--query-gpu={field}", "--format=csv,noheader", check=True)
+        return next(iter(rows.strip().splitlines()), None)
+
+    name = ask("name")
+    return name, name and ask("compute_cap"), name and ask("driver_version")

@@ -1,0 +1,94 @@
+"""What a first run on another board needs of a build: plugins, patience and the right GPU."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import labkit
+from labkit.engine import store
+from labkit.engine.backend import Backend
+from labkit.engine.inquiry import ask
+from labkit.errors import EngineRefusedError
+from labkit.files import cache_dir
+from labkit.heartbeat import Heartbeat
+from labkit.isolate import child_environment
+from labkit.machine.gpu import Gpu
+
+pytestmark = pytest.mark.tensorrt
+WATCH = """
+import sys, labkit
+def note(frame, event, function):
+    if event in ("call", "c_call"):
+        names.append(function.__name__ if event == "c_call" else frame.f_code.co_name)
+names, backend = [], labkit.backend()
+sys.setprofile(note)
+backend.{}
+sys.setprofile(None)
+print(names.count("init_libnvinfer_plugins"))"""
+
+
+@pytest.fixture
+def graph(graph_file):
+    return graph_file("g (float[1,8] x) => (float[1,8] y) { y = Tanh(x) }")
+
+
+@pytest.mark.parametrize("first", ["new_builder()", "runtime"])
+def test_nvidias_plugins_are_registered_before_parsing_and_before_loading(first):
+    call = [sys.executable, "-c", WATCH.format(first)]
+    assert subprocess.check_output(call, env=child_environment()).split()[-1] == b"1"
+
+
+def test_full_tensorrt_builds_an_operator_that_is_one_of_its_plugins(graph_file):
+    if labkit.backend().flavour != "TensorRT":
+        pytest.skip("TensorRT-RTX has no such plugins")
+    text = """g (float[1,2,8,8] x, float[1,4] boxes, int64[1] at) => (float[1,2,2,2] y)
+        { y = RoiAlign<output_height=2, output_width=2, sampling_ratio=2>(x, boxes, at) }"""
+    feed = {"x": np.random.rand(1, 2, 8, 8).astype("f"), "boxes": np.float32([[0, 0, 6, 6]])}
+    feed["at"], file = np.zeros(1, np.int64), graph_file(text)
+    assert labkit.compare(labkit.build_and_run(file, feed), labkit.run_onnx(file, feed), "tf32")
+
+
+def test_each_step_of_a_build_is_progress_even_with_no_bar(graph, tmp_path, monkeypatch):
+    beats = []
+    monkeypatch.setattr("labkit.engine.progress.beat", lambda *seconds: beats.append(seconds))
+    labkit.build_engine(graph, progress=False)
+    assert len(beats) > 2 and beats[-1] == ()
+
+
+def test_a_builder_that_times_kernels_may_be_quiet_for_minutes(tmp_path, monkeypatch):
+    monkeypatch.setattr(Backend, "cache_kind", "timing")
+    monkeypatch.setenv(*(heartbeat := Heartbeat(tmp_path)).variables.popitem())
+    labkit.backend().new_builder()
+    assert heartbeat.silent_for() < -420
+
+
+def test_every_build_shares_one_timing_cache(graph, tmp_path, monkeypatch):
+    files = []
+    real = labkit.engine.build.timing_cache_on
+    monkeypatch.setattr(Backend, "cache_kind", "timing")
+    monkeypatch.setattr(
+        "labkit.engine.build.timing_cache_on",
+        lambda config, file: files.append(file.path) or real(config, None),
+    )
+    labkit.build_engine(graph)
+    ask(graph, {}, {}, tmp_path / "the check's.plan")
+    labkit.build_engine(graph, cache=False, timing_cache=tmp_path / "own")
+    assert files == [files[0], files[0], tmp_path / "own"] and files[0].is_relative_to(cache_dir())
+
+
+def test_an_agx_orins_engine_is_refused_on_a_nano(graph, tmp_path, monkeypatch):
+    engine, nano = labkit.build_engine(graph), Gpu("Orin", "8.7", 7.4, 8)
+    monkeypatch.setattr(store, "current_gpu", lambda: nano)
+
+    def read(built_for):
+        record = replace(engine.record, gpu=built_for)
+        store.write_engine(tmp_path / "a.plan", engine.path.read_bytes(), record)
+        return store.read_engine(tmp_path / "a.plan")[1].gpu
+
+    for label in (nano.label, "Orin (compute capability 8.7)"):  # The second is as released.
+        assert read(label) == label
+    with pytest.raises(EngineRefusedError, match="16 SMs, and this machine has .* 8 SMs"):
+        read(Gpu("Orin", "8.7", 61.4, 16).label)

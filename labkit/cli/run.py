@@ -17,13 +17,15 @@ from labkit.batch.resume import RunFolder, describe_setting, entry_for
 from labkit.batch.run import DISK_FULL, Batch
 from labkit.cli import PATH
 from labkit.cli.terminal import cell_progress, print_verdicts, say
-from labkit.errors import UnavailableError
+from labkit.errors import UnavailableError, UsageError
 from labkit.files import SHIPPED, WORKBOOK_VARIABLE, cache_dir, find_workbook, own_folder, workbook
-from labkit.machine.board import describe_board
+from labkit.kernel.headers import OFFLINE_VARIABLE, download_notice
+from labkit.machine.board import Board, describe_board
 from labkit.machine.bootstrap.stacks import is_jetson
 from labkit.machine.gpu import use_gpu, visible_uuid
 from labkit.machine.installation import program
 from labkit.records.chapter import check_board_name, new_run_folder
+from labkit.records.stored import Row
 
 _WAITING = "Waiting for another run to finish with this GPU. --gpu chooses another."
 
@@ -40,8 +42,17 @@ _WAITING = "Waiting for another run to finish with this GPU. --gpu chooses anoth
 @click.option("--gpu", metavar="INDEX|UUID", help="The GPU to use, as nvidia-smi -L lists it.")
 @click.option("-p", "given", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter.")
 @click.option("--quick", is_flag=True, help="Fewer timing samples, and no torch.compile.")
-@click.option("--timeout", type=click.IntRange(1), default=900, help="Seconds for one cell [900].")
+@click.option(
+    "--timeout", type=click.IntRange(1), default=900, help="Seconds without progress [900]."
+)
 @click.option("--notebooks", type=PATH, metavar="DIR", help="Another set of chapters.")
+@click.option("--offline", is_flag=True, help="Download no headers and no weights.")
+@click.option("--cluster", metavar="ADDRESS", help="Run on every board of a Ray cluster, or local.")
+@click.option("--each-gpu", is_flag=True, help="With --cluster: each GPU, not each kind of board.")
+@click.option(
+    "--send", multiple=True, metavar="PATH", help="With --cluster: a further file or folder."
+)
+@click.option("--any-card", is_flag=True, hidden=True)  # A cluster resumes on any card of the kind.
 def run(
     chapters: tuple[str, ...],
     out: Path | None,
@@ -51,6 +62,11 @@ def run(
     quick: bool,
     timeout: int,
     notebooks: Path | None,
+    offline: bool,
+    cluster: str | None,
+    each_gpu: bool,
+    send: tuple[str, ...],
+    any_card: bool,
 ) -> None:
     """Run chapters, by number or name (default: all), and write a report."""
     if notebooks and (home := find_workbook(notebooks)):
@@ -58,6 +74,17 @@ def run(
     notebooks = notebooks or workbook() / "notebooks"
     selected = select_chapters(notebooks, chapters)
     parameters = assign_parameters(selected, given, quick=quick)
+    if cluster is not None:
+        if gpu is not None or board_name is not None:
+            raise UsageError("--cluster finds and names the boards. Leave out --gpu and --board.")
+        from labkit.cli.cluster import run_on_cluster
+
+        flags = ["--timeout", str(timeout), *["--quick"] * quick, *["--offline"] * offline]
+        sys.exit(run_on_cluster(cluster, selected, given, flags, out, send, each_gpu=each_gpu))
+    if each_gpu or send:
+        raise UsageError("--each-gpu and --send need --cluster")
+    if offline:
+        os.environ.update({OFFLINE_VARIABLE: "1", "HF_HUB_OFFLINE": "1"})
     entries = {chapter.name: entry_for(chapter, parameters[chapter.name]) for chapter in selected}
     if out is None and board_name is not None:
         check_board_name(board_name)
@@ -79,7 +106,11 @@ def run(
         held.enter_context(_explaining_full_disk(journal.folder, resume))
         interruption = held.enter_context(catching_signals())
 
-        notes = journal.admit(describe_setting(board, board_name, uuid), entries)
+        setting = describe_setting(board, board_name, None if any_card else uuid)
+        notes = journal.admit(setting, entries)
+        notes += filter(
+            None, _expectations(board, [c.defaults | parameters[c.name] for c in selected])
+        )
         notes += [] if chapters else passed_over(notebooks).values()
         facts = board.summary()
         say(f"GPU: {facts['GPU']}; {facts['TensorRT']}; torch {facts['torch']}", err=True)
@@ -101,6 +132,14 @@ def run(
         say(f"Interrupted. To run what is unfinished: {resume}", err=True)
         sys.exit(128 + interruption.signal)
     sys.exit(int(any(record.status == "failed" for record in records)))
+
+
+def _expectations(board: Board, parameters: list[Row]) -> Iterator[str | None]:
+    yield board.build_notice
+    if any(own.get("headers") == "" for own in parameters):
+        yield download_notice(
+            board.tensorrt.version if board.tensorrt.flavour == "TensorRT" else None
+        )
 
 
 @contextmanager

@@ -1,0 +1,89 @@
+"""Following one run on each board. Ray places, ships and restarts; this keeps the folders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from labkit.batch.cluster.boards import Place
+from labkit.batch.cluster.folder import BoardFolder
+from labkit.batch.cluster.node import News, NodeRun
+from labkit.batch.cluster.transfer import Files
+from labkit.batch.interruption import Interruption
+from labkit.errors import summary
+from labkit.records.chapter import INTERRUPTED
+
+
+@dataclass
+class _Visit:
+    place: Place
+    folder: BoardFolder
+    actor: Any
+    started: bool = False
+
+
+def run_on_boards(
+    boards: list[tuple[Place, BoardFolder]],
+    arguments: list[str],
+    users: Files,
+    interruption: Interruption,
+    on_news: Callable[[BoardFolder], None],
+) -> None:
+    """`arguments` are those of labkit run. A folder gets a `problem` if its run did not end."""
+    actors, shipped = ray.remote(max_restarts=1, max_task_retries=-1)(NodeRun), ray.put(users)
+    visits = [
+        _Visit(place, own, actors.options(**place.options()).remote()) for place, own in boards
+    ]
+    waiting = {visit.actor.news.remote({}, stop=False): visit for visit in visits}
+
+    def end(visit: _Visit, problem: str | None) -> None:
+        ray.kill(visit.actor)  # Which frees its GPU.
+        visit.folder.close(problem)
+
+    def follow(visit: _Visit, news: News | None) -> None:
+        visit.started = True
+        if news is None:
+            which = ["--gpu", visit.place.uuid] if visit.place.uuid else ["--any-card"]
+            job = visit.folder.name, [*which, *arguments], shipped, visit.folder.files()
+            waiting[visit.actor.start.remote(*job)] = visit
+            return
+        visit.folder.update(news.changed, set(news.listing))
+        on_news(visit.folder)
+        if news.exit_code is None:
+            waiting[visit.actor.news.remote(news.listing, stop=bool(interruption.signal))] = visit
+        else:
+            end(visit, _problem(news, interruption))
+
+    while waiting:
+        for answer in ray.wait(list(waiting), timeout=1)[0]:
+            visit = waiting.pop(answer)
+            try:
+                follow(visit, ray.get(answer))
+            except ray.exceptions.RayError as error:
+                end(visit, _death(visit.place) or _cause(error))
+        for answer, visit in list(waiting.items()):
+            if death := _death(visit.place):  # Ray may wait for ever for a node in their place.
+                end(waiting.pop(answer), death)
+            elif interruption.signal and not visit.started:
+                end(waiting.pop(answer), INTERRUPTED)
+
+
+def _problem(news: News, interruption: Interruption) -> str | None:
+    if news.exit_code == 0 or (news.exit_code == 1 and "report.html" in news.listing):
+        return None
+    if interruption.signal:
+        return INTERRUPTED
+    return news.last_words.removeprefix("labkit: ") or f"its run ended with {news.exit_code}"
+
+
+def _death(place: Place) -> str | None:
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    gone = alive.isdisjoint(node["NodeID"] for node in place.nodes)
+    return f"its node died ({place})" if gone else None
+
+
+def _cause(error: Exception) -> str:
+    """Ray wraps the node's own error in a traceback, whose last line names it."""
+    cause = getattr(error, "cause", None)
+    return summary(cause) if isinstance(cause, Exception) else str(error).strip().splitlines()[-1]

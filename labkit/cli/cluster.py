@@ -1,0 +1,125 @@
+"""labkit run --cluster."""
+
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from labkit.batch.catalogue import Notebook
+from labkit.batch.cluster.connect import connected
+from labkit.batch.cluster.folder import BoardFolder, admit_boards, earlier_boards
+from labkit.batch.cluster.parcel import pack_named, stage_workbook
+from labkit.batch.cluster.transfer import Files
+from labkit.batch.interruption import catching_signals
+from labkit.cli.terminal import board_progress, print_verdicts, say
+from labkit.errors import UnavailableError, UsageError
+from labkit.files import own_folder, user_path
+from labkit.machine.installation import program
+from labkit.records.chapter import new_run_folder
+from labkit.records.runs import read_runs
+from labkit.report.comparison import RunComparison
+from labkit.report.write import write_comparison
+
+
+def run_on_cluster(
+    address: str,
+    chapters: Sequence[Notebook],
+    given: Sequence[tuple[str, str]],
+    flags: list[str],
+    out: Path | None,
+    send: Sequence[str],
+    *,
+    each_gpu: bool,
+) -> int:
+    """Returns the exit code. `flags` go to each board's own labkit run."""
+    names = [chapter.name for chapter in chapters]
+    users, parameters = _pack(chapters, given, send)
+    with ExitStack() as held:
+        if out:
+            earlier_boards(out)  # A refusal need not wait for Ray.
+        workbook = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="labkit-")))
+        stage_workbook(workbook, chapters)
+        held.enter_context(connected(address, workbook))
+        from labkit.batch.cluster.boards import find_boards  # These load Ray.
+        from labkit.batch.cluster.run import run_on_boards
+
+        places, others = find_boards(each_gpu=each_gpu)
+        if not places:
+            raise UnavailableError(f"the cluster at {address} has no node with a GPU or a CPU")
+        held.enter_context(own_folder(folder := out or new_run_folder("cluster")))
+        boards = admit_boards(folder, list(places), names)
+        for name, place in places.items():
+            say(f"Board {name}: on {place}", err=True)
+        for node in others:
+            say(f"Passing over {node['NodeManagerAddress']}: Ray has no GPU there.", err=True)
+        interruption = held.enter_context(catching_signals())
+        with board_progress(list(places), len(names)) as show:
+            present = [(places[board.name], board) for board in boards if board.name in places]
+            arguments = [*flags, *parameters, "--", *names]
+            run_on_boards(present, arguments, users, interruption, _progress_of(show))
+        failed = _conclude(folder, boards)
+    if failed or interruption.signal:
+        again = [*sys.argv[1:], *([] if out else ["--out", os.path.relpath(folder)])]
+        say(f"To run what is unfinished: {program()} {shlex.join(again)}", err=True)
+    return 128 + interruption.signal if interruption.signal else int(failed)
+
+
+def _pack(
+    chapters: Sequence[Notebook], given: Sequence[tuple[str, str]], send: Sequence[str]
+) -> tuple[Files, list[str]]:
+    """The user's files, and the -p arguments that name them on a node."""
+    for path in send:
+        if not os.path.exists(user_path(path)) or not _is_below(path):  # noqa: PTH110
+            raise UsageError(f"--send takes a file or a folder inside the current one, not {path}")
+    texts = {name for c in chapters for name, value in c.defaults.items() if _takes_text(value)}
+    defaults = [
+        value
+        for chapter in chapters
+        for name, value in chapter.defaults.items()
+        if isinstance(value, str) and name not in dict(given) and _is_below(value)
+    ]
+    files, renamed = pack_named([*send, *defaults, *(v for name, v in given if name in texts)])
+    pairs = (("-p", name, renamed.get(v, v) if name in texts else v) for name, v in given)
+    return files, [word for pair in pairs for word in pair]
+
+
+def _takes_text(default: object) -> bool:
+    return default is None or isinstance(default, str)
+
+
+def _is_below(path: str) -> bool:
+    return not os.path.relpath(user_path(path)).startswith("..")
+
+
+def _progress_of(show: Callable[[str, int, str], None]) -> Callable[[BoardFolder], None]:
+    def on_news(board: BoardFolder) -> None:
+        begun = [name for name in board.chapters if (board.path / f"{name}.json").exists()]
+        done = board.finished()
+        running = [name for name in begun if name not in done][-1:]
+        show(board.name, len(done), running[0] if running else "")
+
+    return on_news
+
+
+def _conclude(folder: Path, boards: list[BoardFolder]) -> bool:
+    """Print each board's outcome and write the comparison. True if anything failed."""
+    failed = False
+    for board in boards:
+        click.echo()
+        say(f"{board.name}: {board.problem}" if board.problem else f"{board.name}:")
+        records = board.records()
+        failed |= bool(board.problem) or any(record.status == "failed" for record in records)
+        if shown := [r for r in records if not board.problem or r.error != board.problem]:
+            print_verdicts(shown)
+    # The first run is the baseline, so a whole one goes first.
+    whole_first = sorted(boards, key=lambda board: -len(board.finished()))
+    if runs := [board.path for board in whole_first if board.records()]:
+        page = write_comparison(RunComparison(read_runs(*runs)), folder / "comparison.html")
+        click.echo()
+        say(f"Report: {page}")
+    return failed

@@ -16,7 +16,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from nbclient.exceptions import DeadKernelError
 
-from labkit.batch import reads
+from labkit.batch import crash, reads
 from labkit.errors import summary
 from labkit.files import cache_dir, user_path, write_text
 from labkit.heartbeat import Heartbeat
@@ -52,6 +52,9 @@ def execute(
 
     heartbeat, ended, stuck = Heartbeat(scratch), threading.Event(), threading.Event()
 
+    (crash_log := scratch / "crash.log").touch()
+    variables = {**variables, **heartbeat.variables, crash.LOG_VARIABLE: str(crash_log)}
+
     def watch() -> None:
         while not ended.wait(0.5):
             if reached and heartbeat.silent_for() > timeout:
@@ -76,14 +79,15 @@ def execute(
                 progress_bar=False,
                 request_save_on_cell_execute=False,  # Each save validates the whole notebook.
                 start_timeout=120,
-                kernel_manager_class=_kernels({**variables, **heartbeat.variables}, scratch, log),
+                kernel_manager_class=_kernels(variables, scratch, log),
                 shutdown_kernel="immediate",
                 on_cell_start=cell_started,
             )
         except papermill.PapermillExecutionError as error:
             failure = f"cell {error.cell_index + 1} raised {error.ename}: {error.evalue}"
         except DeadKernelError:
-            failure = f"the kernel died in cell {len(reached)}. {_last_words(native_log)}".strip()
+            said = crash.describe(crash_log) + _last_words(native_log)
+            failure = f"the kernel died in cell {len(reached)}. {said}".strip()
         except RuntimeError as error:
             failure = f"the kernel failed: {summary(error)}. {_last_words(native_log)}".strip()
         except OSError as error:  # The draft stands for the destination, and is gone with the run.
@@ -127,7 +131,7 @@ def _kernels(variables: Mapping[str, str], scratch: Path, log: IO[bytes]) -> typ
             argv=[
                 *(sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
                 "--InteractiveShellApp.ignore_cwd=True",
-                f"--ext={reads.__name__}",
+                *(f"--ext={module.__name__}" for module in (reads, crash)),
             ],
             language="python",
         )

@@ -1,6 +1,7 @@
 """What a notebook writes its results through. It behaves alike in JupyterLab and headless."""
 
 import math
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,6 +47,8 @@ class Chapter:
         self._session.save()
         self._required_by_call: set[str] = set()
         set_up_tables()
+        if 0 < self.board.room_gib < 8:  # torch.compile would load torch once more for each core.
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
     @property
     def check_folder(self) -> Path:

@@ -45,6 +45,7 @@ def test_failing_chapters_keep_their_figures_and_the_others_run(tmp_path):
     causes = ["ValueError: [bold]no[/red]", "stopped after 15 s", "kernel died", "without calling"]
     for name, cause in zip(bodies, causes, strict=False):
         assert cause in found[name]["error"] and cause in output
+    assert "Aborted, in <module>" in found["03_dies"]["error"]
     for name, record in found.items():
         (row,) = record["measurements"]
         assert (row["value"], row["label"], row["prefix"]) == (7, text, sys.prefix)

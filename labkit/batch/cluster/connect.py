@@ -18,7 +18,7 @@ LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray asks for the cloud's metadata even so. With this proxy, no request is sent.
     "http_proxy": "http://",
-    "no_proxy": "",
+    "no_proxy": "127.0.0.1",
 }
 
 

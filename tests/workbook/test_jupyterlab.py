@@ -46,6 +46,7 @@ def test_chapter_09_shows_a_finding_with_its_fix_and_says_where_it_sought_a_mode
     with opened_in_lab(tmp_path, "09_your_model.ipynb") as notebook:
         first, opening = notebook.find('precision = "fp16"'), notebook.find("check.inputs()")
         others = 'inputs, precision, shapes, seed = "", "bf16", "", 0'
+        others += '\nmetric = tolerance = reference = preprocess = ""'
         notebook.edit(first, f'model = "upp.onnx"\n{others}')
         notebook.run_from(0)
         (said,) = notebook.output(opening).strip().splitlines()

@@ -1,8 +1,6 @@
 """labkit run --cluster."""
 
 import os
-import shlex
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,7 +17,7 @@ from labkit.batch.interruption import catching_signals
 from labkit.cli.terminal import board_progress, print_verdicts, say
 from labkit.errors import UnavailableError, UsageError
 from labkit.files import own_folder, user_path
-from labkit.machine.installation import program
+from labkit.machine.installation import same_call
 from labkit.records.chapter import new_run_folder
 from labkit.records.runs import read_runs
 from labkit.report.comparison import RunComparison
@@ -64,8 +62,7 @@ def run_on_cluster(
             run_on_boards(present, arguments, users, interruption, _progress_of(show))
         failed = _conclude(folder, boards)
     if failed or interruption.signal:
-        again = [*sys.argv[1:], *([] if out else ["--out", os.path.relpath(folder)])]
-        say(f"To run what is unfinished: {program()} {shlex.join(again)}", err=True)
+        say(f"To run what is unfinished: {same_call(None if out else folder)}", err=True)
     return 128 + interruption.signal if interruption.signal else int(failed)
 
 

@@ -1,7 +1,6 @@
 """labkit run."""
 
 import os
-import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from labkit.kernel.headers import OFFLINE_VARIABLE, download_notice
 from labkit.machine.board import Board, describe_board
 from labkit.machine.bootstrap.stacks import is_jetson
 from labkit.machine.gpu import use_gpu, visible_uuid
-from labkit.machine.installation import program
+from labkit.machine.installation import same_call
 from labkit.records.chapter import check_board_name, new_run_folder
 from labkit.records.stored import Row
 
@@ -102,7 +101,7 @@ def run(
         board = describe_board()
         board_name = board_name or board.name
         journal = journal or held.enter_context(_run_in(new_run_folder(board_name)))
-        resume = _command(None if out else journal.folder)
+        resume = same_call(None if out else journal.folder)
         held.enter_context(_explaining_full_disk(journal.folder, resume))
         interruption = held.enter_context(catching_signals())
 
@@ -161,9 +160,3 @@ def _explaining_full_disk(folder: Path, resume: str) -> Iterator[None]:
             f"out of disk space ({cause}). A run writes in {places}.\n"
             f"Finished chapters are kept. Make room, then: {resume}"
         ) from error
-
-
-def _command(folder: Path | None) -> str:
-    """This call again, into the folder that it has made."""
-    out = ["--out", os.path.relpath(folder)] if folder else []
-    return f"{program()} {shlex.join([*sys.argv[1:], *out])}"

@@ -104,7 +104,9 @@ def export_onnx(
         program, failed = None, f"torch could not export {type(model).__name__}:"
         try:
             if not ONLY_TRACES:
-                program = _exported(by_name, inputs, list(expected), dynamic and axes, opset)
+                program = _exported(
+                    by_name, inputs, list(expected), axes if dynamic else None, opset
+                )
         except Exception as error:
             cause = summary(error.__cause__ or error)
             if fixed := _FIXED.search(cause):
@@ -150,7 +152,7 @@ def _exported(
         tuple(tensor.detach().clone() for tensor in inputs.values()),
         input_names=list(inputs),
         output_names=outputs,
-        dynamic_shapes=(axes,) if axes else None,
+        dynamic_shapes=axes and (axes,),
         opset_version=opset,
         custom_translation_table=TRANSLATIONS,
         dynamo=True,

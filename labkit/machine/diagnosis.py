@@ -11,7 +11,7 @@ from labkit.files import read_data
 from labkit.machine.board import Board
 from labkit.machine.bootstrap.stacks import Machine, choose
 from labkit.machine.gpu import Gpu
-from labkit.machine.installation import PIP, made_by_lab, pip_reinstall
+from labkit.machine.installation import made_by_lab, own_pip, pip_reinstall
 from labkit.machine.nvcc import INSTALL_JETPACK, install_command
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
@@ -180,8 +180,7 @@ def _onnxruntime(board: Board) -> Iterator[Problem]:
             cause = "this build has no CUDA provider."
         if board.jetson:
             cause += " Download a GPU wheel made for this board first."
-            pip = ".venv/bin/pip" if made_by_lab() else PIP
-            wheel = "onnxruntime_gpu-*linux_aarch64.whl"
+            pip, wheel = own_pip(), "onnxruntime_gpu-*linux_aarch64.whl"
             fix = f"{pip} uninstall -y onnxruntime && {pip} install {wheel}"
         count = f"{len(runtime.cpu_nodes)} of {len(runtime.nodes)}"
         message = f"Asked for CUDA, ONNX Runtime ran {count} nodes on the CPU: {cause}"

@@ -1,5 +1,6 @@
 """How this labkit was installed, which decides the commands that its messages give."""
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,17 @@ def program(folder: Path | None = None) -> str:
     if not made_by_lab():
         return "labkit"
     return "./lab" if (folder or Path.cwd()).resolve() == ROOT else shlex.quote(str(ROOT / "lab"))
+
+
+def same_call(folder: Path | None) -> str:
+    """This call again, into the folder that it has made."""
+    out = ["--out", os.path.relpath(folder)] if folder else []
+    return f"{program()} {shlex.join([*sys.argv[1:], *out])}"
+
+
+def own_pip() -> str:
+    """What the user types to install into labkit's environment."""
+    return ".venv/bin/pip" if made_by_lab() else PIP
 
 
 def pip_reinstall(stack: Stack, unwanted: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from labkit.errors import UnavailableError, UsageError, summary
-from labkit.machine.installation import PIP, made_by_lab
+from labkit.machine.installation import own_pip
 
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this binds Ray to 127.0.0.1.
@@ -26,8 +26,7 @@ LOCAL_ONLY = {
 def connected(address: str, workbook: Path) -> Iterator[None]:
     """Whatever runs on the cluster inside the block imports its labkit from `workbook`."""
     if not importlib.util.find_spec("ray"):
-        pip = ".venv/bin/pip" if made_by_lab() else PIP
-        raise UnavailableError(f"--cluster needs Ray. Install it: {pip} install 'ray>=2.52'")
+        raise UnavailableError(f"--cluster needs Ray. Install it: {own_pip()} install 'ray>=2.52'")
     variables = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}  # So that a survey sees the GPUs.
     options: dict[str, Any] = {"logging_level": "ERROR", "log_to_driver": False}
     if address == "local":

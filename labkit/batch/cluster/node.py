@@ -45,7 +45,7 @@ class News:
 
 
 class NodeRun:
-    """A Ray actor. However it ends, its watchdog ends the run and removes the scratch folder."""
+    """A Ray actor. The run ends with it, and its watchdog removes the scratch folder if it can."""
 
     _process: subprocess.Popen[bytes] | None = None
 

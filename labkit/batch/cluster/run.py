@@ -61,9 +61,10 @@ def run_on_boards(
             try:
                 follow(visit, ray.get(answer))
             except ray.exceptions.RayError as error:
-                end(visit, _death(visit.place) or _cause(error))
+                end(visit, _death(visit.place, _alive()) or _cause(error))
+        alive = _alive()
         for answer, visit in list(waiting.items()):
-            if death := _death(visit.place):  # Ray may wait for ever for a node in their place.
+            if death := _death(visit.place, alive):  # Ray may wait for ever for another node.
                 end(waiting.pop(answer), death)
             elif interruption.signal and not visit.started:
                 end(waiting.pop(answer), INTERRUPTED)
@@ -77,8 +78,11 @@ def _problem(news: News, interruption: Interruption) -> str | None:
     return news.last_words.removeprefix("labkit: ") or f"its run ended with {news.exit_code}"
 
 
-def _death(place: Place) -> str | None:
-    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+def _alive() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def _death(place: Place, alive: set[str]) -> str | None:
     gone = alive.isdisjoint(node["NodeID"] for node in place.nodes)
     return f"its node died ({place})" if gone else None
 

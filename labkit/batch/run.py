@@ -5,14 +5,15 @@ import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from labkit.batch import reads
+from labkit.batch import preload, reads
 from labkit.batch.catalogue import Notebook
 from labkit.batch.execute import execute, from_home
 from labkit.batch.interruption import Interruption
+from labkit.batch.kernel import Kernel
 from labkit.batch.resume import RunFolder
 from labkit.batch.watchdog import Watchdog
 from labkit.files import cache_dir, partial_files
@@ -23,6 +24,7 @@ from labkit.workbook.session import RUN_VARIABLE
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NO_ROOM = (*DISK_FULL, errno.EFBIG)
+_READS = "reads.log"
 _LONGEST_WRITE = 3600  # Seconds. An older partial file in the cache has no writer any more.
 
 
@@ -34,18 +36,25 @@ class Batch:
     timeout: int
     interruption: Interruption
     on_cell: Callable[[str, int, int], None]
+    _started: dict[str, tuple[Watchdog, Kernel]] = field(default_factory=dict, init=False)
 
     def run(self, chapters: list[Notebook], parameters: dict[str, Row]) -> list[Record]:
         """A failed chapter does not stop the others. A signal does, and a full disk raises."""
         records: list[Record] = []
-        try:
+        due = [chapter for chapter in chapters if not self.journal.finished(chapter.name)]
+        following = dict(zip((chapter.name for chapter in due), due[1:], strict=False))
+        with ExitStack() as held:
+            held.callback(_sweep, self.journal.folder)
             for chapter in chapters:
                 if record := self.journal.finished(chapter.name):
                     records.append(record)
                 elif not self.interruption.signal:
+                    if (later := following.get(chapter.name)) and preload.helps(later, self.board):
+                        with suppress(OSError):  # It is tried again in its own turn.
+                            watchdog = held.enter_context(Watchdog())
+                            kernel = self._start(later, parameters[later.name], watchdog, True)
+                            self._started[later.name] = watchdog, kernel
                     records.append(self._run_one(chapter, parameters[chapter.name]))
-        finally:
-            _sweep(self.journal.folder)
         return records
 
     def _run_one(self, chapter: Notebook, given: Row) -> Record:
@@ -89,33 +98,36 @@ class Batch:
             self.journal.mark_finished(chapter.name, read)
         return record
 
+    def _start(self, chapter: Notebook, given: Row, watchdog: Watchdog, early: bool) -> Kernel:
+        (work := watchdog.scratch / "work").mkdir()
+        (log := watchdog.scratch / _READS).touch()
+        run = {
+            "chapter": chapter.name,
+            "folder": str(self.journal.folder.absolute()),
+            "work": str(work),
+            "board": self.board.as_dict(),
+            "board_name": self.board_name,
+            "from_home": list(from_home(given)),
+        }
+        variables = {RUN_VARIABLE: json.dumps(run), reads.LOG_VARIABLE: str(log)}
+        return Kernel(variables | watchdog.variables, watchdog.scratch, preloaded=early)
+
     def _execute(self, chapter: Notebook, given: Row) -> tuple[str | None, str | None]:
         """Why it stopped early, if it did, and otherwise the key to the files that it read."""
-        with Watchdog() as watchdog:
+        watchdog, kernel = self._started.pop(chapter.name, None) or (Watchdog(), None)
+        with watchdog:
 
             def on_cell(index: int, count: int) -> None:
                 if self.interruption.signal:  # It came before there was a kernel to kill.
                     watchdog.kill_now()
                 self.on_cell(chapter.name, index, count)
 
-            self.interruption.stop_work = watchdog.kill_now
-            (work := watchdog.scratch / "work").mkdir()
-            (log := watchdog.scratch / "reads.log").touch()
-            run = {
-                "chapter": chapter.name,
-                "folder": str(self.journal.folder.absolute()),
-                "work": str(work),
-                "board": self.board.as_dict(),
-                "board_name": self.board_name,
-                "from_home": list(from_home(given)),
-            }
-            variables = {RUN_VARIABLE: json.dumps(run), reads.LOG_VARIABLE: str(log)}
+            self.interruption.stop_work, log = watchdog.kill_now, watchdog.scratch / _READS
             failure = execute(
                 chapter.content,
                 self.journal.folder.absolute() / chapter.path.name,
                 given,
-                variables=variables | watchdog.variables,
-                scratch=watchdog.scratch,
+                kernel=kernel or self._start(chapter, given, watchdog, False),
                 timeout=self.timeout,
                 kill=watchdog.kill_now,
                 on_cell=on_cell,

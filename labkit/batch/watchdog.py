@@ -41,7 +41,8 @@ class Watchdog(AbstractContextManager["Watchdog"]):
         )
 
     def __exit__(self, *_: object) -> None:
-        self._process.communicate()
+        if self._process.returncode is None:
+            self._process.communicate()
 
     def kill_now(self) -> None:
         """Safe to call from a signal handler, and more than once."""

@@ -1,0 +1,66 @@
+"""A Jupyter kernel of this very interpreter, which may start well before its notebook runs."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from jupyter_client import AsyncKernelManager
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_core.utils import run_sync
+
+from labkit.batch import crash, preload, reads
+from labkit.files import cache_dir
+from labkit.heartbeat import Heartbeat
+from labkit.isolate import child_environment, last_line
+
+_LONGEST_SOCKET_PATH = 100
+
+
+class _Manager(AsyncKernelManager):
+    # An installed kernel named python3 may belong to any other environment. The current
+    # folder stays off the import path, where a user's onnx.py would hide the package.
+    kernel_spec = KernelSpec(
+        argv=[
+            *(sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"),
+            *("--InteractiveShellApp.ignore_cwd=True", "--HistoryManager.hist_file=:memory:"),
+        ],
+        language="python",
+    )
+
+
+class Kernel:
+    """It starts at once in the current folder, so a relative path means what the user meant by it.
+
+    Its own files go in `scratch`. With `preloaded`, it imports torch and labkit while it waits.
+    """
+
+    def __init__(
+        self, variables: Mapping[str, str], scratch: Path, preloaded: bool = False
+    ) -> None:
+        self.scratch, self.heartbeat = scratch, Heartbeat(scratch)
+        self._output, self._crash_log = scratch / "kernel.log", scratch / "crash.log"
+        self._crash_log.touch()
+        # torch.compile's cache would follow TMPDIR, and so be lost with each kernel.
+        compiled = {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir() / "inductor")}
+        own = {**variables, **self.heartbeat.variables, crash.LOG_VARIABLE: str(self._crash_log)}
+        self._manager = manager = _Manager(connection_file=str(scratch / "connection.json"))
+        # A port is chosen seconds before the kernel takes it, and another run may come between.
+        if len(os.fsencode(sockets := scratch / "socket")) <= _LONGEST_SOCKET_PATH:
+            manager.transport, manager.ip, manager.cache_ports = "ipc", str(sockets), False
+        extensions = [reads, crash, *[preload] * preloaded]
+        with self._output.open("wb") as log:
+            run_sync(manager.start_kernel)(
+                extra_arguments=[f"--ext={module.__name__}" for module in extensions],
+                env=compiled | child_environment() | own,
+                stdout=log,
+                stderr=log,
+            )
+
+    def manager_class(self) -> type:
+        """For papermill, which shuts a kernel down only if it has made the manager itself."""
+        return type("Started", (AsyncKernelManager,), {"__new__": lambda *_, **__: self._manager})
+
+    def last_words(self) -> str:
+        said = last_line(self._output)
+        return crash.describe(self._crash_log) + (said and f"Its last output: {said}")

@@ -17,7 +17,6 @@ from torch.utils import _pytree as pytree
 
 from labkit.check.reference import Reference
 from labkit.check.workdir import Feeds
-from labkit.engine.backend import backend
 from labkit.errors import DataSizedError, RunError, TimingWarning, summary
 from labkit.measure.contenders import (
     RUNS,
@@ -122,9 +121,8 @@ def _pipeline(folder: Path, *, settled: bool = False) -> Pipeline:
     """TensorRT-RTX starts a dynamic shape on stand-in kernels, unless it is to be `settled`."""
     pipeline = Pipeline(parts_in(folder), runtime_cache=folder.with_name("kernels"))
     for part in pipeline.parts if settled else ():
-        if isinstance(part, Replayer) and (cache := part.runner.runtime_cache):
-            eager = backend().trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            cache.config.dynamic_shapes_kernel_specialization_strategy = eager
+        if isinstance(part, Replayer):
+            part.runner.eager = True
     return pipeline
 
 

@@ -114,23 +114,27 @@ def timing_cache_on(config: Any, file: CacheFile | None) -> Iterator[None]:
 
 
 class RuntimeCache:
-    """The kernels compiled for one engine. Contexts made with `config` use and extend them.
+    """The kernels compiled for one engine. Contexts made with `new_config()` use and extend them.
 
     `warm` says whether the file gave any.
     """
 
     def __init__(self, engine: Any, file: CacheFile) -> None:
         log, self._file = Log(), file
-        self.config = engine.create_runtime_config()
-        self._raw = self.config.create_runtime_cache()
+        self._maker = engine.create_runtime_config()
+        self._raw = self._maker.create_runtime_cache()
         self._engine = engine  # Set after those two, so that it is freed after them.
         stored = file.read()
         self.warm = bool(stored) and bool(self._raw.deserialize(stored))
         if stored and not self.warm:
             file.discard(log.first_error())
             self._raw.reset()
-        if not self.config.set_runtime_cache(self._raw):
+
+    def new_config(self) -> Any:
+        log, config = Log(), self._engine.create_runtime_config()
+        if not config.set_runtime_cache(self._raw):
             raise RunError(f"TensorRT's set_runtime_cache failed: {log.last_error()}")
+        return config
 
     def save(self) -> None:
         """Write the file, if there is anything new."""

@@ -17,6 +17,8 @@ class Context:
     """A context has scratch memory, so work on it is kept in order even across streams.
 
     Contexts that are given the same `scratch` share it, and must never run at the same time.
+    TensorRT-RTX starts a dynamic shape on fallback kernels, and swaps them when it has compiled
+    better ones. A CUDA graph would go on using the old ones, so an `eager` context waits instead.
     """
 
     def __init__(
@@ -26,15 +28,23 @@ class Context:
         profile: int,
         cache: RuntimeCache | None = None,
         scratch: torch.Tensor | None = None,
+        eager: bool = False,
     ) -> None:
         self._log = Log()
         self.device, self.profile = device, profile
-        strategies = backend().trt.ExecutionContextAllocationStrategy
+        trt, config = backend().trt, None
+        strategies = trt.ExecutionContextAllocationStrategy
         strategy = strategies.STATIC if scratch is None else strategies.USER_MANAGED
-        if cache:
-            cache.config.set_execution_context_allocation_strategy(strategy)
-        self.raw = engine.create_execution_context(cache.config if cache else strategy)
-        self.engine, self.cache = engine, cache  # Set after `raw`, so that they are freed after it.
+        if backend().cache_kind == "runtime":
+            config = cache.new_config() if cache else engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(strategy)
+            when = trt.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                when.EAGER if eager else when.LAZY
+            )
+        self.raw = engine.create_execution_context(config or strategy)
+        # Set after `raw`, so that they are freed after it.
+        self._config, self.cache, self.engine = config, cache, engine
         self.require(self.raw is not None, "create_execution_context")
         # Engines keep layer details for the inspector; left on, they slow every enqueue down.
         if engine.profiling_verbosity.name == "DETAILED":

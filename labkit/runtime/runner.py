@@ -44,6 +44,9 @@ class Runner:
     `runtime_cache` is a file in which TensorRT-RTX keeps the kernels that it compiles.
     """
 
+    eager = False
+    """Whether `run()` waits for the kernels of a new dynamic shape, as a prepared call does."""
+
     def __init__(
         self,
         engine: StrPath,
@@ -111,7 +114,7 @@ class Runner:
         with self._lock, torch.cuda.device(self.device):
             bound, index = self._conform(inputs, convert, profile)
             if index not in self._shared:
-                self._shared[index] = self._new_context(index)
+                self._shared[index] = self._new_context(index, None, self.eager)
             context = self._shared[index]
             outputs = context.bind(bound, self.outputs, {})
             Call(context, bound, outputs).enqueue()
@@ -139,7 +142,7 @@ class Runner:
                 raise UsageError(f"scratch has {len(scratch):,} bytes of {self.scratch_bytes:,}")
         with torch.cuda.device(self.device):
             bound, index = self._conform(inputs, convert, profile)
-            context = self._new_context(index, scratch)
+            context = self._new_context(index, scratch, eager=True)
             results = context.bind(bound, self.outputs, outputs or {})
             if context.late:
                 raise DataSizedError(
@@ -153,8 +156,8 @@ class Runner:
         """The working memory of one call, which is enough for any of the engine's profiles."""
         return self.raw.device_memory_size_v2
 
-    def _new_context(self, profile: int, scratch: torch.Tensor | None = None) -> Context:
-        context = Context(self.raw, self.device, profile, self.runtime_cache, scratch)
+    def _new_context(self, profile: int, scratch: torch.Tensor | None, eager: bool) -> Context:
+        context = Context(self.raw, self.device, profile, self.runtime_cache, scratch, eager)
         if self.runtime_cache:
             self.runtime_cache.save()
         return context

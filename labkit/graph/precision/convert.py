@@ -242,4 +242,6 @@ def _within_range(
             f"at {largest:.0f}. Pass keep_fp32={users}, or build in fp32."
         )
     # An epsilon that rounded to zero would no longer guard its division.
-    return np.where((size > 0) & (size < smallest), np.copysign(smallest, array), array)
+    array, tiny = np.array(array), (size > 0) & (size < smallest)
+    array[tiny] = np.copysign(smallest, array[tiny])
+    return array

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import onnxscript.optimizer
 import torch
 from torch.utils import _pytree as pytree
 
+from labkit.blocks import contiguous
 from labkit.errors import ExportError, UsageError, summary
 from labkit.export.onnx_runtime import run_onnx
 from labkit.export.tracing import export_by_tracing
@@ -131,6 +133,7 @@ def export_onnx(
             onnxscript.optimizer.optimize_ir(graph)  # As the other route does.
         _require_as_asked(graph, inputs, dynamic or {}, opset)
 
+        _order_weights(graph)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
             weights = (value.const_value for value in graph.graph.initializers.values())
@@ -158,6 +161,15 @@ def _exported(
         dynamo=True,
         verbose=False,
     )
+
+
+def _order_weights(model: ir.Model) -> None:
+    """A linear layer's weights come as a transposed view, which NumPy is slow to write."""
+    for value in model.graph.initializers.values():
+        old = value.const_value
+        if type(old) is ir.Tensor and not (view := old.numpy()).flags.c_contiguous:
+            copied = partial(lambda array: ir.tensor(contiguous(array)), view)
+            value.const_value = ir.LazyTensor(copied, old.dtype, old.shape, name=old.name)
 
 
 def _thresholds(program: Any) -> tuple[int, ...]:

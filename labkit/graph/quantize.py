@@ -152,7 +152,7 @@ def _correct_bias(
     if (bias := node.inputs[2]) is not None and (stored := constant(bias)) is None:
         return
     steps = _steps(peaks, precision).reshape(-1, *[1] * (weight.ndim - 1))
-    error = weight - steps * codes_of(weight / steps, FORMATS[precision][0]).astype(np.float32)
+    error = weight - steps * codes_of(weight, steps, FORMATS[precision][0]).astype(np.float32)
     groups = node.attributes.get_int("group", 1)
     by_group = error.reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(3)
     shift = np.einsum("goi,gi->go", by_group, means.reshape(groups, -1)).ravel()

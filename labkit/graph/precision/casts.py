@@ -35,6 +35,6 @@ def add_weight(graph: ir.Graph, like: ir.Value, array: np.ndarray, dtype: ir.Dat
     name = f"{like.name}_{_SUFFIXES[dtype]}"
     while name in graph.initializers:
         name += "_"
-    tensor = ir.tensor(np.asarray(array).astype(dtype.numpy()), name=name)
+    tensor = ir.tensor(np.asarray(array, dtype.numpy()), name=name)
     graph.register_initializer(weight := ir.val(name, const_value=tensor))
     return weight

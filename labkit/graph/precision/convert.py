@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST
 
+from labkit.blocks import by_blocks
 from labkit.errors import PrecisionError, UsageError
 from labkit.graph.activation_ranges import finite_peak
 from labkit.graph.analysis import constant, flatten, is_standard, remove_dead_nodes, subgraphs
@@ -232,16 +233,18 @@ def _within_range(
 ) -> np.ndarray:
     limits = ml_dtypes.finfo(dtype.numpy())
     largest, smallest = float(limits.max), float(limits.smallest_subnormal)
-    size, peak = np.abs(array), finite_peak(array)
-    if dtype == BF16:  # It has fp32's exponents, so stopping at its end is only a rounding.
-        array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
-    elif peak > largest:
+    if dtype == FP16 and (peak := finite_peak(array)) > largest:
         users = sorted({node.name or "" for node, _ in value.uses()})
         raise PrecisionError(
             f"the constant {value.name!r} of node {user.name!r} reaches {peak:.3g}, and fp16 ends "
             f"at {largest:.0f}. Pass keep_fp32={users}, or build in fp32."
         )
-    # An epsilon that rounded to zero would no longer guard its division.
-    array, tiny = np.array(array), (size > 0) & (size < smallest)
-    array[tiny] = np.copysign(smallest, array[tiny])
-    return array
+
+    def narrowed(block: np.ndarray) -> np.ndarray:
+        if dtype == BF16:  # It has fp32's exponents, so stopping at its end is only a rounding.
+            block = np.where(np.isfinite(block), np.clip(block, -largest, largest), block)
+        # An epsilon that rounded to zero would no longer guard its division.
+        tiny = (block != 0) & (np.abs(block) < smallest)
+        return np.where(tiny, np.copysign(smallest, block), block)
+
+    return by_blocks(narrowed, dtype.numpy(), array)

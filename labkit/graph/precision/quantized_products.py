@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from labkit.blocks import by_blocks, contiguous
 from labkit.graph.analysis import constant, is_standard
 
 _ENDS = {ir.DataType.INT8: (-128, 127), ir.DataType.FLOAT8E4M3FN: (-448, 448)}
@@ -26,11 +27,14 @@ def with_quantizers(node: ir.Node) -> list[ir.Node]:
     return found
 
 
-def codes_of(steps: np.ndarray, dtype: ir.DataType) -> np.ndarray:
-    """What QuantizeLinear makes of values that are divided by their scale already."""
-    return (
-        (steps.round() if dtype.is_integer() else steps).clip(*_ENDS[dtype]).astype(dtype.numpy())
-    )
+def codes_of(values: np.ndarray, scale: np.ndarray, dtype: ir.DataType) -> np.ndarray:
+    """What QuantizeLinear makes of these values, with a zero point of 0."""
+
+    def codes(block: np.ndarray, its_scale: np.ndarray) -> np.ndarray:
+        steps = block / its_scale
+        return (steps.round() if dtype.is_integer() else steps).clip(*_ENDS[dtype])
+
+    return by_blocks(codes, dtype.numpy(), values, scale)
 
 
 def store_codes(nodes: Iterable[ir.Node]) -> None:
@@ -42,8 +46,8 @@ def store_codes(nodes: Iterable[ir.Node]) -> None:
         if simple and codes.dtype in _ENDS and not codes.is_graph_output():
             weight, scale, _ = arrays
             after = (weight.ndim - 1 - node.attributes.get_int("axis", 1)) % max(weight.ndim, 1)
-            steps = weight / (scale.reshape(-1, *[1] * after) if scale.ndim else scale)
-            stored = codes_of(steps, codes.dtype)
+            scale = scale.reshape(-1, *[1] * after) if scale.ndim else scale
+            stored = codes_of(weight, scale, codes.dtype)
             codes.replace_all_uses_with(add_constant(node, f"{codes.name}_stored", stored))
 
 
@@ -60,7 +64,7 @@ def store_by_rows(nodes: Iterable[ir.Node]) -> None:
         codes = source.inputs[0] and constant(source.inputs[0])
         plain = "block_size" not in source.attributes and not node.attributes.get_int("transB")
         if codes and len(codes.shape) == 2 and codes.dtype.bitwidth == 8 and plain:
-            rows = add_constant(node, f"{weight.name}_rows", codes.numpy().T.copy())
+            rows = add_constant(node, f"{weight.name}_rows", contiguous(codes.numpy().T))
             axis = 1 - source.attributes.get_int("axis", 1) % 2
             turned = ir.node("DequantizeLinear", [rows, *source.inputs[1:]], source.attributes)
             turned.attributes["axis"] = ir.AttrInt64("axis", axis)

@@ -28,12 +28,29 @@ _PATHS = (
 )
 
 
+def launch(
+    line: Connection, log: Path, environment: Mapping[str, str], *modules: str
+) -> subprocess.Popen[bytes]:
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, str(line.fileno()), str(os.getpid()), *modules],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[line.fileno()],
+            cwd=log.parent,  # A user's onnx.py in the current folder would hide the package.
+            env=environment,
+        )
+
+
 class Worker(AbstractContextManager["Worker"]):
     """One child process. It starts at the first call, and again after a crash or `stop()`.
 
     `variables` add to this process's environment. `timeout` is the seconds that a call may go
     without progress, such as a step of a build.
     """
+
+    launcher: Callable[..., subprocess.Popen[bytes]] = staticmethod(launch)
 
     def __init__(self, variables: Mapping[str, str] | None = None, timeout: float = 3600) -> None:
         self.timeout, self._variables = timeout, variables or {}
@@ -91,16 +108,9 @@ class Worker(AbstractContextManager["Worker"]):
         self._line = self._held.enter_context(ours)
         self._heartbeat = Heartbeat(Path(scratch))
         own = {"TMPDIR": scratch, **self._heartbeat.variables, **self._variables}
-        with self._log.open("wb") as log, theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid()), *modules],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                cwd=scratch,  # A user's onnx.py in the current folder would hide the package.
-                env=child_environment() | own,
-            )
+        self._log.touch()
+        with theirs:
+            self._process = Worker.launcher(theirs, self._log, child_environment() | own, *modules)
         return self._process
 
 
@@ -127,7 +137,12 @@ def last_line(log: Path, start: int = 0) -> str:
     return "".join(filter(str.isprintable, line.strip()))[:300]
 
 
-def _serve(line: Connection) -> None:
+def serve(line: Connection, parent: int, *modules: str) -> None:
+    """Be a worker, until that process ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and then stops this.
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    with suppress(Exception):  # The call that needs the module will report it.
+        list(map(importlib.import_module, modules))
     while True:
         sys.path += [entry for entry in line.recv() if entry not in sys.path]
         question = line.recv_bytes()
@@ -148,8 +163,4 @@ def _end_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and then stops this.
-    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
-    with suppress(Exception):  # The call that needs the module will report it.
-        list(map(importlib.import_module, sys.argv[3:]))
-    _serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), int(sys.argv[2]), *sys.argv[3:])

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from labkit import errors
+from labkit.batch.template import Template
 from labkit.errors import CrashError, ParseError, RunError
 from labkit.files import cache_dir, workbook
 from labkit.heartbeat import Heartbeat
@@ -21,7 +22,10 @@ from labkit.isolate import Worker, child_environment
 from labkit.machine.nvcc import find_nvcc
 
 
-def test_the_worker_survives_a_crash_a_hang_and_an_error():
+@pytest.mark.parametrize("forked", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_worker_survives_a_crash_a_hang_and_an_error(forked, monkeypatch):
+    if forked:
+        monkeypatch.setattr(Worker, "launcher", Template().launch)
     with Worker() as worker:
         with pytest.raises(CrashError, match=r"took the process down \(Aborted\)"):
             worker.call("os:abort")

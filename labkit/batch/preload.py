@@ -9,29 +9,38 @@ from pathlib import Path
 
 import labkit
 from labkit.batch.catalogue import Notebook
+from labkit.batch.template import Template, import_everything
+from labkit.isolate import Worker
 from labkit.machine.board import Board
 
 LEAST_CORES = 4
+_USES_STACK = re.compile(r"^import (torch|onnx)\b", re.MULTILINE)
 _SETS_VARIABLE = re.compile(r"\benviron\b|putenv|%env|%set_env|dotenv")
 
 
 def helps(chapter: Notebook, board: Board) -> bool:
-    """A second kernel takes most of a GiB, and must not take a core from one that is timing.
+    """It takes a GiB more, and must not take its cores from a chapter that is timing.
 
     A notebook that sets environment variables may need them in place before torch is imported.
     """
-    code, cores = "\n".join(chapter.code), len(os.sched_getaffinity(0))
-    has_room = board.room_gib >= 8 and cores >= LEAST_CORES
-    return has_room and "import torch" in code and not _SETS_VARIABLE.search(code)
+    code = "\n".join(chapter.code)
+    has_room = board.room_gib >= 8 and _cores() >= LEAST_CORES
+    return has_room and bool(_USES_STACK.search(code)) and not _SETS_VARIABLE.search(code)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def load_ipython_extension(_: object) -> None:
+    Worker.launcher = Template().launch
     gc.disable()  # Imports make a million objects that stay. Every collection would visit them all.
     with suppress(Exception):  # The cell that needs what is broken will report it.
         import torch
 
-        for name in dir(labkit):
-            getattr(labkit, name)
+        import_everything()
+        # Two cores stay free for the next kernel, or all threads would wait for the one there.
+        torch.set_num_threads(min(torch.get_num_threads(), max(1, _cores() - 2)))
         with tempfile.TemporaryDirectory() as scratch:  # The first export imports as much again.
             example, path = {"input": torch.ones(1)}, Path(scratch, "first.onnx")
             labkit.export_onnx(torch.nn.ReLU().eval(), example, path, check=False)

@@ -1,0 +1,79 @@
+"""A chapter's kernel starts while the one before it runs, where the machine has room for that."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+from boards import ORIN_NANO, RTX_5060_TI
+from commands import environment, finish, records, wait_for, write_chapter
+
+from labkit.batch import preload
+from labkit.batch.catalogue import select_chapters
+
+ON_ANY_MACHINE = (
+    "from labkit.batch import preload; preload.helps = lambda *_: True\n"
+    "from labkit.cli import main; main()"
+)
+SECOND = """
+import json, psutil
+from labkit.isolate import Worker
+first = json.loads((lab.folder / "01_first.json").read_text())["measurements"][-1]["value"]
+assert psutil.Process().create_time() < first
+assert "torch._dynamo" in sys.modules and not sys.modules["torch"].cuda.is_initialized()
+with Worker({"OWN": "yes"}) as one, Worker() as other:
+    asked = "[m for m in __import__('sys').modules if m in ('torch', 'tensorrt', 'tensorrt_rtx')]"
+    assert one.call(eval, asked) == ["torch"]
+    assert [each.call(os.getenv, "OWN") for each in (one, other)] == ["yes", None]
+    assert one.call("tempfile:gettempdir") == one.call(os.getcwd) != other.call(os.getcwd)
+    open("waiting", "w").close()
+    one.call(time.sleep, 600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "board", "cores", "expected"),
+    [
+        ("import torch", RTX_5060_TI, 8, True),
+        ("import torch", RTX_5060_TI, 2, False),
+        ("import torch", replace(ORIN_NANO, memory_gib=7.4), 6, False),
+        ("import torchless", RTX_5060_TI, 8, False),
+        ("os.environ['OMP_NUM_THREADS'] = '1'\nimport torch", RTX_5060_TI, 8, False),
+    ],
+)
+def test_who_starts_early(tmp_path, monkeypatch, code, board, cores, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    write_chapter(tmp_path, "01_mine", code)
+    assert preload.helps(*select_chapters(tmp_path, []), board) == expected
+
+
+@pytest.mark.slow
+def test_an_early_kernel_is_ready_in_its_turn_and_ends_with_the_run(tmp_path):
+    write_chapter(
+        tmp_path, "01_first", "time.sleep(2)\nlab.measure('t', time.time())\nlab.finish()"
+    )
+    write_chapter(tmp_path, "02_second", SECOND)
+    write_chapter(tmp_path, "03_third", "lab.finish()")
+    with tempfile.TemporaryDirectory() as temporary:
+        process = subprocess.Popen(
+            [sys.executable, "-c", ON_ANY_MACHINE, "run", "--notebooks", ".", "--out", "run"],
+            env=environment(TMPDIR=temporary),
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        wait_for(tmp_path / "waiting", process)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert sum("ipykernel_launcher" in each.cmdline() for each in family) == 2
+        process.send_signal(signal.SIGINT)
+        assert finish(process)[0] == 128 + signal.SIGINT
+        assert not [each for each in family if each.is_running() and each.status() != "zombie"]
+        assert not any(Path(temporary).iterdir())
+    statuses = {name: record["status"] for name, record in records(tmp_path / "run").items()}
+    assert statuses == {"01_first": "passed", "02_second": "failed"}

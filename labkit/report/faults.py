@@ -53,7 +53,9 @@ def faults(record: Record) -> list[Fault]:
     """One for each thing at fault, however many rows tell of it."""
     found: list[Fault] = []
     for fault in _evidence(record):
-        if not any(_covers(each.row.labels, fault.row.labels) for each in found):
+        labels = fault.row.labels
+        alike = (each.row.labels for each in found if _one_subject(each.row.labels, labels))
+        if not any(_covers(each, labels) for each in alike):
             found.append(fault)
     return found
 
@@ -75,6 +77,11 @@ def _covers(labels: Row, others: Row) -> bool:
     return labels.items() <= others.items() if labels else not others
 
 
+def _one_subject(labels: Row, others: Row) -> bool:
+    """A row that names none is about the chapter's first model, and not about all of them."""
+    return labels.get("subject") == others.get("subject")
+
+
 def _attempted(record: Record) -> list[Measurement]:
     skipped = {step["reason"] for step in record.not_run}
     rows = measurements_of(record).values()
@@ -89,7 +96,8 @@ def _evidence(record: Record) -> Iterator[Fault]:
         return [row for row in rows if row.name == name]
 
     def among(name: str, row: Measurement) -> list[Measurement]:
-        return [other for other in named(name) if row.labels.items() <= other.labels.items()]
+        alike = (other for other in named(name) if _one_subject(row.labels, other.labels))
+        return [other for other in alike if row.labels.items() <= other.labels.items()]
 
     yield from (Fault("does not build", row) for row in named("builds") if row.value is False)
     for row in named("usable"):

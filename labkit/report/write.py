@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import UsageError
-from labkit.files import user_path, write_text
+from labkit.files import read_data, user_path, write_text
 from labkit.records.environment import facts, finer_facts
 from labkit.records.measurements import measurements_of
 from labkit.records.runs import Run, read_inside, read_runs
@@ -44,6 +44,7 @@ def write_run_report(run: Run, destination: Path | None = None) -> Path:
         checks=highlights.checks(run),
         page_of=page_of,
         faults={name: faults(record) for name, record in records.items()},
+        models=read_data("report.json").get("models", {}),
         unmeasured=unmeasured,
         summarise=operators.summarise,
         traps=highlights.traps(run),

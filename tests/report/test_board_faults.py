@@ -33,9 +33,17 @@ def test_the_h200s_faults_are_on_the_first_screen_and_in_the_terminal(tmp_path, 
     assert {name: told(r) for name, r in records.items() if told(r)} == {"08_precision": expected}
     page = write_report(REFERENCE, tmp_path / "report.html").read_text()
     assert " ; ".join(expected) in words(page.split("</header>")[0])
+    assert "on this board with resnet18: fp32" in words(page)
     assert "Not measured" not in page
     print_verdicts(list(records.values()))
     assert "found: 08_precision: fp8 is wrong\n" in capsys.readouterr().out
+
+
+def test_one_models_fault_does_not_hide_anothers_in_the_same_mode(lab):
+    lab.measure("usable", False, mode="int8", reason="it aborts")
+    lab.measure("usable", False, mode="int8", subject="large", reason="no memory")
+    lab.measure("nrmse", 0.01, mode="int8", subject="digits")
+    assert told(lab.record) == ["int8 does not run", "int8 (subject: large) does not run"]
 
 
 def test_a_wrong_contender_is_one_fault_and_its_times_are_no_gap(lab):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
@@ -42,6 +43,8 @@ from labkit.shapes import ProfileSpec, require_names
 
 # Raise this whenever the same graph and options would give another engine, to retire the cache.
 RECIPE = 5
+# Builds share one log, and TensorRT-RTX has hung on several at once. Use processes for that.
+_ONE_BUILD = threading.RLock()
 
 
 def build_engine(
@@ -89,7 +92,8 @@ def build_engine(
     slot = cache_dir() / "engines" / f"{key}.plan"
     found = _from_cache(slot) if cache else None
     build = partial(build_plan, graph_hash=graph_hash, timings=timings, progress=progress)
-    plan, record = found or build_repaired(source, model, options, build)
+    with _ONE_BUILD:
+        plan, record = found or build_repaired(source, model, options, build)
     if not found and (cache or path is None):
         write_engine(slot, plan, record)
     if path is not None:

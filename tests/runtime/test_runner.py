@@ -198,3 +198,27 @@ def test_work_that_cannot_be_captured_is_an_error(runner):
     graph = labkit.CudaGraph(lambda: x + 1)
     graph.replay()
     assert torch.equal(graph.outputs, x + 1)
+
+
+def test_a_prepared_call_has_its_final_kernels_before_a_graph_holds_them(runner):
+    if labkit.backend().cache_kind != "runtime":
+        pytest.skip("only TensorRT-RTX compiles kernels for a shape while it runs")
+    feed = {"a": randn(3), "b": randn(3)}
+    runner.run(feed)
+    contexts = runner.prepare(feed).context, runner._shared[0]
+    found = [each.raw.get_runtime_config() for each in contexts]
+    assert [c.dynamic_shapes_kernel_specialization_strategy.name for c in found] == [
+        "EAGER",
+        "LAZY",
+    ]
+
+
+def test_builds_from_several_threads_all_end_and_are_right(graph_file):
+    path = graph_file("g (float[N,8] a, float[N,8] b) => (float[N,8] y) { y = Sub(a, b) }")
+
+    def build(rows):
+        return labkit.build_engine(path, profiles={"a": (rows, 8), "b": (rows, 8)})
+
+    for rows, built in enumerate(ThreadPoolExecutor(8).map(build, range(1, 9), timeout=600), 1):
+        a, b = randn(rows), randn(rows)
+        assert torch.equal(labkit.Runner(built).run({"a": a, "b": b})["y"], a - b)

@@ -17,7 +17,8 @@ from labkit.machine.gpu import gpu_from_driver
 from labkit.operators.attempt import Attempt, attempt, get_ready
 from labkit.operators.cases import NodeTest
 
-MOST_WORKERS = 12
+MOST_WORKERS = 16
+_MAY_HANG = {"GRU", "LSTM", "RNN"}
 _SECONDS_TO_START = 600
 _BYTES_A_WORKER = 2 << 30  # With torch and a CUDA context. A Jetson has 8 GB for everything.
 
@@ -42,27 +43,31 @@ def map_operators(
     count = workers or max(1, min(len(os.sched_getaffinity(0)), room, MOST_WORKERS))
     idle: queue.Queue[Worker] = queue.Queue()
 
-    def one_side(job: tuple[NodeTest, bool]) -> Attempt:
+    def one_side(job: tuple[int, bool]) -> Attempt:
         worker = idle.get()
         try:
-            return _in_worker(worker, *job, run)
+            return _in_worker(worker, tests[job[0]], job[1], run)
         finally:
             idle.put(worker)
 
     # Each side is a job of its own, so that neither waits for the other's hang and restart.
-    jobs = list(product(tests, (False, True)))
+    # Those that may hang go first, so that their time limits pass while the others run.
+    order = sorted(range(len(tests)), key=lambda index: tests[index].operator not in _MAY_HANG)
+    jobs = list(product(order, (False, True)))
     with ExitStack() as held:
         crew = [held.enter_context(Worker({"OMP_NUM_THREADS": "1"}, timeout)) for _ in range(count)]
         for worker in crew:
             idle.put(worker)
         held.callback((pool := ThreadPoolExecutor(count)).shutdown, cancel_futures=True)
-        found = list(
-            tqdm(pool.map(one_side, jobs), "builds", len(jobs), leave=False, disable=not progress)
+        ended = tqdm(
+            pool.map(one_side, jobs), "builds", len(jobs), leave=False, disable=not progress
         )
+        found = dict(zip(jobs, ended, strict=True))
         list(pool.map(Worker.stop, crew))  # Together: a CUDA context is slow to close.
     rows = [
         (test.name, test.operator, alone.outcome, ours.outcome, alone.detail, ours.detail)
-        for test, alone, ours in zip(tests, found[::2], found[1::2], strict=True)
+        for index, test in enumerate(tests)
+        for alone, ours in [(found[index, False], found[index, True])]
     ]
     columns = ["test", "operator", "tensorrt", "labkit", "tensorrt_detail", "labkit_detail"]
     return pd.DataFrame(rows, columns=columns).assign(ran=run)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
@@ -77,7 +77,7 @@ class Record:
 
     def save(self, folder: Path) -> None:
         path = user_path(folder) / f"{self.chapter}.json"
-        write_text(path, strict_json({"format": FORMAT, **asdict(self)}))
+        write_text(path, strict_json({"format": FORMAT, **vars(self)}))
 
     def settle(self) -> None:
         """The status of a chapter that has reached its end."""

@@ -68,10 +68,11 @@ class Session(ast.NodeTransformer):
         def identity(row: Row) -> Row:
             return {key: value for key, value in row.items() if key not in ignoring}
 
+        own, name = identity(new), new.get("name")
         for writer in filter(None, (self._cell, self._step)):
             self._written.setdefault(writer, []).append(new)
         for index, row in enumerate(rows):
-            if identity(row) == identity(new):
+            if row.get("name") == name and identity(row) == own:
                 rows[index] = new
                 return
         rows.append(new)

@@ -24,8 +24,8 @@ def helps(chapter: Notebook, board: Board) -> bool:
     A notebook that sets environment variables may need them in place before torch is imported.
     """
     code = "\n".join(chapter.code)
-    has_room = board.room_gib >= 8 and _cores() >= LEAST_CORES
-    return has_room and bool(_USES_STACK.search(code)) and not _SETS_VARIABLE.search(code)
+    able = board.room_gib >= 8 and _cores() >= LEAST_CORES and not board.lacks("torch")
+    return able and bool(_USES_STACK.search(code)) and not _SETS_VARIABLE.search(code)
 
 
 def _cores() -> int:

@@ -50,7 +50,8 @@ def load_ipython_extension(_: object) -> None:
         elif event == "os.rename":
             note("wrote", arguments[1])
         elif event == "exec":  # An import may open only the bytecode.
-            note("read", getattr(arguments[0], "co_filename", None))
+            if not (file := getattr(arguments[0], "co_filename", "<")).startswith("<"):
+                note("read", file)
         elif event in _LISTING and "importlib" not in sys._getframe(1).f_code.co_filename:
             note("listed", arguments[0])
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from labkit.errors import CrashError, LabkitError, UsageError
 from labkit.isolate import Worker
-from labkit.machine.gpu import gpu_from_driver
+from labkit.machine.gpu import Gpu, gpu_from_driver
 from labkit.operators.attempt import Attempt, attempt, get_ready
 from labkit.operators.cases import NodeTest
 
@@ -39,8 +39,7 @@ def map_operators(
     if not timeout > 0:
         raise UsageError(f"timeout is the seconds that a test may take, not {timeout}")
     run = gpu_from_driver() is not None if on_gpu is None else on_gpu
-    room = psutil.virtual_memory().available // _BYTES_A_WORKER
-    count = workers or max(1, min(len(os.sched_getaffinity(0)), room, MOST_WORKERS))
+    count = workers or _most_workers(gpu_from_driver() if run else None)
     idle: queue.Queue[Worker] = queue.Queue()
 
     def one_side(job: tuple[int, bool]) -> Attempt:
@@ -71,6 +70,13 @@ def map_operators(
     ]
     columns = ["test", "operator", "tensorrt", "labkit", "tensorrt_detail", "labkit_detail"]
     return pd.DataFrame(rows, columns=columns).assign(ran=run)
+
+
+def _most_workers(gpu: Gpu | None) -> int:
+    """One for each core, as far as the host's memory and a GiB each of the GPU's allow."""
+    limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_A_WORKER]
+    limits += [int(gpu.memory_gib)] if gpu and gpu.memory_gib else []
+    return max(1, min(MOST_WORKERS, *limits))
 
 
 def _in_worker(worker: Worker, test: NodeTest, through_labkit: bool, on_gpu: bool) -> Attempt:

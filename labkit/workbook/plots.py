@@ -128,9 +128,10 @@ def _with_palette(image: Image.Image) -> Image.Image:
     """Colours spread evenly over those in use. The background and the bars keep theirs exactly."""
     small = image.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     palette = np.array(small.getpalette(), np.uint8).reshape(-1, 3)
-    pixels, entries = np.asarray(image), np.asarray(small)
+    (red, green, blue), entries = map(np.asarray, image.split()), np.asarray(small)
     for count, colour in sorted(image.getcolors(entries.size) or [])[-8:]:
         if count > entries.size / 500:
-            palette[entries[(pixels == colour).all(axis=-1)][0]] = np.array(colour)
+            r, g, b = exact = np.array(colour, np.uint8)
+            palette[entries[(red == r) & (green == g) & (blue == b)][0]] = exact
     small.putpalette(palette.tobytes())
     return small

@@ -15,6 +15,7 @@ from commands import environment, finish, records, wait_for, write_chapter
 
 from labkit.batch import preload
 from labkit.batch.catalogue import select_chapters
+from labkit.machine.board import Torch
 
 ON_ANY_MACHINE = (
     "from labkit.batch import preload; preload.helps = lambda *_: True\n"
@@ -42,6 +43,7 @@ with Worker({"OWN": "yes"}) as one, Worker() as other:
         ("import torch", RTX_5060_TI, 8, True),
         ("import torch", RTX_5060_TI, 2, False),
         ("import torch", replace(ORIN_NANO, memory_gib=7.4), 6, False),
+        ("import torch", replace(RTX_5060_TI, torch=Torch(error="it aborts")), 8, False),
         ("import torchless", RTX_5060_TI, 8, False),
         ("os.environ['OMP_NUM_THREADS'] = '1'\nimport torch", RTX_5060_TI, 8, False),
     ],

@@ -1,9 +1,12 @@
 """The chapters use labkit's public names alone, and keep their guards out of the reader's way."""
 
 import ast
+from dataclasses import replace
+from types import SimpleNamespace
 
 import nbformat
 import pytest
+from boards import ORIN_NANO, RTX_5060_TI
 from nbformat.v4 import new_code_cell
 
 import labkit
@@ -173,3 +176,19 @@ def test_guards_stay_out_of_the_experiments(path):
 def test_a_stray_guard_is_noticed(source, stray):
     parameters = new_code_cell("engine = ''", metadata={"tags": ["parameters"]})
     assert bool(stray_guards([parameters, new_code_cell(source)])) == stray
+
+
+@pytest.mark.parametrize(
+    ("board", "batches", "expected"),
+    [
+        (RTX_5060_TI, [128, 1, 64], [1, 64, 128]),
+        (replace(ORIN_NANO, memory_gib=7.4), [128, 1, 64], [1, 64]),
+        (replace(ORIN_NANO, memory_gib=7.4), [512, 256], [256]),
+    ],
+)
+def test_chapter_06_sweeps_the_batches_that_fit(board, batches, expected, capsys):
+    cells = nbformat.read(CHAPTERS[5], 4).cells
+    (source,) = (cell.source for cell in cells if "def batch_profile" in cell.source)
+    exec(source, found := {"lab": SimpleNamespace(board=board), "batches": batches})
+    assert found["ranges"]["one wide profile"] == [expected]
+    assert ("Left out" in capsys.readouterr().out) == (len(expected) < len(batches))

@@ -34,10 +34,10 @@ from labkit.errors import LabkitError, UsageError
 from labkit.files import ROOT
 
 AUTHORISED = LOCAL_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-# Each node has variables of its own. One that has HOLD waits in the chapter until it is killed.
+# Each node has variables of its own. The first that has HOLD waits here until it is killed.
 SECOND = """
 lab.measure(open(label).read() + os.environ['KIND'], 1, code=labkit.__file__)
-if 'HOLD' in os.environ:
+if 'HOLD' in os.environ and not os.path.exists(os.environ['HOLD']):
     open(os.environ['HOLD'] + '.new', 'w').write(str(os.getpid()))
     os.rename(os.environ['HOLD'] + '.new', os.environ['HOLD'])
     time.sleep(600)
@@ -114,6 +114,32 @@ def test_a_node_that_dies_costs_only_its_own_run_and_the_command_resumes(ray, tm
         assert (size["value"], sent["name"]) == (7, f"sent to {kind}")
         assert "/.workbook/labkit/" in sent["code"]
         assert kind.lower() in page and (out / kind.lower() / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_run_moves_to_a_spare_node_and_a_node_that_lacks_a_package_says_which(ray, tmp_path):
+    write_chapter(tmp_path, "01_first", "lab.finish()")
+    write_chapter(tmp_path, "02_second", SECOND)
+    (tmp_path / "a").write_text("ran on ")
+    (bare := tmp_path / "bare").mkdir()
+    (bare / "papermill.py").write_text("import absent_package")
+    out, held = tmp_path / "out", tmp_path / "held"
+    stack = broken_stack(tmp_path / "stack")
+    with cluster(**stack) as add:
+        add("L4", PYTHONPATH=bare)
+        (address, one), (_, other) = add("Orin", HOLD=held), add("Orin", HOLD=held)
+        call = ("run", "--cluster", address, "--notebooks", ".", "--out", "out")
+        wait_for(held, run := start(*call, cwd=tmp_path, **AUTHORISED))
+        wait_for(out / "orin/02_second.json", run)
+        kept = snapshot(out / "orin", "01_*")
+        above = {parent.pid for parent in psutil.Process(int(held.read_text())).parents()}
+        (doomed,) = above & {one, other}
+        kill_tree(doomed)
+        code, output = finish(run)
+    assert code == 1 and "its node died" not in output, output
+    assert records(out / "orin")["02_second"]["status"] == "passed"
+    assert kept == snapshot(out / "orin", "01_*")
+    assert "absent_package" in output and "absent_package" in (out / "comparison.html").read_text()
 
 
 @pytest.mark.slow

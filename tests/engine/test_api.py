@@ -52,6 +52,7 @@ HOLDS = {
 # Each is used only after labkit has asked whether the release has it.
 ASKED_FOR = re.compile(
     r"\.FP16|runtime_(cache|config)$|DynamicShapes|speciali|cache\.config|_raw\."
+    r"|^when\.(EAGER|LAZY)$|^config\.set_execution_context_allocation_strategy$"
 )
 
 

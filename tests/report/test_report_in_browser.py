@@ -85,6 +85,8 @@ def test_a_faulty_page_is_found_out(tmp_path):
 @pytest.mark.parametrize("screen", SCREENS)
 def test_the_first_screen_holds_the_models_node_and_the_boards_faults(tmp_path, screen):
     run = shutil.copytree(REFERENCE, tmp_path / "run")
+    with editing(run, "09_your_model") as record:
+        record["checks"].clear()
     add_check(run, chapter="09_your_model")
     with opened(write_report(run), screen) as (page, _):
         for text in ("/head/Trilu", "Not ready: 1 problem.", "fp8 is wrong", "int8 does not build"):

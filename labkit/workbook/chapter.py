@@ -4,32 +4,36 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from IPython.display import Image
+from IPython.core.getipython import get_ipython
+from IPython.display import Image, display
 from matplotlib.figure import Figure
 
-from labkit.base.comparing import Comparison
+from labkit.base.comparing import Comparison, Tolerance
 from labkit.base.files import replacing, strict_json
 from labkit.base.machine.board import NEEDS
 from labkit.base.machine.diagnosis import Problem
 from labkit.base.records.check import CheckResult
 from labkit.base.records.check_rows import PAGE, check_row
+from labkit.base.records.measurements import labels_of
 from labkit.base.records.stored import Row
 from labkit.engine.measure.timings import CLOCKS, Clock, Speedup, Timings
 from labkit.errors import UsageError
-from labkit.plots import save_png
+from labkit.plots import plot_timings, save_png
 from labkit.workbook.report.pages import figure as shown
 from labkit.workbook.session import ShownCheck, open_session, set_up_tables
+from labkit.workbook.step import StepMagic
 
 if TYPE_CHECKING:
     from labkit.engine.measure.ceilings import Ceilings
 
 _NOT_IDENTITY = ("value", "unit", "reason")
+_TIMING_OPTIONS = ("samples", "warm_up", "cold", "burst")
 
 
 class Chapter:
@@ -45,6 +49,8 @@ class Chapter:
         self._session.save()
         self._required_by_call: set[str] = set()
         set_up_tables()
+        if shell := get_ipython():
+            StepMagic(self, shell)
         if 0 < self.board.room_gib < 8:  # torch.compile would load torch once more for each core.
             os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
@@ -80,19 +86,28 @@ class Chapter:
         """
         if needs not in NEEDS:
             raise UsageError(f"a step can need {', '.join(NEEDS)}; not {needs!r}")
-        affected = [self._claim(name) for name in claims]
-        reason = self.board.lacks(needs) or unless or None
-        with self._session.step(step, labels):
-            if reason:
-                print(f"Not run: {step} ({reason.rstrip('.')}).")
-                skipped = {"step": step, "reason": reason}
-                self._session.put(self.record.not_run, skipped, ("reason",))
-                for claim in affected:
-                    self._set_verdict(claim, None, "not_run", reason)
-                for name, unit in (measures or {}).items():
-                    self._add(name, None, unit, reason=reason, **labels)
+        for name in claims:  # A misspelt one is refused on every machine.
+            self._claim(name)
+        if reason := self.board.lacks(needs) or unless:
+            figures = [(name, unit, labels) for name, unit in (measures or {}).items()]
+            self.skip(step, reason, figures, claims)
+        return not reason
+
+    def skip(
+        self, step: str, reason: str, figures: Iterable[tuple[str, str, Row]], claims: Iterable[str]
+    ) -> None:
+        """Record a step as not run. What another step has measured or judged stands."""
+        print(f"Not run: {step} ({reason.rstrip('.')}).")
+        self._session.put(self.record.not_run, {"step": step, "reason": reason}, ("reason",))
+        for claim in map(self._claim, claims):
+            if claim["verdict"] == "not_run":
+                self._set_verdict(claim, None, "not_run", reason)
+        rows = self.record.measurements
+        measured = [(row["name"], labels_of(row)) for row in rows if row["value"] is not None]
+        for name, unit, labels in figures:
+            if (name, labels) not in measured:
+                self._add(name, None, unit, reason=reason, **labels)
         self._session.save()
-        return reason is None
 
     def measure(
         self, name: str, value: Any, unit: str = "", *, reason: str | None = None, **labels: Any
@@ -128,6 +143,56 @@ class Chapter:
                     self._add(f"{clock}_time", value, "ms", statistic=statistic, **tags)
         self.record.warnings = sorted({*self.record.warnings, *timings.warnings})
         self._session.save()
+
+    def race(
+        self,
+        entries: Mapping[str, Any],
+        reference: Any = None,
+        precision: str | Tolerance | Mapping[str, str] = "fp32",
+        /,
+        *,
+        may_fail: Container[str] = (),
+        over: str | None = None,
+        plot: str | None = None,
+        title: str = "",
+        about: str = "",
+        each: Mapping[str, Row] | None = None,
+        clocks: Sequence[Clock] = CLOCKS,
+        **options: Any,
+    ) -> Timings:
+        """Verify, time, record and show a set of contenders.
+
+        An entry is a `Contender`, or else a prepared call or a function, which is compared with
+        `reference` and also enters as "name + graph". A wrong one raises, unless it `may_fail`.
+        `over` shows the table of speed-ups on that entry, and `plot` names a plot to show.
+        `each` has labels for single entries. `options` are those of `time_contenders`, and labels.
+        """
+        from labkit.engine.measure.contenders import Contender, checked_contenders  # Loads torch.
+        from labkit.engine.measure.stopwatch import time_contenders
+
+        contenders, labels = {}, {}
+        for name, entry in entries.items():
+            forms = {name: entry}
+            if not isinstance(entry, Contender):
+                held_to = precision[name] if isinstance(precision, Mapping) else precision
+                forms = checked_contenders(name, entry, reference, held_to)
+            for form, contender in forms.items():
+                if name not in may_fail and contender.comparison is not None:
+                    contender.comparison.require()
+                contenders[form], labels[form] = contender, (each or {}).get(name, {})
+        timing = {key: options.pop(key) for key in _TIMING_OPTIONS if key in options}
+        timings = time_contenders(contenders, **timing)
+        self.record_timings(timings, labels, clocks=clocks, **options)
+        if over:
+            display(timings.table(over=over))
+        if plot:
+            notes = {
+                form: ", ".join(f"{label}: {text}" for label, text in own.items())
+                for form, own in labels.items()
+            }
+            figure = plot_timings(timings, f"{title}\n{self.board.caption}".strip(), notes)
+            display(self.save_plot(figure, plot, about or f"Median times. {title}"))
+        return timings
 
     def record_speedup(
         self, timings: Timings, name: str, *, over: str, clock: Clock = "gpu", **labels: Any
@@ -186,11 +251,18 @@ class Chapter:
         self._session.save()
 
     def claim(
-        self, name: str, measured: Any, reason: str | None = None, *, required: bool = False
+        self,
+        name: str,
+        measured: Any,
+        reason: str | None = None,
+        *,
+        required: bool = False,
+        if_differs: str | None = None,
     ) -> None:
         """Set this board's result beside a claim in data/published.json. None needs a `reason`.
 
         A claim that is `required`, here or in that file, fails the chapter if it differs.
+        `if_differs` explains such a result, and is shown beside it.
         """
         claim, measured = self._claim(name), _plain(measured)
         if name in self._required_by_call:  # The cell runs again, and may have been edited.
@@ -210,7 +282,8 @@ class Chapter:
             if "accept" in claim and not isinstance(measured, int | float):
                 raise UsageError(f"claim {name!r} has a range, so it takes a number: {measured!r}")
             holds, rule = _judge(claim, measured)
-            self._set_verdict(claim, measured, "reproduced" if holds else "differs", reason or rule)
+            verdict, explanation = ("reproduced", None) if holds else ("differs", if_differs)
+            self._set_verdict(claim, measured, verdict, reason or rule, explanation)
         self._session.save()
 
     def save_plot(self, figure: Figure, name: str, description: str) -> Image:
@@ -235,6 +308,9 @@ class Chapter:
             print(f"Model {model[1]}.")
         if not self._session.batch:
             print(f"Saved in {Path(*self.folder.parts[-3:])}")
+        for claim in record.claims:
+            if claim["explanation"]:
+                print(f"Why {claim['id']} differs: {claim['explanation']}")
         rows = [
             (row["statement"], shown(row["published"]), shown(row["measured"]), row["verdict"])
             for row in record.claims
@@ -276,8 +352,11 @@ class Chapter:
             raise UsageError(f"data/published.json has no claim {name!r} here, only {list(claims)}")
         return claims[name]
 
-    def _set_verdict(self, claim: Row, measured: Any, verdict: str, reason: str) -> None:
+    def _set_verdict(
+        self, claim: Row, measured: Any, verdict: str, reason: str, explanation: str | None = None
+    ) -> None:
         outcome = {"measured": measured, "verdict": verdict, "reason": reason}
+        outcome["explanation"] = explanation
         self._session.put(self.record.claims, claim | outcome, tuple(outcome))
 
 

@@ -9,8 +9,7 @@ import os
 import tempfile
 import time
 import traceback
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,7 @@ from labkit.workbook.report.pages import CHECK_METADATA, EMPTY_TABLE, link, rend
 # How `labkit run` tells a kernel the run's folder and what it already knows of the board.
 RUN_VARIABLE = "LABKIT_RUN"
 _in_this_kernel: dict[str, "Session"] = {}
-_PLAIN = (str, int, float, list, tuple, dict, type(None))
+_PLAIN = (str, int, float, list, tuple, dict, Path, type(None))
 
 
 @dataclass(frozen=True)
@@ -94,8 +93,7 @@ class Session:
             self.record.chapter = run["chapter"]
         self._cell: str | None = None
         self._forgot = False
-        self._step: Hashable = None
-        self._written: dict[Hashable, list[Row]] = {}
+        self._written: dict[str | None, list[Row]] = {}
 
     def save(self) -> None:
         self.refuse_if_changed()
@@ -110,23 +108,13 @@ class Session:
             return {key: value for key, value in row.items() if key not in ignoring}
 
         own, name = identity(new), new.get("name")
-        for writer in filter(None, (self._cell, self._step)):
-            self._written.setdefault(writer, []).append(new)
+        if self._cell:
+            self._written.setdefault(self._cell, []).append(new)
         for index, row in enumerate(rows):
             if row.get("name") == name and identity(row) == own:
                 rows[index] = new
                 return
         rows.append(new)
-
-    @contextmanager
-    def step(self, name: str, labels: Row) -> Iterator[None]:
-        """The rows put inside the block take the place of all that this step put before."""
-        self._step = (name, repr(sorted(labels.items())))
-        self._forget(self._step)
-        try:
-            yield
-        finally:
-            self._step = None
 
     def begin_cell(self, info: Any) -> None:
         """JupyterLab names the cell that it runs. papermill does not, and runs each only once."""
@@ -158,8 +146,8 @@ class Session:
         values = {name: self._namespace.get(name, ...) for name in sorted(names)}
         return {name: repr(value) for name, value in values.items() if isinstance(value, _PLAIN)}
 
-    def _forget(self, writer: Hashable) -> None:
-        record, stale = self.record, self._written.pop(writer, [])
+    def _forget(self, cell: str | None) -> None:
+        record, stale = self.record, self._written.pop(cell, [])
         ids = {id(row) for row in stale}  # A row that another has since replaced is not found.
         lists = (record.measurements, record.not_run, record.plots, record.checks, record.operators)
         for rows in lists:
@@ -167,10 +155,22 @@ class Session:
         record.claims[:] = [row | UNJUDGED if id(row) in ids else row for row in record.claims]
 
 
+def _storable(name: str, value: Any) -> Any:
+    """The value as its record will hold it, with paths as text."""
+    try:
+        return json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"parameter {name} cannot be recorded: it is a {type(value).__name__}. Give text, a "
+            "path, a finite number, or a list or dict of them."
+        ) from None
+
+
 def open_session(name: str, parameters: Row) -> Session:
     """A new one, unless this kernel has already begun the chapter with these parameters."""
     if not CHAPTER_NAME.fullmatch(name):
         raise UsageError(f"a chapter is named like 02_tinyblock, not {name!r}")
+    parameters = {key: _storable(key, value) for key, value in parameters.items()}
     shell, earlier = get_ipython(), _in_this_kernel.get(name)
     if earlier and earlier.parameters == parameters and not earlier.change():
         return earlier

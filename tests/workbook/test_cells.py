@@ -98,3 +98,30 @@ def test_a_loop_may_not_record_under_a_parameters_name(run_cell):
     begun = run_cell("begin", BEGIN)
     loop = "for size in (2, 3): lab.measure('time', size)"
     assert run_cell("loop", loop, refused="from 1 to 2") == begun
+
+
+def test_a_step_runs_as_any_cell_or_records_what_it_would_have(run_cell):
+    run_cell("parameters", "size, missing, extra = 1, 'no nvcc', ''")
+    run_cell("begin", BEGIN + "\nlab.measure('nodes', 3)")
+    step = """%step torch "time it", unless=missing, measures={"hidden": "s"}, subject="network"
+lab.measure("time", 2, "ms", over=None, route="fast")
+answer = 6 * 7
+answer"""
+    (record,) = run_cell("time", step)
+    assert record["not_run"] == [{"step": "time it", "reason": "no nvcc"}]
+    null = {"value": None, "subject": "network", "reason": "no nvcc"}
+    assert record["measurements"][1:] == [
+        {"name": "hidden", "unit": "s"} | null,
+        {"name": "time", "unit": "ms", "route": "fast"} | null,
+    ]
+    run_cell("use", "answer", refused="answer")
+    run_cell("parameters", "missing = None")
+    (record,) = run_cell("time", step)
+    assert (record["not_run"], figures(record)) == ([], [("nodes", 3, None), ("time", 2, None)])
+    run_cell("use", "assert answer == _ == 42")
+
+    assert run_cell("optional", '%step torch "more", when=extra\n1 / 0') == [record]
+    run_cell("raises", '%step torch "divide"\nx = 1\nx / 0\nx', refused="division")
+    run_cell("line", "import sys\nassert sys.last_traceback.tb_next.tb_lineno == 3")
+    for wrong in ('%step tpu "a"', "%step gpu a", '%step gpu "a" b=', 'x = 1\n%step torch "a"'):
+        assert run_cell("wrong", f"{wrong}\nlab.measure('ran', 1)", refused="%step") == [record]

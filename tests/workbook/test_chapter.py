@@ -95,20 +95,20 @@ def test_a_chapter_can_give_its_own_reason_not_to_run(begin):
     assert stored(lab)["measurements"][0]["reason"] == "no nvcc"
 
 
-def test_a_step_that_runs_the_second_time_is_no_longer_not_run(begin):
+def test_a_path_is_a_parameter_and_an_object_is_not(begin):
+    lab = labkit.Chapter("99_paths", model=Path("nets/a.onnx"), more=[Path("b")])
+    assert stored(lab)["parameters"] == {"model": "nets/a.onnx", "more": ["b"]}
+    for value in (object(), float("nan"), {1, 2}):
+        with pytest.raises(UsageError, match="model"):
+            labkit.Chapter("99_paths", model=value)
+
+
+def test_only_a_claim_that_differs_keeps_its_explanation(begin):
     lab = begin(name="02_tinyblock")
-    step = {"needs": "gpu", "measures": {"time": "ms"}, "claims": CLAIMS}
-    lab.can_run("time", unless="no nvcc", **step)
-    lab.finish()
-    assert stored(lab)["status"] == "partial"
-    assert lab.can_run("time", **step)
-    assert "never judged" in stored(lab)["error"]
-    lab.measure("time", 2, "ms", contender="engine")
-    for name in CLAIMS:
-        lab.claim(name, 1)
-    result = stored(lab)
-    assert (result["status"], result["not_run"]) == ("passed", [])
-    assert [row["value"] for row in result["measurements"]] == [2]
+    for measured, kept in ((1e9, "sums in fp16"), (0.0016, None)):
+        lab.claim("fp16_nrmse", measured, if_differs="sums in fp16")
+        claims = {claim["id"]: claim for claim in stored(lab)["claims"]}
+        assert claims["fp16_nrmse"]["explanation"] == kept
 
 
 def test_a_claim_that_differs_passes_and_a_forgotten_one_fails(begin):

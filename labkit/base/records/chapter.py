@@ -22,7 +22,7 @@ FORMAT = 1
 CHAPTER_NAME = re.compile(r"\d+_[^/\x00-\x1f]+")
 UNFINISHED = "the chapter stopped before its end"
 INTERRUPTED = "interrupted"
-UNJUDGED = {"measured": None, "verdict": "not_run", "reason": UNFINISHED}
+UNJUDGED = {"measured": None, "verdict": "not_run", "reason": UNFINISHED, "explanation": None}
 _NO_SOURCE = {"title": "No source", "hardware": "no hardware named"}
 
 

@@ -92,7 +92,8 @@ def sources():
     found = {path: path.read_text() for path in (ROOT / "labkit").rglob("*.py")}
     for path in (ROOT / "notebooks").glob("*.ipynb"):
         cells = nbformat.read(path, 4).cells
-        found[path] = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+        code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+        found[path] = re.sub(r"(?m)^%step .*", "", code)
     return [
         (path.name, ast.parse(text))
         for path, text in found.items()

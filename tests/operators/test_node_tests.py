@@ -8,12 +8,15 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import labkit
 from labkit.base.files import ROOT
-from labkit.engine import operators
+from labkit.base.records.operators import describe_operators
+from labkit.engine import node_tests
+from labkit.engine.operators import attempt
 from labkit.errors import UnavailableError, UsageError
 
 # onnx takes several seconds to make its tests, once in each process.
@@ -52,13 +55,15 @@ def test_all_are_taken_after_onnx_was_asked_for_one_operator(every):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert {case.model.graph.node[0].op_type for case in collect_testcases("Abs")} == {"Abs"}
-    operators._all_tests.cache_clear()
+    node_tests._all_tests.cache_clear()
     assert [test.name for test in labkit.node_tests()] == list(every)
 
 
 def test_the_spread_takes_even_steps_through_each_operator(every):
     spread, counts = labkit.node_tests(2), Counter(test.operator for test in every.values())
-    assert Counter(t.operator for t in spread) == {name: min(n, 2) for name, n in counts.items()}
+    own = Counter(t.operator for t in spread if not t.name.endswith("first_output_only"))
+    assert own == {name: min(n, 2) for name, n in counts.items()}
+    assert all(test.available == counts[test.operator] for test in spread)
     trilu = sorted(name for name, test in every.items() if test.operator == "Trilu")
     taken = [test.name for test in spread if test.operator == "Trilu"]
     assert taken == [trilu[0], trilu[len(trilu) // 2]] == ["tril", "triu"]
@@ -81,7 +86,30 @@ def test_sizes_and_weights_become_constants(every, name, fed, constant):
 
 def test_the_manual_lists_the_constants():
     table = (ROOT / "docs/operators.md").read_text().split("| Kind | Inputs |")[1].split("\n\n")[0]
-    assert set(re.findall("`(.*?)`", table)) == operators._CONSTANTS | {"B", "K"}
+    assert set(re.findall("`(.*?)`", table)) == node_tests._CONSTANTS | {"B", "K"}
+
+
+def test_operators_are_named_in_any_case_and_a_misspelt_one_is_refused(every):
+    wanted = [name for name, test in every.items() if test.operator in ("Resize", "Trilu")]
+    assert [test.name for test in labkit.node_tests(operators="trilu, Resize,Trilu")] == wanted
+    with pytest.raises(UsageError, match="'Resise'.*Resize"):
+        labkit.node_tests(operators="Trilu,Resise")
+
+
+def test_every_operator_is_tested_or_has_a_reason(every):
+    reasons = node_tests.untested_operators(list(every.values()))
+    tested = {test.operator for test in every.values()}
+    assert sorted([*reasons, *tested]) == sorted({s.name for s in onnx.defs.get_all_schemas()})
+    assert "float64" in reasons["Einsum"] and "float16" in reasons["Cast"]
+    assert list(node_tests.untested_operators([every["abs"]], "Abs,Cast,Neg")) == ["Cast", "Neg"]
+
+
+@pytest.mark.tensorrt
+def test_an_ordinary_layer_normalization_builds_and_a_repair_has_its_cause(every):
+    *_, ordinary = labkit.node_tests(1, "LayerNormalization")
+    assert list(ordinary.expected) == ["Y"]
+    assert attempt(ordinary, through_labkit=False, on_gpu=False).outcome == "builds"
+    assert "`upper`" in attempt(every["triu"], through_labkit=True, on_gpu=False).detail
 
 
 def test_an_unusable_count_or_timeout_is_refused():
@@ -111,6 +139,7 @@ def test_a_crash_and_a_hang_each_cost_one_test(every):
     }
     assert "Aborted" in found.labkit_detail[0] and "no answer in 10 s" in found.labkit_detail[2]
     assert not found.ran.any()
+    assert f"Trilu: 1 of {every['triu'].available} tests" in describe_operators(found)
 
 
 @pytest.mark.gpu

@@ -57,7 +57,10 @@ def built():
     ("call", "writes"),
     [
         case("export_onnx", lambda: exported().path.stat(), SLOW),
-        case("quantize_onnx", lambda: labkit.quantize_onnx(NET, OUT, "int8", [FEEDS])),
+        case(
+            "quantize_onnx",
+            lambda: labkit.quantize_onnx(NET, OUT, "int8", [], method="weight-only"),
+        ),
         case("fold_preprocessing", lambda: labkit.fold_preprocessing(NET, OUT, **FOLDING)),
         case("attach_contract", lambda: labkit.attach_contract(NET, OUT, CONTRACT).stat()),
         case("rewrite_to_plugin", lambda: labkit.rewrite_to_plugin(NET, OUT)),
@@ -88,7 +91,7 @@ def test_files_are_read_and_written_in_the_home_folder(home, call, writes):
     [
         lambda *paths: labkit.build_engine(*paths),
         lambda *paths: labkit.rewrite_to_plugin(*paths),
-        lambda *paths: labkit.quantize_onnx(*paths, "int8", [FEEDS]),
+        lambda *paths: labkit.quantize_onnx(*paths, "int8", [], method="weight-only"),
     ],
 )
 def test_a_source_is_not_overwritten_under_its_other_name(home, call):

@@ -4,8 +4,7 @@ A transformer has a few channels that are far larger than the rest, and one scal
 the others with a handful of steps. *Smoothing* divides each channel by a factor and multiplies the
 weights by it, which is exact (Xiao et al., SmoothQuant, 2022).
 
-Every zero point is 0, weights have a scale for each output channel, biases stay floats, and only
-what goes into a product is quantised, never what comes out of it.
+Every zero point is 0, weights have a scale for each output channel, and biases stay floats.
 """
 
 from collections import Counter
@@ -34,8 +33,10 @@ from labkit.graph.analysis import (
     remove_dead_nodes,
     require_nodes,
 )
+from labkit.graph.expressions import constant_input
 from labkit.graph.model_file import as_file, load_model, save_model
 from labkit.graph.onnx_runtime import open_as_written
+from labkit.graph.placement import NO_FAST_KERNEL, has_fast_kernel, neighbours
 from labkit.graph.precision.casts import FP32, add_constant
 from labkit.graph.precision.quantized_products import codes_of, store_codes
 from labkit.graph.simplify import fold_constants, raise_opset
@@ -67,11 +68,10 @@ class Ranges:
 
 def matrix_of(node: ir.Node) -> np.ndarray | None:
     """A linear layer's weights, with a row for each channel that it reads."""
-    weight = constant(node.inputs[1]) if node.inputs[1] else None
     linear = node.op_type in ("Gemm", "MatMul") and not node.attributes.get_int("transA")
-    if not linear or weight is None or len(weight.shape) != 2:
+    if not linear or (weight := constant_input(node, 1)) is None or weight.ndim != 2:
         return None
-    return weight.numpy().T if node.attributes.get_int("transB") else weight.numpy()
+    return weight.T if node.attributes.get_int("transB") else weight
 
 
 def calibrate(
@@ -90,6 +90,7 @@ def calibrate(
     exposed = model.clone()
     nodes = [node for node in exposed.graph if node.name in names]
     reads = [(n, v) for n in nodes for v in n.inputs[:2] if v is not None and constant(v) is None]
+    reads += [(each.node, each.like) for each in neighbours(exposed.graph, names)]
     exposed.graph.outputs[:] = list(dict.fromkeys(value for _, value in reads))
     weights: dict[str, np.ndarray] = {}
     for node, value in reads if any(smoothing) else ():
@@ -184,7 +185,8 @@ def quantize_onnx(
     `calibration` holds batches of inputs by name. `method` sets each activation's range on them:
     "max", "percentile" or "entropy"; "weight-only" needs none. `smooth` first moves the outliers
     of a linear layer's input into its weights, and `correct_bias` takes out of a convolution the
-    mean error of its rounded weights. The nodes in `exclude` keep their float arithmetic.
+    mean error of its rounded weights. The nodes in `exclude` keep their float arithmetic, and so do
+    those that have no fast 8-bit kernel.
     """
     model = load_model(source)
     require_quantizable(model, precision, method)
@@ -195,9 +197,15 @@ def quantize_onnx(
     flatten(model)
     require_nodes(model, exclude, "exclude")
     prepare(model, FORMATS[precision][2])
-    nodes = products(model, weighted=method == "weight-only")
-    if not (chosen := [node.name or "" for node in nodes if node.name not in exclude]):
+    nodes = [n for n in products(model, weighted=method == "weight-only") if n.name not in exclude]
+    if not nodes:
         raise PrecisionError(f"nothing to quantise: no fp32 {', '.join(QUANTIZABLE)} node is left")
+    nodes = [node for node in nodes if method == "weight-only" or has_fast_kernel(node, precision)]
+    if not (chosen := [node.name or "" for node in nodes]):
+        raise PrecisionError(
+            f"nothing to quantise. {NO_FAST_KERNEL}, and no other is left. Build it in fp16, or "
+            'shrink its weights with method="weight-only".'
+        )
     if method != "max" and isinstance(calibration, Iterator):  # It is read twice.
         calibration = list(calibration)
     (ranges,) = calibrate(model, chosen, partial(_run, calibration), [method], [smooth]).values()
@@ -239,8 +247,10 @@ def products(model: ir.Model, *, weighted: bool = False) -> list[ir.Node]:
 
 
 def quantized(model: ir.Model, precision: str, names: Collection[str], ranges: Ranges) -> ir.Model:
-    """A copy with a pair before each operand of these nodes."""
+    """A copy with a pair before each operand of these nodes, and before their neighbours."""
     copy, shared = model.clone(), dict[Operand, ir.Value]()
+    # TensorRT pools in INT8, and ModelOpt leaves the poolings of an FP8 graph alone.
+    beside = neighbours(copy.graph, names, pools=precision == "int8") if ranges.limits else []
     for node in [node for node in copy.graph if node.name in names]:
         assert node.inputs[0] is not None
         name, smoothed = ranges.operand(node, node.inputs[0])
@@ -262,6 +272,13 @@ def quantized(model: ir.Model, precision: str, names: Collection[str], ranges: R
                         value = _before(node, "Mul", [value, by], f"{name}_smoothed")
                     shared[operand] = _pair(node, value, precision, ranges.limits[operand])
                 node.replace_input_with(slot, shared[operand])
+    for node, slot, like in beside:
+        value = node.inputs[slot]
+        assert value is not None
+        if (operand := ranges.operand(node, value)) not in shared:
+            shared[operand] = _pair(node, value, precision, ranges.limits[like.name or "", False])
+        node.replace_input_with(slot, shared[operand])
+    copy.graph.sort()  # A neighbour may come before the product whose pair it shares.
     store_codes(() if ranges.limits else copy.graph)
     copy.ir_version = max(copy.ir_version, 9 if precision == "fp8" else 7)
     remove_dead_nodes(copy)

@@ -14,7 +14,7 @@ from labkit.engine.runtime.trial import try_engine
 from labkit.errors import PrecisionError, UsageError
 from labkit.graph.model_file import load_model
 
-NET = """g (float[4,3,8,8] x) => (float[4,5] y) {
+NET = """g (float[4,16,8,8] x) => (float[4,20] y) {
     a = Conv<pads=[1,1,1,1]>(x, k1, b1)  b = Relu(a)  c = Conv(b, k2)  d = Add(c, b)
     e = Flatten(d)  y = Gemm<transB=1, beta=3.0>(e, w, b2) }"""
 MLP = """g (float[32,64] x) => (float[32,32] y) {
@@ -26,14 +26,14 @@ def randn(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
-BATCHES = [{"x": randn(4, 3, 8, 8, seed=seed)} for seed in range(1, 5)]
-FEED = {"x": randn(4, 3, 8, 8)}
+BATCHES = [{"x": randn(4, 16, 8, 8, seed=seed)} for seed in range(1, 5)]
+FEED = {"x": randn(4, 16, 8, 8)}
 WEIGHTS = {
-    "k1": randn(16, 3, 3, 3) / 5,
+    "k1": randn(16, 16, 3, 3) / 12,
     "b1": randn(16),
     "k2": randn(16, 16, 1, 1) / 4,
-    "w": randn(5, 1024) / 32,
-    "b2": randn(5),
+    "w": randn(20, 1024) / 32,
+    "b2": randn(20),
 }
 
 
@@ -81,6 +81,84 @@ def test_the_pairs_have_the_form_that_tensorrt_fuses(net, precision, largest):
     assert pairs["x"].inputs[1].const_value.numpy() * largest == pytest.approx(peak, rel=0.01)
 
 
+def resnet(graph_file):
+    """ResNet-18's eight blocks, three of them with a convolution in the skip, 16 channels wide."""
+    same, halved = "Conv<pads=[1,1,1,1]>", "Conv<pads=[1,1,1,1], strides=[2,2]>"
+    lines = [f"a = {same}(x, stem)  b = Relu(a)  v0 = MaxPool<kernel_shape=[2,2]>(b)"]
+    for i in range(8):
+        down = i in (2, 4, 6)
+        lines.append(f"c{i} = {halved if down else same}(v{i}, k)  r{i} = Relu(c{i})")
+        lines.append(f"d{i} = {same}(r{i}, k)")
+        if down:
+            lines.append(f"s{i} = Conv<strides=[2,2]>(v{i}, one)")
+        terms = [f"s{i}" if down else f"v{i}", f"d{i}"]
+        lines.append(f"sum{i} = Add({', '.join(terms[::-1] if i > 3 else terms)})")
+        lines.append(f"v{i + 1} = Relu(sum{i})")
+    lines.append("p = GlobalAveragePool(v8)  f = Flatten(p)  y = Gemm(f, w)")
+    weights = {"stem": randn(16, 3, 3, 3), "k": randn(16, 16, 3, 3) / 16, "w": randn(16, 32)}
+    text = f"g (float[2,3,17,17] x) => (float[2,32] y) {{ {'  '.join(lines)} }}"
+    return graph_file(text, one=randn(16, 16, 1, 1) / 4, **weights)
+
+
+def rounded_inputs(node):
+    """The names of the values that it reads through a pair."""
+    makers = filter(None, (value.producer() for value in node.inputs))
+    pairs = (maker for maker in makers if maker.op_type == "DequantizeLinear")
+    return [pair.inputs[0].producer().inputs[0].name for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("precision", "method"), [("int8", "max"), ("int8", "percentile"), ("fp8", "max")]
+)
+def test_a_resnets_eight_skips_and_its_poolings_are_quantised(graph_file, precision, method):
+    source, feed = resnet(graph_file), {"x": randn(2, 3, 17, 17)}
+    path = quantized(source, precision, [feed], method=method)
+    onnx.checker.check_model(path, full_check=True)
+    graph = load_model(path).graph
+    skips = [rounded_inputs(node) for node in graph if node.op_type == "Add"]
+    assert skips == [[name] for name in ("v0", "v1", "s2", "v3", "s4", "v5", "s6", "v7")]
+    pools = [rounded_inputs(node) for node in graph if node.op_type.endswith("Pool")]
+    assert pools == ([["b"], ["v8"]] if precision == "int8" else [[], []])
+    scales = {n.inputs[0].name: n.inputs[1].const_value.numpy() for n in graph if "Qu" in n.op_type}
+    assert "x" not in scales and scales.get("b", scales["v0"]) == scales["v0"]
+    assert sum(node.op_type == "QuantizeLinear" for node in graph.node("make_v1").successors()) == 1
+    labkit.compare(labkit.run_onnx(path, feed), labkit.run_onnx(source, feed), precision).require()
+
+
+def test_a_skip_stays_a_float_where_its_convolution_does(graph_file):
+    path = quantized(resnet(graph_file), batches=[{"x": randn(2, 3, 17, 17)}], exclude=["make_d7"])
+    graph = load_model(path).graph
+    assert rounded_inputs(graph.node("make_sum7")) == rounded_inputs(graph.node("make_p")) == []
+
+
+@pytest.mark.parametrize(
+    ("product", "x", "w", "fast_in"),
+    [
+        ("Conv", (1, 16, 8, 8), (16, 16, 5, 5), {"int8", "fp8"}),
+        ("Conv", (1, 16, 8, 8), (16, 16, 7, 7), {"int8"}),
+        ("Conv", (1, 3, 8, 8), (64, 3, 3, 3), set()),
+        ("Conv<group=32>", (1, 32, 8, 8), (32, 1, 3, 3), set()),
+        ("ConvTranspose", (1, 32, 8, 8), (32, 2, 2, 2), set()),
+        ("MatMul", (2, 4, 16), (16, 16), {"int8", "fp8"}),
+        ("MatMul", (32, 15), (15, 64), set()),
+        ("Gemm<transB=1>", (32, 64), (10, 64), set()),
+    ],
+)
+@both
+def test_only_layers_with_a_fast_kernel_are_quantised(
+    graph_file, product, x, w, fast_in, precision
+):
+    text = f"g (float{list(x)} x) => (float[{','.join('?' * len(x))}] y) {{ y = {product}(x, w) }}"
+    source, batches = graph_file(text, w=randn(*w)), [{"x": randn(*x)}]
+    if precision in fast_in:
+        path = quantized(source, precision, batches)
+        assert rounded_inputs(load_model(path).graph.node("make_y")) == ["x", "w"]
+        return
+    with pytest.raises(PrecisionError, match="no fast 8-bit kernel"):
+        quantized(source, precision, batches)
+    assert quantized(source, precision, [], method="weight-only").exists()
+
+
 def test_a_relu_before_an_fp8_pair_is_run(graph_file):
     source = graph_file(MLP, w1=randn(64, 128), w2=randn(128, 32))
     feed = {"x": randn(32, 64)}
@@ -88,13 +166,15 @@ def test_a_relu_before_an_fp8_pair_is_run(graph_file):
     assert labkit.compare(y, labkit.run_onnx(source, feed)).nrmse < 0.08
 
 
-def test_excluded_nodes_keep_their_weights_and_the_contract_survives(net, tmp_path):
+def test_excluded_nodes_keep_their_weights_and_the_contract_survives(graph_file, tmp_path):
     contract = labkit.InputContract("x", "NCHW", "float32", (4, 3, 8, 8), "RGB")
+    net = graph_file(NET.replace("4,16,8,8", "4,3,8,8"), **WEIGHTS | {"k1": randn(16, 3, 3, 3)})
     source = attach_contract(net, tmp_path / "with.onnx", contract)
-    done = labkit.quantize_onnx(source, tmp_path / "q.onnx", "int8", BATCHES, exclude=["make_a"])
-    assert done == ["make_c", "make_y"]
+    batches = [{"x": randn(4, 3, 8, 8)}]
+    done = labkit.quantize_onnx(source, tmp_path / "q.onnx", "int8", batches, exclude=["make_y"])
+    assert done == ["make_c"]  # The first convolution is too narrow.
     model = load_model(tmp_path / "q.onnx")
-    assert [value.name for value in model.graph.node("make_a").inputs] == ["x", "k1", "b1"]
+    assert [value.name for value in model.graph.node("make_y").inputs] == ["e", "w", "b2"]
     assert labkit.InputContract.of_model(model, "x") == contract
 
 
@@ -143,9 +223,9 @@ def test_unfit_graphs_are_refused(net, graph_file, tmp_path):
 
 
 def test_calibration_that_overflows_inside_the_graph_is_refused(graph_file):
-    source = graph_file("g (float[2,2] x) => (float[2,2] y) { e = Exp(x)  y = MatMul(e, x) }")
+    source = graph_file("g (float[16,16] x) => (float[16,16] y) { e = Exp(x)  y = MatMul(e, x) }")
     with pytest.raises(UsageError, match="'e' has no finite range"):
-        quantized(source, batches=[{"x": np.full((2, 2), 200, np.float32)}])
+        quantized(source, batches=[{"x": np.full((16, 16), 200, np.float32)}])
 
 
 @both
@@ -187,7 +267,7 @@ def test_smoothing_takes_an_outlier_channel_into_the_weights(graph_file, product
 @pytest.mark.parametrize("method", ["percentile", "entropy"])
 def test_a_histogram_passes_over_one_wild_value(graph_file, method, capsys):
     source = graph_file(
-        "g (float[512,64] x) => (float[512,8] y) { y = MatMul(x, w) }", w=randn(64, 8)
+        "g (float[512,64] x) => (float[512,16] y) { y = MatMul(x, w) }", w=randn(64, 16)
     )
     feeds = [{"x": randn(512, 64, seed=seed)} for seed in range(5)]
     feeds[-1]["x"][0, 0] = 100
@@ -213,11 +293,11 @@ def test_an_old_opset_is_raised(graph_file, precision, opset):
 def test_a_corrected_bias_takes_out_the_mean_error_of_the_weights(
     graph_file, precision, group, bias
 ):
-    text = f"g (float[2,8,9,9] x) => (float[2,12,7,7] y) {{ y = Conv<group={group}>(x, k{bias}) }}"
-    weights = {"k": randn(12, 8 // group, 3, 3)} | ({"b": randn(12)} if bias else {})
+    text = f"g (float[2,64,9,9] x) => (float[2,96,7,7] y) {{ y = Conv<group={group}>(x, k{bias}) }}"
+    weights = {"k": randn(96, 64 // group, 3, 3)} | ({"b": randn(96)} if bias else {})
     source = graph_file(text, **weights)
     # Both types hold these inputs exactly, so all the error is the weights'.
-    feed = {"x": np.ones((2, 8, 9, 9), np.float32) * np.float32([1, 0, 0, 1] * 2)[:, None, None]}
+    feed = {"x": np.ones((2, 64, 9, 9), np.float32) * np.float32([1, 0, 0, 1] * 16)[:, None, None]}
 
     def error(**options):
         rounded = labkit.run_onnx(quantized(source, precision, [feed], **options), feed)

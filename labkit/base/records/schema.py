@@ -39,6 +39,7 @@ class Claim(Struct):
     source: Source | None = None
     accept: tuple[float | None, float | None] | None = None
     required: bool = False
+    explanation: str | None = None
 
 
 class Metric(Struct):
@@ -75,6 +76,9 @@ class NodeTests(Struct):
     labkit: Outcome
     ran: bool
     tests: list[str]
+    tensorrt_detail: str = ""
+    labkit_detail: str = ""
+    available: int | None = None
 
 
 class Problem(Struct):
@@ -119,6 +123,7 @@ class ChapterRecord(Struct):
     plots: list[Plot] = []
     checks: list[Check] = []
     operators: list[NodeTests] = []
+    not_tested: dict[str, str] = {}
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """From a torch module to an ONNX file that computes the same."""
 
+import gc
 import inspect
 import logging
 import math
@@ -22,7 +23,7 @@ from torch.utils import _pytree as pytree
 
 from labkit.base.blocks import contiguous
 from labkit.base.comparing import Deviation, deviation, tolerance_for
-from labkit.base.files import StrPath, user_path
+from labkit.base.files import StrPath, scratch_folder, user_path
 from labkit.base.shapes import spell_shape
 from labkit.engine.export.guards import Guards
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
@@ -181,15 +182,21 @@ def write_export(
     dynamic: Dynamic,
     path: Path,
     opset: int = 20,
-    external_weights: bool = False,
+    external_weights: bool = True,
     trace: bool = True,
 ) -> tuple[Guards, bool]:
-    """The export's guards, and whether it is a trace. `watch` puts the model back as it was."""
+    """The export's guards, and whether it is a trace. `watch` puts the model back as it was.
+
+    Weights in a file of their own are written and read back four times as fast as in protobuf.
+    """
     # Copies, because the exporter merges inputs that are one object.
     copies = tuple(tensor.detach().clone() for tensor in inputs.values())
     export = partial(torch.onnx.export, args=copies, input_names=list(inputs), output_names=outputs)
     program, failed = None, f"torch could not export {type(watch.model).__name__}:"
-    with watch.borrowed(), tempfile.TemporaryDirectory(prefix="labkit-") as kept, quiet_exporter():
+    with watch.borrowed(), quiet_exporter(), ExitStack() as held:
+        if gc.isenabled():  # Going through torch's objects would take a sixth of the time.
+            gc.disable()
+            held.callback(gc.enable)
         if not dynamic:
             watch.fill(inputs)
         axes = tuple(dict(dynamic[name]) if name in dynamic else None for name in inputs)
@@ -220,7 +227,8 @@ def write_export(
             graph, guards = program.model, Guards.of_program(program.exported_program, inputs)
         else:
             try:
-                graph, guards = export_by_tracing(export, model, inputs, dynamic, opset, Path(kept))
+                kept = held.enter_context(scratch_folder())
+                graph, guards = export_by_tracing(export, model, inputs, dynamic, opset, kept)
             except Exception as error:
                 old = " (before 2.7, torch can only trace; try a newer one)" if ONLY_TRACES else ""
                 raise ExportError(f"{failed} {summary(error)}{old}") from error

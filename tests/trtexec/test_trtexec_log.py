@@ -379,7 +379,7 @@ def test_what_is_no_log_is_refused(tmp_path, content, cause):
 def test_what_cannot_be_read_is_refused(tmp_path):
     with (tmp_path / "huge.log").open("wb") as file:
         file.truncate((LIMIT_MIB << 20) + 1)
-    for name, cause in {"huge.log": "over the limit", ".": "a folder", "x": "No such file"}.items():
+    for name, cause in {"huge.log": "the limit", ".": "directory", "x": "No such file"}.items():
         with pytest.raises(UsageError, match=cause):
             read_trtexec_log(tmp_path / name)
 

@@ -1,10 +1,9 @@
-"""The trtexec command that builds what labkit would, and running it.
+"""The trtexec command that builds what labkit would.
 
-They are checked against the graph first, because trtexec sets an axis that it was not told about
-to 1, and only warns.
+Shapes are checked against the graph first, because trtexec sets an axis that it was not told
+about to 1, and only warns.
 """
 
-import math
 import os
 import shlex
 import shutil
@@ -48,7 +47,11 @@ def shape_flags(
     given = read_profile(shapes) if isinstance(shapes, Mapping) else None
     if given is None or any(low != high for low, _, high in given.values()):
         raise UsageError(f"shapes takes one shape for each input name, not {shapes!r}")
-    loose = declared | dict.fromkeys(_holding_sizes(model, declared, [*profiles, given]))
+    loose = dict(declared)
+    for value in fed_inputs(model.graph):  # For one that holds sizes, the numbers are its values.
+        shape, integer = declared[value.name or ""], value.dtype and value.dtype.is_integer()
+        if integer and shape is not None and len(shape) <= 1 and -1 not in shape:
+            loose[value.name or ""] = None
     require_profiles(profiles, loose)
     require_fitting(given, loose, "shapes")
     # Without the inputs of fixed shape: trtexec refuses to be told those of a static graph.
@@ -67,22 +70,6 @@ def shape_flags(
             flags.append(f"--{bound}Shapes={_spec({n: r[place] for n, r in profile.items()})}")
     flags += [f"--useProfile={chosen}"] if several else []
     return [*flags, f"--shapes={_spec(timed)}"] if timed else flags
-
-
-def _holding_sizes(
-    model: ir.Model, declared: Mapping[str, Shape | None], profiles: Sequence[Profile]
-) -> list[str]:
-    """For such an input, trtexec takes the numbers as its values, and so does build_engine."""
-    integers = {
-        v.name for v in fed_inputs(model.graph) if v.dtype in (ir.DataType.INT32, ir.DataType.INT64)
-    }
-    return [
-        name
-        for profile in profiles
-        for name in profile.keys() & integers
-        if (shape := declared[name]) is not None
-        if len(shape) <= 1 and math.prod(shape) == len(profile[name][0])
-    ]
 
 
 def _spec(shapes: Mapping[str, Shape]) -> str:
@@ -137,17 +124,17 @@ def trtexec_command(
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32, guard)
     flavour, version = _release(release)
     rtx = flavour == "TensorRT-RTX"
+    flags = _release_flags(options, bool(cuda_graph), flavour, version)
     if isinstance(plugins, str | os.PathLike):
         raise UsageError(f"plugins takes a list of libraries: [{os.fspath(plugins)!r}]")
-    if rtx:
-        _require_rtx_can(options, plugins)
+    if rtx and plugins:
+        raise UsageError("TensorRT-RTX takes no custom plugin; that needs full TensorRT")
     source, libraries = user_path(onnx), list(map(user_path, plugins))
     save_engine, onnx_copy = (path and user_path(path) for path in (save_engine, onnx_copy))
     if missing := [library for library in libraries if not library.is_file()]:
         raise UsageError(f"the plugin library {missing[0]} is not a file")
     model = load_model(source)
 
-    flags = _precision_flags(options, flavour, version)
     if options.workspace_mib is not None:
         # The unit is the last character alone: 4096MiB would be 4096 bytes.
         flags.append(f"--memPoolSize=workspace:{options.workspace_mib}M")
@@ -158,7 +145,6 @@ def trtexec_command(
         if Path(save_engine).resolve() in graphs:
             raise UsageError(f"the engine would overwrite its own graph, {save_engine}")
         flags.append(f"--saveEngine={Path(save_engine).absolute()}")
-    flags += _timing_flags(cuda_graph, rtx, version)
 
     misreads = options.guard and not (rtx and version >= Version("1.6"))
     graph = _graph_as_built(source, model, options, misreads, onnx_copy)
@@ -189,40 +175,30 @@ def _release(release: tuple[str, str] | None) -> tuple[str, Version]:
     return flavour, version
 
 
-def _require_rtx_can(options: BuildOptions, plugins: Sequence[StrPath]) -> None:
-    if plugins:
-        raise UsageError("TensorRT-RTX takes no custom plugin; that needs full TensorRT")
-    if not options.tf32:
-        raise PrecisionError("tensorrt_rtx has no documented flag for tf32=False")
-    if len(options.profiles) > 1:
-        raise UsageError(
-            "tensorrt_rtx has no documented flag for several profiles. Pass the one to be timed."
-        )
-
-
-def _precision_flags(options: BuildOptions, flavour: str, version: Version) -> list[str]:
-    weak_by_default = flavour == "TensorRT" and version.major < 11
-    flags = [] if options.tf32 else ["--noTF32"]
-    if options.precision != "fp16-flag":
-        return ["--stronglyTyped", *flags] if weak_by_default else flags
-    if not weak_by_default:
+def _release_flags(
+    options: BuildOptions, cuda_graph: bool, flavour: str, version: Version
+) -> list[str]:
+    """Types from the graph, no copies and a spinning wait, which later releases do unasked."""
+    rtx, weak = flavour == "TensorRT-RTX", options.precision == "fp16-flag"
+    older = version < Version("1.5" if rtx else "11")
+    flags = ["--noDataTransfers", "--useSpinWait"] if older else []
+    if weak and (rtx or not older):
         raise PrecisionError(
             f"{flavour} {version} has no --fp16; only full TensorRT 10 does. "
             "precision='fp16' works on every release."
         )
-    return ["--fp16", *flags]
-
-
-def _timing_flags(cuda_graph: bool, rtx: bool, version: Version) -> list[str]:
-    """No copies to or from the host, and a spinning wait, which later releases do unasked."""
-    older = version < Version("1.5" if rtx else "11")
-    flags = ["--noDataTransfers", "--useSpinWait"] if older else []
+    if rtx and not options.tf32:
+        raise PrecisionError("tensorrt_rtx has no documented flag for tf32=False")
+    if rtx and len(options.profiles) > 1:
+        raise UsageError("tensorrt_rtx has no documented flag for several profiles. Pass one.")
     if rtx:  # Its default has changed between releases, so both choices are spelled out.
-        flags.append(f"--rtxCudaGraphStrategy={'wholeGraph' if cuda_graph else 'disable'}")
-    elif older and cuda_graph:
-        flags.append("--useCudaGraph")
-    elif not older and not cuda_graph:
-        flags.append("--noCudaGraph")
+        return [*flags, f"--rtxCudaGraphStrategy={'wholeGraph' if cuda_graph else 'disable'}"]
+    if not options.tf32:
+        flags.append("--noTF32")
+    if older:
+        flags.append("--fp16" if weak else "--stronglyTyped")
+    if cuda_graph == older:
+        flags.append("--useCudaGraph" if older else "--noCudaGraph")
     return flags
 
 

@@ -11,7 +11,7 @@ from labkit.base.records.check_rows import finding_lines
 from labkit.base.records.runs import read_runs
 from labkit.cli import PATH
 from labkit.cli.terminal import say
-from labkit.errors import UsageError
+from labkit.errors import UsageError, listed
 from labkit.workbook.report.changes import TOLERANCE
 from labkit.workbook.report.comparison import RunComparison
 from labkit.workbook.report.write import write_comparison, write_report
@@ -53,9 +53,8 @@ def report(
         page = write_comparison(comparison, out)
         _summarise(comparison)
         say(f"Report: {page}")
-        if fail_on_regression and comparison.regressions:
-            if all(found.run in comparison.other_boards for found in comparison.regressions):
-                say("Exit 1: differences in A's favour count, even between boards.")
+        if fail_on_regression and (comparison.regressions or comparison.not_run):
+            say("Exit 1: a later run is behind A, or did not run one of A's chapters.")
             sys.exit(1)
     if any(run.unreadable for run in runs):
         sys.exit(2)
@@ -66,6 +65,8 @@ def _summarise(comparison: RunComparison) -> None:
         say(f"{letter}: {run.board}, {run.started or 'undated'}, {run.folder}")
     for warning in comparison.warnings():
         say(f"warning: {warning}", err=True)
+    for letters, troubles in comparison.troubles().items():
+        say(f"Wrong or failed in {letters}: {listed([': '.join(each) for each in troubles])}")
     for heading, differences in comparison.sections().items():
         say(f"{heading}: {len(differences)}")
         for one in differences[:_MOST_SHOWN]:

@@ -15,8 +15,9 @@ from labkit.base.records.runs import read_runs
 from labkit.cli.terminal import print_verdicts
 from labkit.errors import UsageError
 from labkit.workbook import session
+from labkit.workbook.report.changes import judge_operators
 from labkit.workbook.report.comparison import RunComparison
-from labkit.workbook.report.highlights import judge_operators, summarise
+from labkit.workbook.report.highlights import summarise
 from labkit.workbook.report.write import write_comparison, write_report
 
 BOARD = {
@@ -77,7 +78,7 @@ def test_the_first_screen_and_the_terminal_have_the_line(recorded, capsys):
         "TensorRT computes wrongly: Trilu. Crashed or timed out through labkit: GRU."
     )
     assert line in top and line in capsys.readouterr().out
-    assert "Trilu wrong repaired triu, triu_neg GRU crashed crashed gru Col2Im refused" in rest
+    assert "GRU crashed crashed gru Trilu wrong repaired triu, triu_neg" in rest
 
 
 def test_what_was_only_built_is_not_called_right(recorded):

@@ -29,11 +29,13 @@ def test_the_reference_run_has_every_headline_and_trap_that_the_report_looks_for
     (folder,) = ROOT.glob("results/*/reference")
     run, wanted = read_run(folder), read_data("report.json")
     assert run.notices() == []
-    found = [
-        headline.subject for headline in headlines(run) if headline.chapter in wanted["headlines"]
-    ]
+    found = [subject for chapter, subject, _ in headlines(run) if chapter in wanted["headlines"]]
     assert found == [pick["subject"] for picks in wanted["headlines"].values() for pick in picks]
-    tried = [trap.description for trap in traps(run) if trap.state != "not run"]
+    tried = [
+        trap
+        for trap, (state, _) in traps(run.records["03_silent_traps"]).items()
+        if state != "not run"
+    ]
     assert tried == list(wanted["traps"].values())
 
 

@@ -10,7 +10,7 @@ from labkit.base.records.runs import read_run
 from labkit.cli.terminal import print_verdicts
 from labkit.engine.measure.timings import Stats, Timing, Timings
 from labkit.workbook import session
-from labkit.workbook.report.highlights import faults, unmeasured
+from labkit.workbook.report.highlights import faults
 from labkit.workbook.report.write import write_report
 
 REFERENCE = ROOT / "results/h200/reference"
@@ -34,7 +34,6 @@ def test_the_h200s_faults_are_on_the_first_screen_and_in_the_terminal(tmp_path, 
     page = write_report(REFERENCE, tmp_path / "report.html").read_text()
     assert " ; ".join(expected) in words(page.split("</header>")[0])
     assert "on this board with resnet18: fp32" in words(page)
-    assert unmeasured(records["08_precision"]) == []
     print_verdicts(list(records.values()))
     assert "found: 08_precision: fp8 is wrong\n" in capsys.readouterr().out
 
@@ -54,7 +53,6 @@ def test_a_wrong_contender_is_one_fault_and_has_no_speedup(lab):
     lab.record_speedup(timings, "eager", over="engine")
     lab.measure("power", None, "W", reason="no sensor", contender="engine", batch=8)
     assert told(lab.record) == ["engine (batch: 8) is wrong"]
-    assert "power" in [row.name for row in unmeasured(lab.record)]
     glance = words(write_report(lab.folder).read_text().split("</header>")[0])
     assert "engine (batch: 8) is wrong" in glance and "×" not in glance
 
@@ -72,7 +70,7 @@ def test_a_wrong_contender_is_one_fault_and_has_no_speedup(lab):
 )
 def test_a_comparison_is_judged_by_its_own_tolerance(lab, actual, tolerance, labels, expected):
     lab.record_comparison(labkit.compare(actual, 1.0, tolerance), **labels)
-    assert (told(lab.record), unmeasured(lab.record)) == (expected, [])
+    assert told(lab.record) == expected
 
 
 @pytest.mark.parametrize("actual", [2.0, float("nan")])

@@ -114,7 +114,7 @@ def test_an_engine_that_became_wrong_is_a_regression_with_its_reason(run):
         record["measurements"].append(untimed | {"contender": "fp16", "mode": "fp16"})
     assert regressions(SAMPLE, run) == [
         "usable (mode: fp16) went from yes to no: it is wrong",
-        "no longer measures 'gpu_time (fp16, mode: fp16)' and 1 more: it is wrong",
+        "does not measure 'gpu_time (fp16, mode: fp16)' and 1 more: it is wrong",
     ]
     assert regressions(run, SAMPLE) == []
 
@@ -126,15 +126,53 @@ def test_a_trap_that_comes_alive_is_a_regression_and_one_that_goes_is_not(run):
     assert regressions(run, SAMPLE) == ["trap_is_live (trap: 4 TF32, on: gpu) went from no to yes"]
 
 
-def test_a_chapter_that_fails_or_vanishes_is_one_regression(run):
+def test_a_chapter_that_fails_is_one_regression(run):
     with editing(run) as record:
         record.update(status="failed", error="CUDA error", measurements=[])
-    (run / "08_precision.json").unlink()
-    assert regressions(SAMPLE, run) == [
-        "was passed, and is failed: CUDA error",
-        "was partial, and is absent",
-    ]
+    assert regressions(SAMPLE, run) == ["was passed, and is failed: CUDA error"]
     assert regressions(run, SAMPLE) == regressions(run, run) == []
+
+
+@pytest.mark.parametrize("board", ["h200", "orin"])
+def test_a_chapter_that_was_not_run_is_no_difference_and_passes_no_gate(run, report, board):
+    move(run, board=board)
+    (run / "08_precision.json").unlink()
+    for pair, not_run in [((SAMPLE, run), ["08_precision"]), ((run, SAMPLE), [])]:
+        comparison = RunComparison(read_runs(*pair))
+        assert comparison.regressions == comparison.other_changes == []
+        assert [each.chapter for each in comparison.not_run] == not_run
+    assert report(SAMPLE, run, "--fail-on-regression")[0] == 1
+
+
+def spoil(record, how):
+    engine = {"contender": "engine fp16", "io": "fp32"}
+    timed = rows(record, name="gpu_time", contender="engine fp16")
+    if how == "untimed":
+        record["measurements"] = [row for row in record["measurements"] if row not in timed]
+        record["measurements"].append({"name": "gpu_time", "value": None, "unit": "ms"} | engine)
+    elif how == "unmatched":
+        record["measurements"].append({"name": "matches", "value": False, "unit": ""} | engine)
+    elif how == "error":
+        rows(record, name="nrmse", contender="engine fp16")[0]["value"] = 0.9
+    else:
+        record.update(status="failed", error="engine fp16 is wrong")
+
+
+@pytest.mark.parametrize("how", ["untimed", "unmatched", "error", "raised"])
+@pytest.mark.parametrize("letter", "AB")
+def test_a_wrong_engine_comes_before_any_word_on_speed(run, tmp_path, how, letter):
+    move(run, board="orin")
+    with editing(run) as record:
+        spoil(record, how)
+    comparison = RunComparison(read_runs(*((run, SAMPLE) if letter == "A" else (SAMPLE, run))))
+    assert [chapter for chapter, _ in comparison.troubles()[letter]] == ["02_tinyblock"]
+    page = write_comparison(comparison, tmp_path / "page.html").read_text()
+    assert page.index("engine fp16") < page.index('class="answer"')
+    assert "about as fast" not in page
+    timed = [
+        line.subject.labels["contender"] for line in comparison.shared_times(1, "02_tinyblock")
+    ]
+    assert ("engine fp16" in timed) == (how == "raised")
 
 
 def test_a_figure_or_a_verdict_that_vanishes_is_a_regression(run):
@@ -142,8 +180,8 @@ def test_a_figure_or_a_verdict_that_vanishes_is_a_regression(run):
         record["measurements"].remove(rows(record, name="engine_size")[0])
         record["claims"][0].update(verdict="not_run", measured=None, reason="no Triton")
     assert regressions(SAMPLE, run) == [
-        "no longer measures 'engine_size (precision: fp16)'",
-        "no longer measures 'claim speedup_vs_eager': no Triton",
+        "does not measure 'engine_size (precision: fp16)'",
+        "does not measure 'claim speedup_vs_eager': no Triton",
     ]
 
 

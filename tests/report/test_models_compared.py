@@ -95,11 +95,6 @@ def test_several_checks_are_paired_by_model():
     assert (dropped.verdict, dropped.what) == ("worse", "bad.onnx in fp16 is no longer checked")
 
 
-def test_a_change_in_only_what_is_unrepaired_is_spelled_out():
-    (change,) = judge_models(counted(3, 1), counted(3, 2))
-    assert change.what.endswith("“not ready: 3 problems”, with 2 unrepaired where A had 1")
-
-
 def test_the_comparisons_of_a_repair_may_go_with_it(tmp_path):
     record(check("repaired", "a"), nrmse=0.0).save(tmp_path / "a")
     record(check("passed")).save(tmp_path / "b")
@@ -118,8 +113,7 @@ def test_the_terminal_and_the_top_of_the_page_name_the_finding(tmp_path, monkeyp
     code, *texts = report("good", "bad")
     assert code == 1
     for text in texts:
-        assert "topk_3841.onnx in fp16 went from “unproven: no problem found”" in text
-        assert "to “not ready: 1 problem”" in text
+        assert "topk_3841.onnx in fp16 (not ready: 1 problem, 1 unrepaired)" in text
         assert "topk-too-large at" in text and "y_TopK" in text and MARKUP in text
     code, output, top = report("bad", "good")
     assert code == 0 and "09_your_model better:" in output and "Other changes : 1" in top

@@ -98,6 +98,42 @@ def test_a_name_that_is_a_word_stays_outside_paths(become, text):
     assert scrubber()(text) == text
 
 
+@pytest.mark.parametrize(
+    ("node", "stated"),
+    [
+        ("/home/encoder/Conv", False),
+        ("/Users/embed.0/MatMul_12", False),
+        ("/net/root/fc/Tanh_output_0", False),
+        ("/home/encoder/conv1", True),
+        ("/home/blocks.0", True),
+        ("/root/head", True),
+    ],
+)
+def test_a_node_is_no_home_folder_and_names_no_user(become, node, stated):
+    become("jdoe", "kestrel")
+    text = f"At {node}, in the encoder and embed.0 of /data/encoder/net.py and {{}}/net.py."
+    page = anonymise_page(text.format("/home/ann"), [node] if stated else [])
+    assert page == text.format("~")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/home/jdoe/Conv",
+        "/home/ann/Conv in /home/ann/net.py",
+        "/home/ann/Documents",
+        "/home/ann/Conv.onnx",
+        "/home/ann/Conv/run",
+        "/home/ann/Conv-2",
+        "/home/ann/net.py",
+    ],
+)
+def test_a_real_home_goes_however_much_it_looks_like_a_node(become, text):
+    become("jdoe", "kestrel")
+    page = anonymise_page(text, ["/home/jdoe/Conv", "/home/ann/Conv", "/home/ann/net.py"])
+    assert "ann" not in page and "jdoe" not in page
+
+
 def test_a_command_stays_usable(become):
     become("max", "kestrel")
     command = "labkit check {0}/net.py:make --inputs '{0}/my data/x.npz' --out {0}"

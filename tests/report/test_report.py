@@ -74,8 +74,27 @@ def test_a_chapter_of_ones_own_has_a_title_and_a_headline(run):
 def test_a_claim_stands_beside_this_boards_figure_under_its_sources_hardware(run):
     text = words(page_of(run))
     assert re.search(r"Orin Nano Super at 15 W[^)]*\) At its own .*? 1.08 1.998 differs", text)
-    assert "not run there is no right fp32 or TF32 engine" in text
+    assert "not run There is no right fp32 or TF32 engine" in text
     assert "Not run on this machine cross-check with trtexec (trtexec is not installed)" in text
+
+
+@pytest.mark.parametrize("status", ["passed", "partial", "failed"])
+def test_the_chapter_list_leads_to_each_claim_that_differs_and_to_its_reason(run, status):
+    with editing(run, "06_graphs_and_profiles") as record:
+        claim = record["claims"][0] | {"verdict": "differs", "published": 2, "measured": 5.0}
+        explained = {"id": "b", "published": True, "measured": False, "explanation": MARKUP}
+        record.update(status=status, claims=[claim, claim | explained])
+    top, rest = page_of(run).split("</header>")
+    assert 'href="#06_graphs_and_profiles/claims">2 claims' in top
+    listed = words(rest.split('id="06_graphs_and_profiles/claims"')[1].split("</div>")[0])
+    assert "2.5 times" in listed and MARKUP in listed and "<script" not in rest
+
+
+def test_a_step_is_folded_under_its_name(run):
+    source = '%step gpu "time <b> engines", unless=quick\nsize = 1'
+    add_notebook(run, source=source, outputs=[printed("Not run: time <b> engines (no GPU).")])
+    name = re.search('<details class="source"><summary>(.*?)</summary>', page_of(run))[1]
+    assert "time &lt;b&gt; engines" in name and "GPU" in name
 
 
 def test_a_records_text_stays_text(run):

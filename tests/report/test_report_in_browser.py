@@ -70,6 +70,13 @@ def test_the_first_screen_holds_the_stack_the_speedups_the_chapters_and_the_trap
 
 
 @pytest.mark.slow
+def test_a_plots_labels_stay_readable_on_a_phone(tmp_path):
+    with opened(write_report(SAMPLE, tmp_path / "report.html"), "phone") as (page, _):
+        (scale,) = page.evaluate("[...document.images].map(i => i.width / i.naturalWidth)")
+    assert scale * 9 * 110 / 72 > 9.5  # The pixels of a label of 9 points, drawn at 110 dpi.
+
+
+@pytest.mark.slow
 def test_a_faulty_page_is_found_out(tmp_path):
     path = tmp_path / "faulty.html"
     path.write_text(

@@ -3,16 +3,16 @@
 The margins come from sound runs on an H200. docs/reports.md has the figures.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import product, zip_longest
 from pathlib import PurePath
 
 from labkit.base.comparing import beyond_noise, noise_of
 from labkit.base.records.chapter import Record
 from labkit.base.records.check import figure, used
 from labkit.base.records.check_rows import UNRECORDED, outcome
-from labkit.base.records.environment import flatten
 from labkit.base.records.measurements import Measurement
 from labkit.base.records.stored import Row
 
@@ -24,7 +24,8 @@ _HOST_TOLERANCE = 1.0
 # The noise assumed for a time that was stored without a spread.
 _LONE_NOISE = 0.5
 # Another choice of kernels moves an error by a few percent, and a lost precision by 8× or more.
-_ERROR_GROWTH, _ROUNDING, _PLAINLY_WRONG = 3.0, 1e-5, 0.25
+_ERROR_GROWTH, _ROUNDING = 3.0, 1e-5
+PLAINLY_WRONG = 0.25  # The widest tolerance of any precision.
 
 _HOST_CLOCKS = ("host_time", "end_to_end_time")
 # Every other yes or no is a check that passes with yes.
@@ -33,8 +34,8 @@ _YES_IS_BAD = ("trap_is_live", "product_left_in_torch")
 _RANK = {"passed": 0, "partial": 0, "repaired": 1, "hybrid": 2, "failed": 3}
 # Of what a metric's limit allows. Another choice of kernels moves a figure by less.
 _NOTABLE = 0.25
-# Without one of these, a check cannot find all that it can with it.
-_MEANS = {"gpu.name": "a GPU", "tensorrt.version": "TensorRT"}
+SIDES = {"tensorrt": "on TensorRT alone", "labkit": "through labkit"}
+WORKS, _FAULTS = ("right", "repaired", "builds"), ("wrong", "crashed")
 
 
 @dataclass(frozen=True)
@@ -71,27 +72,21 @@ def worse(what: str, reason: str | None = None, findings: Sequence[Row] = ()) ->
     return Difference("worse", f"{what}: {reason}" if reason else what, True, findings)
 
 
-def is_check(measurement: Measurement) -> bool:
-    """Whether it is of a kind that every sound run records under the same labels."""
-    is_flag = isinstance(measurement.value, bool)
-    return is_flag or measurement.spread is not None or _is_error(measurement)
-
-
-def judge(old: Measurement, new: Measurement, tolerance: float, lone_times_count: bool) -> Change:
-    """`lone_times_count` is for a chapter that has no time with a spread to go by."""
-    if old.value is None or new.value is None:
+def judge(
+    old: Measurement | None, new: Measurement | None, tolerance: float, untimed: bool
+) -> Change:
+    """In an `untimed` chapter no time has a spread, so lone times count."""
+    if not old or not new or old.value is None or new.value is None:
         return Change()
-    if isinstance(old.value, bool) and isinstance(new.value, bool):
-        if old.value == new.value:
-            return Change(verdict="same")
+    if isinstance(old.value, bool) and old.value != new.value:
         is_bad = new.value == (new.name in _YES_IS_BAD)
         return Change(verdict="worse" if is_bad else "better", regression=is_bad)
     # A difference of two times can change its sign, and then has no ratio.
     ratio = new.value / old.value if old.value and new.value / old.value >= 0 else None
-    if _is_error(old):
-        return _judge_error(old.value, new.value, ratio)
-    if not ratio or min(old.value, new.value) < 0:
-        return Change(ratio)
+    if old.name.endswith("nrmse") and new.value > max(_ERROR_GROWTH * old.value, _ROUNDING):
+        return Change(ratio, "worse", regression=old.value < PLAINLY_WRONG)
+    if not ratio or old.value < 0 or isinstance(old.value, bool):
+        return Change()
     if old.spread is not None or new.spread is not None:
         shares = ((old.spread or 0) / old.value, (new.spread or 0) / new.value)
         noise = noise_of(*shares, at_least=DRIFT)
@@ -102,20 +97,10 @@ def judge(old: Measurement, new: Measurement, tolerance: float, lone_times_count
         # A speed-up also falls when its baseline gets faster, so only the times can regress.
         noise = noise_of(old.noise or 0, new.noise or 0, at_least=DRIFT)
         return Change(ratio, beyond_noise(ratio, noise, "higher", "lower"), noise)
-    if lone_times_count and old.is_time:
+    if untimed and old.is_time:
         verdict = beyond_noise(ratio, _LONE_NOISE, "slower", "faster")
         return Change(ratio, verdict, _LONE_NOISE, ratio > 1 + _LONE_NOISE + tolerance)
     return Change(ratio)
-
-
-def _is_error(measurement: Measurement) -> bool:
-    return measurement.name.endswith("nrmse")
-
-
-def _judge_error(old: float, new: float, ratio: float | None) -> Change:
-    if new > max(_ERROR_GROWTH * old, _ROUNDING):
-        return Change(ratio, "worse", regression=old < _PLAINLY_WRONG)
-    return Change(ratio, "better" if old > max(_ERROR_GROWTH * new, _ROUNDING) else "")
 
 
 def judge_models(before: Record | None, after: Record) -> Iterator[Difference]:
@@ -127,16 +112,16 @@ def judge_models(before: Record | None, after: Record) -> Iterator[Difference]:
             pairs.append((one, namesake))
             olds.remove(one)
             news.remove(namesake)
-    had, has = flatten(before.environment if before else {}), flatten(after.environment)
-    lacking = [means for key, means in _MEANS.items() if key in had and key not in has]
+    had, has = before.environment if before else {}, after.environment
+    is_blind = any(had.get(means) and not has.get(means) for means in ("gpu", "tensorrt"))
     for old, new in [*pairs, *zip_longest(olds, news)]:
         if old and new:
-            yield from _judge_findings(old, new, lacking)
+            yield from _judge_findings(old, new, is_blind)
             yield from _judge_metrics(old, new)
         elif old and after.status != "failed":  # A failed chapter has said why.
             yield worse(f"{_name(old)} is no longer checked")
         elif new and new["status"] == "failed" and not (before and before.status == "failed"):
-            yield worse(f"{_name(new)} is new, and {_outcome(new)}", findings=new["findings"])
+            yield worse(f"it also checks {_outcome(new)}", findings=new["findings"])
 
 
 def _judge_metrics(old: Row, new: Row) -> Iterator[Difference]:
@@ -153,30 +138,24 @@ def _judge_metrics(old: Row, new: Row) -> Iterator[Difference]:
                 yield worse(what) if moved > 0 else Difference("better", what)
 
 
-def _judge_findings(old: Row, new: Row, lacking: list[str]) -> Iterator[Difference]:
+def _judge_findings(old: Row, new: Row, is_blind: bool) -> Iterator[Difference]:
+    """A run that lacks A's GPU or TensorRT `is_blind` to some findings."""
     known = {(found["code"], found["node"]) for found in old["findings"]}
     fresh = [found for found in new["findings"] if (found["code"], found["node"]) not in known]
     if any(found["code"] == UNRECORDED["code"] for found in (*old["findings"], *fresh)):
         fresh = []  # Only the counts can be compared.
-    (old_rank, _, old_unrepaired), (rank, _, unrepaired) = _faultiness(old), _faultiness(new)
-    what = f"{_name(new)} went from “{_outcome(old)}” to “{_outcome(new)}”"
-    if rank == old_rank and unrepaired != old_unrepaired:
-        what += f", with {unrepaired} unrepaired where A had {old_unrepaired}"
-    if _name(old) != _name(new):
-        what += f"; A checked {_name(old)}"
-    has_others = bool(fresh) or unrepaired > old_unrepaired
-    if _faultiness(new) > _faultiness(old) or (rank == old_rank and has_others):
+    was, now = _faultiness(old), _faultiness(new)
+    what = f"{_outcome(old)} became {_outcome(new)}"
+    if now > was or (now[0] == was[0] and fresh):
         yield worse(what, findings=fresh or new["findings"])
-    elif _faultiness(new) < _faultiness(old):
-        if lacking:
-            what += f"; this run lacks {' and '.join(lacking)}"
-        yield Difference("unproven" if lacking else "better", what)
+    elif now < was:
+        yield Difference("unproven" if is_blind else "better", what)
 
 
 def _faultiness(check: Row) -> tuple[int, int, int]:
-    """Its status's rank, how many findings it has, and how many of them are unrepaired."""
+    """Its status's rank, how many of its findings are unrepaired, and how many it has."""
     findings = check["findings"]
-    return _RANK[check["status"]], len(findings), sum(not f.get("repaired") for f in findings)
+    return _RANK[check["status"]], sum(not f.get("repaired") for f in findings), len(findings)
 
 
 def _name(check: Row) -> str:
@@ -184,4 +163,25 @@ def _name(check: Row) -> str:
 
 
 def _outcome(check: Row) -> str:
-    return outcome(check["status"], len(check["findings"]))
+    _, unrepaired, found = _faultiness(check)
+    return f"{_name(check)} ({outcome(check['status'], found)}, {unrepaired} unrepaired)"
+
+
+def judge_operators(before: list[Row], after: list[Row]) -> Iterator[Difference]:
+    """One for the tests of an operator that, on one side, went from one outcome to another."""
+    olds, news = ({test: row for row in rows for test in row["tests"]} for rows in (before, after))
+    moved = defaultdict(list)
+    for test, side in product(sorted(olds.keys() & news.keys()), SIDES):
+        old, new = olds[test], news[test]
+        works = [row for row in (old, new) if row[side] in WORKS]
+        # An engine that was only built may be just as wrong, or hang, as the one that ran.
+        untried = any(not row["ran"] for row in works) and old["ran"] != new["ran"]
+        unknown = untried and (old[side] in _FAULTS or new[side] in _FAULTS)
+        if old[side] != new[side] and len(works) < 2 and not unknown:
+            moved[side, new["operator"], old[side], new[side]].append(test)
+    for (side, operator, was, now), tests in sorted(moved.items()):
+        # A refusal in place of a fault is a gain. TensorRT's own is no regression if repaired.
+        broke = now in _FAULTS or was in WORKS
+        regression = now in _FAULTS or (broke and side == "labkit")
+        what = f"{operator} {SIDES[side]} went from {was} to {now}: {', '.join(tests)}"
+        yield Difference("broke" if broke else "gained", what, regression)

@@ -1,6 +1,5 @@
 """Runs side by side. The first is the baseline, and each of the others is judged against it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +11,9 @@ from labkit.base.records.environment import differences, flatten
 from labkit.base.records.measurements import Measurement, measurements_of
 from labkit.base.records.runs import Run
 from labkit.errors import listed
-from labkit.workbook.report.changes import (
-    TOLERANCE,
-    Change,
-    Difference,
-    is_check,
-    judge,
-    judge_models,
-    worse,
-)
-from labkit.workbook.report.highlights import judge_operators
+from labkit.workbook.report import changes
+from labkit.workbook.report.changes import TOLERANCE, Change, Difference, worse
+from labkit.workbook.report.highlights import faults, is_about
 from labkit.workbook.report.pages import figure, quantity
 
 # A chapter that the baseline lacks is at fault only if it does not reach its end.
@@ -50,7 +42,9 @@ class RunComparison:
         self.later = list(enumerate(self.letters))[1:]
         self.other_boards = [k for i, k in self.later if not _same_board(runs[0], runs[i])]
         self.chapters = sorted({name for run in runs for name in run.chapters}, key=by_number)
+        self.shared = {name for run in runs[1:] for name in run.records if name in runs[0].records}
         self.lines = {chapter: self._lines(chapter) for chapter in self.chapters}
+        self.faults = [{name: faults(r) for name, r in run.records.items()} for run in runs]
         found = [
             replace(difference, run=letter, chapter=chapter)
             for index, letter in self.later
@@ -60,7 +54,8 @@ class RunComparison:
         # Models that got worse come first and times last, since only the first may be shown.
         found.sort(key=lambda each: (not each.findings, each.verdict == "slower"))
         self.regressions = [each for each in found if each.regression]
-        self.other_changes = [each for each in found if not each.regression]
+        self.not_run = [each for each in found if each.verdict == "not run"]
+        self.other_changes = [e for e in found if not e.regression and e not in self.not_run]
 
     def sections(self) -> dict[str, list[Difference]]:
         """The differences under their headings. To be behind on another board is no regression."""
@@ -70,21 +65,37 @@ class RunComparison:
         if others:
             behind = [each for each in self.regressions if each.run in others]
             found["Differences between boards, in A's favour"] = behind
+        if self.not_run:
+            found["Chapters not run, and so not compared"] = self.not_run
         return found | {"Other changes": self.other_changes}
 
+    def troubles(self) -> dict[str, list[tuple[str, str]]]:
+        """Each chapter and what is wrong in it, under the runs where it is. Shared ones go last."""
+        where = defaultdict(list)
+        for letter, run, found in zip(self.letters, self.runs, self.faults, strict=True):
+            for chapter, record in run.records.items():
+                told = [f"{fault.subject} {fault.outcome}" for fault in found[chapter]]
+                if record.status == "failed":
+                    told.append(f"it failed: {record.error}")
+                if any(check["status"] == "failed" for check in record.checks):
+                    told.append("a checked model is not ready")
+                for what in told:
+                    where[chapter, what].append(letter)
+        grouped = defaultdict(list)
+        for trouble in sorted(where, key=lambda trouble: len(where[trouble])):
+            grouped[" and ".join(where[trouble])].append(trouble)
+        return grouped
+
     def warnings(self) -> list[str]:
-        named = dict(zip(self.letters, self.runs, strict=True))
-        found = [f"{letter}: {notice}" for letter, run in named.items() for notice in run.notices()]
-        chapters_by_difference = defaultdict(list)
-        for chapter in self.chapters:
-            having = {k: run.records[chapter] for k, run in named.items() if chapter in run.records}
-            for name, values in differences([r.parameters for r in having.values()]).items():
-                sides = ", ".join(f"{v!r} in {k}" for k, v in zip(having, values, strict=True))
-                chapters_by_difference[f"{name} is {sides}"].append(chapter)
-        return found + [
-            f"Parameters differ, so ratios may mislead: {difference} ({', '.join(chapters)})."
-            for difference, chapters in chapters_by_difference.items()
-        ]
+        found = []
+        for letter, run in zip(self.letters, self.runs, strict=True):
+            found += [f"{letter}: {notice}" for notice in run.notices()]
+            for chapter in filter(self.runs[0].records.get, run.records):
+                both = [each.records[chapter].parameters for each in (self.runs[0], run)]
+                for name, (old, new) in differences(both).items():
+                    sides = f"{name} is {old!r} in A, {new!r} in {letter} ({chapter})"
+                    found.append(f"Parameters differ, so ratios may mislead: {sides}.")
+        return found
 
     def speeds(self, index: int) -> dict[str, Change]:
         """For each chapter, the geometric mean of the times that this run shares with A."""
@@ -97,9 +108,10 @@ class RunComparison:
         return found
 
     def shared_times(self, index: int, chapter: str) -> list[Line]:
-        """The times that both this run and A have, with the widest gap first."""
+        """The times that both this run and A have, of work that is right in both."""
+        wrong = [fault.row for side in (0, index) for fault in self.faults[side].get(chapter, ())]
         shared = [line for line in self.times(chapter) if line.changes[index].noise is not None]
-        return sorted(shared, key=lambda line: -abs(math.log(line.changes[index].ratio or 1)))
+        return [line for line in shared if not any(is_about(line.subject, row) for row in wrong)]
 
     def times(self, chapter: str) -> list[Line]:
         """What a chapter's speed is judged by: its GPU times, or else whichever times it has."""
@@ -119,25 +131,25 @@ class RunComparison:
         lines = []
         for key in {key: None for side in sides for key in side}:
             old, *later = cells = [side.get(key) for side in sides]
-            changes = [
-                judge(old, new, self.tolerance, untimed) if old and new else Change()
-                for new in later
-            ]
+            judged = [changes.judge(old, new, self.tolerance, untimed) for new in later]
             subject = max(filter(None, cells), key=lambda cell: cell.value is not None)
             stand_ins = [cell or _excuse(subject, nulls[i]) for i, cell in enumerate(cells)]
             reasons = [s.reason if s else self.absence(i, chapter) for i, s in enumerate(stand_ins)]
-            lines.append(Line(subject, cells, [Change(), *changes], reasons))
+            lines.append(Line(subject, cells, [Change(), *judged], reasons))
         return lines
 
     def _differences(self, chapter: str, index: int) -> Iterator[Difference]:
         baseline, run = self.runs[0], self.runs[index]
         before, after = baseline.status(chapter), run.status(chapter)
         old, new = baseline.records.get(chapter), run.records.get(chapter)
-        vanished = after == "absent" and before != "absent"
-        if worsened := vanished or _RANK[after] > _RANK[before]:
+        if not new and chapter not in run.unreadable:
+            if old:
+                yield Difference("not run", f"it is {before} in A")
+            return
+        if worsened := _RANK[after] > _RANK[before]:
             cause = new.note() if new else run.unreadable.get(chapter)
             yield worse(f"was {before}, and is {after}", cause)
-        models = list(judge_models(old, new)) if new else []
+        models = list(changes.judge_models(old, new)) if new else []
         yield from models
         for line in self.lines[chapter]:
             if line.changes[index].regression:
@@ -148,14 +160,11 @@ class RunComparison:
             if not (models and line.subject.name == "nrmse"):
                 lost[line.reasons[index]].append(str(line.subject))
         if old and new:
-            yield from judge_operators(old.operators, new.operators)
+            yield from changes.judge_operators(old.operators, new.operators)
             yield from _judge_claims(old, new, lost)
-        lacks = "no longer measures"
-        if self.letters[index] in self.other_boards:
-            lacks = "does not measure"
         if not worsened:  # Or else the status has said why.
             for reason, names in lost.items():
-                yield worse(f"{lacks} {listed(names, 1)}", reason)
+                yield worse(f"does not measure {listed(names, 1)}", reason)
 
     def _losses(self, chapter: str, index: int) -> Iterator[Line]:
         """What the baseline measured and this run did not."""
@@ -166,7 +175,8 @@ class RunComparison:
                 continue
             # Labels such as a layer's name are findings, and differ between sound runs.
             old = line.subject
-            if line.cells[index] or is_check(old) or old.name not in still_measured:
+            is_steady = isinstance(old.value, bool) or old.spread is not None or "nrmse" in old.name
+            if line.cells[index] or is_steady or old.name not in still_measured:
                 yield line
 
 

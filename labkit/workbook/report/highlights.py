@@ -1,10 +1,8 @@
 """What a run's summary picks out: headline figures, traps, faults and operators.
 
-They are told from the rows' names, values and labels, as docs/format.md lists.
+They are told from the rows' names, values and labels, as docs/reports.md lists.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from labkit.base.files import read_data
@@ -13,36 +11,11 @@ from labkit.base.records.check_rows import STATUSES, problems_counted
 from labkit.base.records.measurements import Measurement, measurements_of
 from labkit.base.records.runs import Run
 from labkit.base.records.stored import Row
-from labkit.workbook.report.changes import Difference
+from labkit.workbook.report.changes import PLAINLY_WRONG, SIDES, WORKS
+from labkit.workbook.report.pages import figure
 
-_TRAPS = "03_silent_traps"
-_CLOCKS = {"host": "host time", "end_to_end": "end to end"}
-SIDES = {"tensorrt": "on TensorRT alone", "labkit": "through labkit"}
-_WORKS = ("right", "repaired", "builds")
-_FAULTS = ("wrong", "crashed")
 WRONG = "is wrong"
-_PLAINLY_WRONG = 0.25  # The widest tolerance of any precision.
 _ON_PURPOSE = {"trap", "mistake"}
-
-
-@dataclass(frozen=True)
-class Headline:
-    """A speed-up. `remark` is its verdict against the noise, or why `value` is None."""
-
-    chapter: str
-    subject: str
-    sides: str
-    value: float | None
-    remark: str
-
-
-@dataclass(frozen=True)
-class Trap:
-    """`state` is "live", "absent" or "not run"."""
-
-    description: str
-    state: str
-    remark: str
 
 
 def title(chapter: str) -> str:
@@ -58,52 +31,48 @@ def checks(run: Run) -> list[tuple[str, int, Row]]:
     return sorted(found, key=lambda each: list(STATUSES).index(each[2]["status"]))
 
 
-def headlines(run: Run) -> list[Headline]:
-    """The speed-ups that data/report.json picks, and the first of any chapter that it does not."""
-    picks, found = read_data("report.json")["headlines"], []
+def headlines(run: Run) -> dict[tuple[str, str, str], Row]:
+    """By chapter, subject and sides: the speed-ups that data/report.json picks, or the first."""
+    picks, found = read_data("report.json")["headlines"], {}
     for chapter, record in run.records.items():
         first = {"subject": title(chapter).partition(" ")[2], "row": {"name": "speedup"}}
         for pick in picks.get(chapter, [first]):
-            if row := _row_like(record, pick["row"]):
-                pair = " over ".join(str(row[key]) for key in ("contender", "over") if key in row)
-                sides = pick.get("sides", pair)
-                if (clock := str(row.get("clock", "gpu"))) != "gpu":
-                    sides += f", {_CLOCKS.get(clock, clock)}"
-                remark = row.get("reason", "")
-                found.append(Headline(chapter, pick["subject"], sides, row["value"], remark))
+            for row in _rows_like(record, pick["row"])[:1]:
+                sides = pick.get("sides") or f"{row.get('contender')} over {row.get('over')}"
+                if row.get("clock", "gpu") != "gpu":
+                    sides += f", {row['clock']} time".replace("_", " ")
+                found[chapter, pick["subject"], sides] = row
     return found
 
 
-def traps(run: Run) -> list[Trap]:
-    """Every trap, tried or not; none if the run lacks their chapter."""
-    if _TRAPS not in run.records:
-        return []
-    record, trials = run.records[_TRAPS], defaultdict(list)
-    for row in record.measurements:
-        if row["name"] == "trap_is_live" and row["value"] is not None:
-            trials[str(row.get("trap"))].append(row)
-    descriptions = read_data("report.json")["traps"]
-    return [
-        Trap(descriptions.get(name, name), *_trap_state(record, name, trials[name]))
-        for name in dict.fromkeys([*descriptions, *trials])
-    ]
+def traps(record: Record) -> dict[str, tuple[str, str]]:
+    """For each trap, whether it is "live", "absent" or "not run", and where or why."""
+    found = {}
+    for trap, description in read_data("report.json")["traps"].items():
+        rows = _rows_like(record, {"name": "trap_is_live", "trap": trap})
+        # Without a GPU, the parser still shows whether it misreads a node.
+        rows += _rows_like(record, {"name": "misread_settings", "trap": trap, "stage": "before"})
+        tried = [row for row in rows if row["value"] is not None]
+        live = [row for row in tried if row["value"]]
+        if tried:
+            on_gpu = any(row.get("on") == "gpu" for row in live or tried)
+            found[description] = "live" if live else "absent", "" if on_gpu else "on the CPU"
+        else:
+            found[description] = "not run", rows[0].get("reason", "") if rows else ""
+    return found
 
 
-def _trap_state(record: Record, name: str, trials: list[Row]) -> tuple[str, str]:
-    if trials:
-        live = [row for row in trials if row["value"]]
-        on_cpu_alone = all(row.get("on") == "cpu" for row in live or trials)
-        return "live" if live else "absent", "on the CPU" if on_cpu_alone else ""
-    # Without a GPU, the parser still shows whether it misreads a node.
-    misread = _row_like(record, {"name": "misread_settings", "trap": name, "stage": "before"})
-    if misread and misread["value"] is not None:
-        return "live" if misread["value"] else "absent", "in the parser"
-    skipped = _row_like(record, {"trap": name, "value": None}) or {}
-    return "not run", skipped.get("reason") or record.error or ""
+def _rows_like(record: Record, wanted: Row) -> list[Row]:
+    return [row for row in record.measurements if wanted.items() <= row.items()]
 
 
-def _row_like(record: Record, wanted: Row) -> Row | None:
-    return next((row for row in record.measurements if wanted.items() <= row.items()), None)
+def gap(claim: Row) -> str:
+    """How this board's result stands to the published one."""
+    here, published = claim["measured"], claim["published"]
+    both = f"{figure(here)} here, against {figure(published)} published"
+    if {type(here), type(published)} <= {int, float} and here * published > 0:
+        return f"It is {both}: {here / published:.3g} times as much."
+    return "It does not hold here." if here is False else f"It is {both}."
 
 
 def summarise(rows: list[Row]) -> tuple[str, str]:
@@ -113,7 +82,7 @@ def summarise(rows: list[Row]) -> tuple[str, str]:
         return ", ".join(sorted({row["operator"] for row in rows if row[side] == outcome}))
 
     total = sum(len(row["tests"]) for row in rows)
-    alone, helped = (sum(len(r["tests"]) for r in rows if r[side] in _WORKS) for side in SIDES)
+    alone, helped = (sum(len(r["tests"]) for r in rows if r[side] in WORKS) for side in SIDES)
     ran = all(row["ran"] for row in rows)
     counts = (
         f"Of {total} tests, {alone} {'are right' if ran else 'build'} on TensorRT alone and "
@@ -125,31 +94,6 @@ def summarise(rows: list[Row]) -> tuple[str, str]:
         "Crashed or timed out through labkit": operators("labkit", "crashed"),
     }
     return counts, " ".join(f"{what}: {names}." for what, names in faults.items() if names)
-
-
-def judge_operators(before: list[Row], after: list[Row]) -> Iterator[Difference]:
-    """One for the tests of an operator that, on one side, went from one outcome to another."""
-    olds, news = ({test: row for row in rows for test in row["tests"]} for rows in (before, after))
-    moved = defaultdict(list)
-    for test in sorted(olds.keys() & news.keys()):
-        old, new = olds[test], news[test]
-        for side in SIDES:
-            if _differs(old, new, side):
-                moved[side, new["operator"], old[side], new[side]].append(test)
-    for (side, operator, was, now), tests in sorted(moved.items()):
-        # A refusal in place of a fault is a gain. TensorRT's own is no regression if repaired.
-        broke = now in _FAULTS or was in _WORKS
-        regression = now in _FAULTS or (broke and side == "labkit")
-        what = f"{operator} {SIDES[side]} went from {was} to {now}: {', '.join(tests)}"
-        yield Difference("broke" if broke else "gained", what, regression)
-
-
-def _differs(old: Row, new: Row, side: str) -> bool:
-    works = [row for row in (old, new) if row[side] in _WORKS]
-    # An engine that was only built may be just as wrong, or hang, as the one that ran.
-    untried = any(not row["ran"] for row in works) and old["ran"] != new["ran"]
-    unknown = untried and (old[side] in _FAULTS or new[side] in _FAULTS)
-    return old[side] != new[side] and len(works) < 2 and not unknown
 
 
 @dataclass(frozen=True)
@@ -167,73 +111,48 @@ class Fault:
         rest = ", ".join(f"{key}: {value}" for key, value in labels.items() if value != name)
         return f"{name or 'an output'} ({rest})" if rest else str(name or "an output")
 
-    @property
-    def reason(self) -> str:
-        is_error = self.row.name == "nrmse"
-        return self.row.reason or (f"nRMSE {self.row.value:.3g}" if is_error else "")
-
 
 def faults(record: Record) -> list[Fault]:
-    """One for each thing at fault, however many rows tell of it."""
+    """One for each thing at fault, however many rows tell of it. The plainest row speaks."""
+    skipped = {step["reason"] for step in record.not_run}
+    rows = [row for row in measurements_of(record).values() if _ON_PURPOSE.isdisjoint(row.labels)]
+    rows = [row for row in rows if row.value is not None or row.reason not in skipped]
+    # Beside a check's counts, errors and times are those of its findings about the model.
+    is_check = problems_counted(record.measurements)
     found: list[Fault] = []
-    for fault in _evidence(record):
-        if not any(_is_about(fault.row, earlier.row) for earlier in found):
-            found.append(fault)
+    for name in ("builds", "usable", "matches", *(() if is_check else ("gpu_time", "nrmse"))):
+        for row in rows:
+            outcome = row.name == name and _outcome(row, rows)
+            if outcome and not any(is_about(row, fault.row) for fault in found):
+                found.append(Fault(outcome, row))
     return found
 
 
-def unmeasured(record: Record) -> list[Measurement]:
-    """The first null for each reason that neither a fault nor a skipped step has given."""
-    told = [fault.row.reason for fault in faults(record) if fault.row.reason]
-    first: dict[str | None, Measurement] = {}
-    for row in _attempted(record):
-        own = row.reason or "no reason"
-        is_told = any(reason in own or own in reason for reason in told)
-        if row.value is None and row.name != "cosine" and not is_told:
-            first.setdefault(row.reason, row)
-    return list(first.values())
-
-
-def _is_about(row: Measurement, thing: Measurement) -> bool:
+def is_about(row: Measurement, thing: Measurement) -> bool:
     """Whether the row has all the thing's labels. Without a subject, it is the first model."""
-    if not thing.labels:
-        return not row.labels
     same_subject = row.labels.get("subject") == thing.labels.get("subject")
-    return same_subject and thing.labels.items() <= row.labels.items()
+    has_labels = thing.labels.items() <= row.labels.items()
+    return same_subject and has_labels and bool(thing.labels) == bool(row.labels)
 
 
-def _attempted(record: Record) -> list[Measurement]:
-    skipped = {step["reason"] for step in record.not_run}
-    rows = measurements_of(record).values()
-    return [row for row in rows if row.value is not None or row.reason not in skipped]
+def _outcome(row: Measurement, rows: list[Measurement]) -> str | None:
+    def beside(name: str) -> list[Measurement]:
+        return [other for other in rows if other.name == name and is_about(other, row)]
 
-
-def _evidence(record: Record) -> Iterator[Fault]:
-    """The plainest first."""
-    rows = [row for row in _attempted(record) if not _ON_PURPOSE & row.labels.keys()]
-
-    def named(name: str) -> list[Measurement]:
-        return [row for row in rows if row.name == name]
-
-    def among(name: str, row: Measurement) -> list[Measurement]:
-        return [other for other in named(name) if _is_about(other, row)]
-
-    yield from (Fault("does not build", row) for row in named("builds") if row.value is False)
-    for row in named("usable"):
-        if row.value is False:
-            ran = any(each.labels.get("on") != "ONNX Runtime" for each in among("nrmse", row))
-            yield Fault(WRONG if ran else "does not run", row)
-    yield from (Fault(WRONG, row) for row in named("matches") if row.value is False)
-    if problems_counted(record.measurements):
-        return  # The other rows are a check's, whose findings are about the model.
-    for row in named("gpu_time"):
-        if row.value is None and "contender" in row.labels and among("nrmse", row):
-            yield Fault(WRONG, row)
-    judged = [row.labels for row in named("matches")]
-    for row in named("nrmse"):
-        if row.value is None:  # As a comparison leaves it, of NaN or of another shape.
-            is_wrong = any(each.value is None for each in among("max_error", row))
-        else:
-            is_wrong = row.value > _PLAINLY_WRONG
-        if is_wrong and {k: v for k, v in row.labels.items() if k != "output"} not in judged:
-            yield Fault(WRONG, row)
+    match row.name, row.value:
+        case "builds", False:
+            return "does not build"
+        case "usable", False if all(e.labels.get("on") == "ONNX Runtime" for e in beside("nrmse")):
+            return "does not run"
+        case "usable" | "matches", False:
+            return WRONG
+        case "gpu_time", None if "contender" in row.labels and beside("nrmse"):
+            return WRONG
+        case "nrmse", error:
+            compared = {key: value for key, value in row.labels.items() if key != "output"}
+            is_judged = any(other.name == "matches" and other.labels == compared for other in rows)
+            # A comparison leaves both errors null for NaN, or for another shape.
+            is_lost = error is None and any(other.value is None for other in beside("max_error"))
+            if not is_judged and (is_lost or (error or 0) > PLAINLY_WRONG):
+                return WRONG
+    return None

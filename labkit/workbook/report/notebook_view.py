@@ -4,94 +4,40 @@ import base64
 import html
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import mistune
 import nh3
 from latex2mathml.converter import convert
 from markupsafe import Markup
 from PIL import Image
+from rich.text import Text
 
 from labkit.base.records.chapter import Record
 from labkit.base.records.stored import Row, inside
 from labkit.errors import UsageError, summary
 from labkit.workbook.report.pages import CHECK_METADATA
-from labkit.workbook.report.privacy import TAG
 
 _MATHML = (
     "math mrow mi mn mo mtext mspace mstyle mfrac msqrt mroot msub msup msubsup munder mover "
     "munderover mtable mtr mtd mpadded mphantom"
 )
-_PROSE = (
-    "p br hr div span a b strong i em del sub sup small code kbd pre blockquote ul ol li dl dt dd "
-    "h1 h2 h3 h4 h5 h6 table caption thead tbody tfoot tr th td"
-)
-_ATTRIBUTES = {
-    "a": {"href"},
-    "ol": {"start"},
-    "td": {"colspan", "rowspan"},
-    "th": {"colspan", "rowspan"},
-    "math": {"display"},
-    "mi": {"mathvariant"},
-    "mo": {"stretchy"},
-}
-_SWAPS = {
-    "<table>": '<div class="scroll"><table>',
-    "</table>": "</table></div>",
-    **{f"<{end}h{n}>": f"<{end}h{min(n + 2, 6)}>" for n in range(1, 7) for end in ("", "/")},
-}
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+_TAGS = {*nh3.ALLOWED_TAGS, *_MATHML.split()} - {"img", "area", "map", "header"}
+_ATTRIBUTES = nh3.ALLOWED_ATTRIBUTES | {"math": {"display"}, "mi": {"mathvariant"}}
 _MOST_LINES = 200
-
-
-def clean(markup: str) -> Markup:
-    """Headings go two levels down, under the report's own, and a wide table scrolls by itself."""
-    safe = nh3.clean(
-        markup,
-        tags={*_PROSE.split(), *_MATHML.split()},
-        attributes=_ATTRIBUTES,
-        url_schemes={"http", "https"},
-        url_relative="deny",  # The report travels alone, so such a link would lead nowhere.
-    )
-    # Whole tags only: a swap inside a link's address could end its quotes.
-    return Markup(re.sub(TAG, lambda tag: _SWAPS.get(tag[0], tag[0]), safe))
-
-
-def from_markdown(text: str) -> Markup:
-    plugins = ["table", "strikethrough", "math"]
-    markdown = mistune.create_markdown(renderer=_Renderer(escape=False), plugins=plugins)
-    return clean(str(markdown(text)))
-
-
-class _Renderer(mistune.HTMLRenderer):
-    def image(self, text: str, url: str, title: str | None = None) -> str:
-        return f"<em>[An image that is not part of the run: {text or 'no description'}]</em>"
-
-    def inline_math(self, text: str) -> str:
-        return _mathml(text, "inline")
-
-    def block_math(self, text: str) -> str:
-        return _mathml(text, "block")
-
-
-def _mathml(latex: str, display: str) -> str:
-    """Browsers draw MathML by themselves. What does not convert is shown as it was typed."""
-    try:
-        return convert(latex, display=display)
-    except Exception:  # The converter's errors have no common base.
-        return f"<code>{html.escape(latex)}</code>"
+_STEP = re.compile(r"""\s*%+step +(?P<need>torch|tensorrt|gpu) +(["'])(?P<name>.*?)\2""")
+_NEEDS = {"torch": "torch", "tensorrt": "TensorRT", "gpu": "a GPU"}
 
 
 @dataclass(frozen=True)
 class Block:
-    """`kind` is "prose", "code", "text", "log", "traceback", "image", "notice" or "check".
-
-    The content of a check is its place in the record.
-    """
+    """`kind` is prose, code, stdout, stderr, traceback, image, notice, or check with its place."""
 
     kind: str
     content: str
@@ -99,29 +45,45 @@ class Block:
     width: int | None = None
 
 
+class _Renderer(mistune.HTMLRenderer):
+    def heading(self, text: str, level: int, **attrs: Any) -> str:
+        return super().heading(text, min(level + 2, 6))  # Under the report's own.
+
+    def image(self, text: str, url: str, title: str | None = None) -> str:
+        return f"<em>[An image that is not part of the run: {text or 'no description'}]</em>"
+
+    def inline_math(self, text: str, display: str = "inline") -> str:
+        try:
+            return convert(text, display=display)  # Browsers draw MathML by themselves.
+        except Exception:  # The converter's errors have no common base.
+            return f"<code>{html.escape(text)}</code>"
+
+    def block_math(self, text: str) -> str:
+        return self.inline_math(text, "block")
+
+
+_markdown = mistune.create_markdown(renderer=_Renderer(escape=False), plugins=["table", "math"])
+
+
 def chapter_blocks(folder: Path, record: Record) -> list[Block]:
     """Checks and plots that the notebook does not show follow it, even if it is damaged."""
-    plots = [_plot(folder, plot) for plot in {p["file"]: p for p in record.plots}.values()]
     name, blocks = f"{record.chapter}.ipynb", []
     try:
-        if (folder / name).is_symlink() or (folder / name).exists():
+        if os.path.lexists(folder / name):
             cells = json.loads(inside(folder, name).read_bytes())["cells"]
             blocks = [block for cell in cells for block in _cell(cell) if block.content.strip()]
-    except UsageError as error:
-        blocks = [Block("notice", str(error))]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        blocks = [Block("notice", f"{name} is damaged, so it is left out ({summary(error)}).")]
-    checks = [Block("check", str(index)) for index in range(len(record.checks))]
-    blocks = [block for block in blocks if block.kind != "check" or block in checks]
-    stored = {plot.content: plot for plot in plots}
-    shown, once = set(), []
-    for block in (*blocks, *checks, *plots):
-        if block.kind not in ("image", "check"):
-            once.append(block)
-        elif block.content not in shown:
-            shown.add(block.content)
-            once.append(stored.get(block.content, block))
-    return once
+    except (UsageError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as why:
+        blocks = [Block("notice", f"{name} is damaged or unreadable ({summary(why)}).")]
+    stored = [Block("check", str(index)) for index in range(len(record.checks))]
+    stored += [_plot(folder, plot) for plot in record.plots]
+    unshown = {(block.kind, block.content): block for block in stored}
+    known, shown = set(unshown), []
+    for block in blocks:
+        if (block.kind, block.content) in unshown:  # The record's own has the description.
+            shown.append(unshown.pop((block.kind, block.content)))
+        elif (block.kind, block.content) not in known and block.kind != "check":
+            shown.append(block)
+    return [*shown, *unshown.values()]
 
 
 def _plot(folder: Path, plot: Row) -> Block:
@@ -146,43 +108,48 @@ def _cell(cell: Row) -> Iterator[Block]:
     if "papermill-error-cell-tag" in cell.get("metadata", {}).get("tags", []):
         return  # The report says itself where a chapter failed.
     if cell["cell_type"] == "markdown":
-        yield Block("prose", from_markdown(source))
-    elif cell["cell_type"] == "code" and source.strip():
+        yield _prose(_markdown(source))
+    elif cell["cell_type"] == "code":
         ran = cell.get("execution_count") is not None or cell["outputs"]
-        yield Block("code", source, "Code" if ran else "Code that was not run")
+        step = _STEP.match(source)
+        name = f"Code: {step['name']} (needs {_NEEDS[step['need']]})" if step else "Code"
+        yield Block("code", source, name if ran else "Code that was not run")
         # A kernel sends a stream in pieces, as it is flushed.
         for stream, outputs in groupby(cell["outputs"], lambda output: output.get("name")):
             if stream:
                 text = _plain("".join("".join(piece["text"]) for piece in outputs))
-                yield Block("text" if stream == "stdout" else "log", text)
+                yield Block("stdout" if stream == "stdout" else "stderr", text)
             else:
                 yield from map(_output, outputs)
 
 
 def _output(output: Row) -> Block:
     if output["output_type"] == "error":
-        lines = output["traceback"] or [f"{output['ename']}: {output['evalue']}"]
-        return Block("traceback", _plain("\n".join(lines)))
-    data = output["data"]
+        return Block("traceback", _plain("\n".join(output["traceback"]) or output["evalue"]))
     if CHECK_METADATA in output.get("metadata", {}):  # Drawn anew, with a link that works.
         return Block("check", str(output["metadata"][CHECK_METADATA]))
-    for kind in ("image/png", "image/jpeg"):
-        if kind in data:
-            alt = output.get("metadata", {}).get(kind, {}).get("alt", "")
-            return _image(base64.b64decode("".join(data[kind])), str(alt), "An image")
-    if "text/html" in data and (markup := clean("".join(data["text/html"]))).strip():
-        return Block("prose", markup)
-    for kind in ("text/markdown", "text/latex"):
-        if kind in data:
-            return Block("prose", from_markdown("".join(data[kind])))
-    return Block("text", _plain(data.get("text/plain", "")))
+    match output["data"]:
+        case {"image/png": data} | {"image/jpeg": data}:
+            return _image(base64.b64decode("".join(data)), "", "An image")
+        case {"text/html": markup} if _prose("".join(markup)).content.strip():
+            return _prose("".join(markup))
+        case {"text/markdown": text} | {"text/latex": text}:
+            return _prose(_markdown("".join(text)))
+    return Block("stdout", _plain("".join(output["data"].get("text/plain", ""))))
 
 
-def _plain(text: str | list[str]) -> str:
+def _prose(markup: object) -> Block:
+    """The report travels alone, so a relative link would lead nowhere."""
+    safe = nh3.clean(
+        str(markup), _TAGS, None, _ATTRIBUTES, url_schemes={"http", "https"}, url_relative="deny"
+    )
+    return Block("prose", Markup(safe))
+
+
+def _plain(text: str) -> str:
     """As a terminal would leave it, and without the middle if it is very long."""
-    lines = _TERMINAL_CODES.sub("", "".join(text)).rstrip().split("\n")
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+    lines = text.rstrip().split("\n")
     if len(lines) > _MOST_LINES:
         half = _MOST_LINES // 2
         lines[half:-half] = [f"… {len(lines) - _MOST_LINES} more lines are in the notebook …"]
-    return "\n".join(lines).strip("\n")
+    return "\n".join(Text.from_ansi(line.rstrip("\r").split("\r")[-1]).plain for line in lines)

@@ -9,10 +9,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from labkit.base.files import read_data, user_path
+from labkit.base.files import read_data
 from labkit.base.records.stored import Row
 from labkit.base.redaction import hide
 
+_Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 _NAME = r"\w(?:[\w.@-]*\w)?"
 _PATH_START = r"(?:(?<![\w.~-])|(?<=-[IL]))"
 _HOME = re.compile(rf"(?:/home/|/Users/|\b[A-Z]:\\+Users\\+)({_NAME})|{_PATH_START}/root(?![\w-])")
@@ -38,8 +39,13 @@ _STOCK_NAMES = re.compile(
     r"|tegra|orin|nano|xavier|thor|spark|dgx|ada|grace|hopper|ampere|blackwell|turing|will|mark"
     r"|jetson|nvidia|agx|super|rtx|gtx|(rtx|gtx|g?[abhltv])?\d+|.{0,2}"
 )
-TAG = r'<(?:"[^"]*"|[^">])*>'
-_MARKUP = re.compile(rf"(<style>.*?</style>|{TAG})", re.DOTALL)
+# An exporter names a node after its modules and its operator, as in /home/proj/Conv_1.
+_EXPORTED = (
+    r"(?:/[\w.]+)+/(?:[A-Z]\w*_output_\d+|(?:Add|Cast|Clip|Concat|Conv|ConvTranspose|Div|Exp|Gather"
+    r"|Gemm|GridSample|MatMul|Mul|Pad|Pow|Relu|Reshape|Resize|Sigmoid|Slice|Softmax|Sqrt|Sub|TopK"
+    r"|Transpose|Where|Reduce[A-Z]\w+|[A-Z]\w+(?:Pool|Normalization))(?:_\d+)?)"
+)
+_MARKUP = re.compile(r'(<style>.*?</style>|<(?:"[^"]*"|[^">])*>)', re.DOTALL)
 _PROSE_ATTRIBUTE = re.compile(r"""(\s(?:alt|title|href)=")(?!data:|#)([^"]*)""")
 _UNNUMBERED = "a sample"
 _FILE_IN_PROSE = re.compile(
@@ -53,20 +59,13 @@ _AS_A_SAMPLE = r"(?:(?<=worst is )|(?<=sample is )){0}(?!\w)|(?:^|(?<=\bon )|(?<
 def anonymise_page(
     page: str, nodes: Collection[str] = (), number_samples: Callable[[str], str] = str
 ) -> str:
-    """Only text and the attributes that hold prose change: never markup, styles or images.
-
-    The `nodes` of a module that is called home or root keep their names.
-    """
+    """Only text and the attributes that hold prose change: never markup, styles or images."""
     pieces = _MARKUP.split(page)
-    lookalikes = _any_of(set(filter(_only_looks_like_a_home, nodes)))
-    node = re.compile(rf"(?<![\w/])((?:{lookalikes})(?:_output_\d+)?)(?![\w/])")
-    scrub = scrubber(node.sub("", html.unescape("\n".join(pieces[::2]))))
+    scrub = scrubber(html.unescape("\n".join(pieces[::2])), nodes)
 
     def escaped(text: str) -> str:
         plain = html.unescape(text)
-        parts = node.split(number_samples(hide(plain)))
-        parts[::2] = map(scrub, parts[::2])
-        clean = "".join(parts)
+        clean = scrub(number_samples(hide(plain)))
         return text if clean == plain else html.escape(clean)
 
     pieces[::2] = map(cache(escaped), pieces[::2])
@@ -74,12 +73,20 @@ def anonymise_page(
     return "".join(pieces)
 
 
-def scrubber(evidence: str = "", *, paths_only: bool = False) -> Callable[[str], str]:
+def scrubber(
+    evidence: str = "", nodes: Collection[str] = (), *, paths_only: bool = False
+) -> Callable[[str], str]:
     """A function that hides this machine's names, and those that `evidence` gives away.
 
     A name that is also an ordinary word, like lab or jetson, goes only where it is used as a name.
+    A module may be called home or root. So no home is seen in an exporter's name for a node, or in
+    any of `nodes` that does not end as a file's name does.
     """
-    users = {match[1] for match in _HOME.finditer(evidence) if match[1]} | {"root"}
+    stated = {name for name in nodes if _HOME.search(name) and not re.search(r"\.[a-z]\w*$", name)}
+    node = re.compile(
+        rf"(?<![\w/.~])((?:{_any_of(stated)})(?:_output_\d+)?|{_EXPORTED})(?![\w/-]|\.\w)"
+    )
+    users = {match[1] for match in _HOME.finditer(node.sub("", evidence)) if match[1]} | {"root"}
     homes = []
     with suppress(KeyError, OSError, RuntimeError):  # A container's user may have no entry.
         homes = [str(home) for home in (Path.home(), Path.home().resolve()) if home.name]
@@ -90,35 +97,35 @@ def scrubber(evidence: str = "", *, paths_only: bool = False) -> Callable[[str],
     folders = _any_of((users | {Path(home).name for home in homes}) - {"root"})
     # The last part keeps its case, or the user max would take the node /pool/Max along.
     part = re.compile(rf"(?<![^/\\ ])(?:(?i:{folders})(?=[/\\])|(?:{folders})(?=\.*(?: |$)))")
-    rules: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    home_rules: list[_Rule] = [
         (rf"{_PATH_START}(?:{_any_of(set(homes))})(?![\w-]|\.\w)", "~"),
         (rf"(?<=\w)(?<!-[IL])(?:{_HOME.pattern})", "/~"),  # As in /mnt/nfs/home/NAME.
         (_HOME.pattern, "~"),
+    ]
+    rules: list[_Rule] = [
         (_PATH.pattern, lambda path: path["link"] or part.sub("[user]", path[0])),
         (rf"({_BEFORE_A_USER})(?:{_any_of(users)}){_END}", r"\1[user]"),
     ]
-    outside_paths = [
-        (rf"({_BEFORE_A_HOST})(?:{_any_of(hosts)}){_END}", r"\1[host]"),
-        (rf"{_START}(?:{_any_of(users)})(?=@)", "[user]"),
-        (rf"{_START}(?:{_any_of(set(filter(_is_telling, hosts)))}){_END}", "[host]"),
-        (rf"{_START}(?:{_any_of(set(filter(_is_telling, users)))}){_END}", "[user]"),
-    ]
     if not paths_only:
-        rules += outside_paths
-    compiled = [(re.compile(pattern), stand_in) for pattern, stand_in in rules]
+        rules += [
+            (rf"({_BEFORE_A_HOST})(?:{_any_of(hosts)}){_END}", r"\1[host]"),
+            (rf"{_START}(?:{_any_of(users)})(?=@)", "[user]"),
+            (rf"{_START}(?:{_any_of(set(filter(_is_telling, hosts)))}){_END}", "[host]"),
+            (rf"{_START}(?:{_any_of(set(filter(_is_telling, users)))}){_END}", "[user]"),
+        ]
 
     def scrub(text: str) -> str:
-        for pattern, stand_in in compiled:
-            text = pattern.sub(stand_in, text)
-        return text
+        parts = node.split(text)
+        parts[::2] = [_apply(home_rules, between) for between in parts[::2]]
+        return _apply(rules, "".join(parts))
 
     return scrub
 
 
-def _only_looks_like_a_home(node: str) -> bool:
-    """An exporter names a node after its modules and its operator, as in /home/proj/Conv_1."""
-    home, own = _HOME.search(node), user_path("~").name
-    return bool(home and home[1] != own and re.search(r"/[A-Z]\w*$", node))
+def _apply(rules: list[_Rule], text: str) -> str:
+    for pattern, stand_in in rules:
+        text = re.sub(pattern, stand_in, text)
+    return text
 
 
 def _any_of(names: set[str]) -> str:

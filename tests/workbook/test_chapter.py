@@ -11,7 +11,7 @@ from labkit.base.files import read_data
 from labkit.base.machine.diagnosis import Problem
 from labkit.base.records.measurements import measurements_of
 from labkit.engine.measure.timings import Stats, Timing, Timings
-from labkit.errors import UsageError
+from labkit.errors import MismatchError, UsageError
 from labkit.workbook import session
 
 CLAIMS = ["io_stays_fp32", "fp16_nrmse", "fp16_max_error", "speedup_vs_eager"]
@@ -253,3 +253,24 @@ def test_a_check_keeps_its_verdict_when_it_has_no_page_in_the_run(begin, tmp_pat
 def test_only_chapter_09_itself_has_the_folder_check(begin):
     folders = [begin(name=name).check_folder.name for name in ("09_your_model", "11_mine")]
     assert folders == ["check", "11_mine_check"]
+
+
+@pytest.mark.gpu
+def test_a_race_times_only_what_is_right(begin):
+    import torch
+
+    lab, x = begin(), torch.ones(1024, device="cuda")
+    entries = {"right": lambda: x * 2, "wrong": lambda: x * 3}
+    with pytest.raises(MismatchError):
+        lab.race(entries, x + x, "fp32")
+    each = {"right": {"io": "fp32"}}
+    timings = lab.race(entries, x + x, may_fail=["wrong"], each=each, samples=10, plot="p", n=1)
+    assert list(timings.microseconds()) == ["right", "right + graph"]
+    times = [row for row in stored(lab)["measurements"] if row["name"] == "gpu_time"]
+    assert {(row["contender"], row["value"] is None, row.get("io"), row["n"]) for row in times} == {
+        ("right", False, "fp32", 1),
+        ("right + graph", False, "fp32", 1),
+        ("wrong", True, None, 1),
+        ("wrong + graph", True, None, 1),
+    }
+    assert len(stored(lab)["plots"]) == 1

@@ -1,6 +1,6 @@
 """Writing ONNX nodes as Python arithmetic, so that a rewrite reads like its formula.
 
-So one formula serves both. A size is a piece of a shape: a vector of one int64.
+A size is a piece of a shape: a vector of one int64.
 """
 
 from collections.abc import Callable, Sequence
@@ -116,7 +116,9 @@ class Term:
         return self.apply("Slice", *self.writer.pieces(start, end, axis, step))
 
     def along(self, op_type: str, *axes: int, **options: Any) -> "Term":
-        """Squeeze, Unsqueeze or a reduction."""
+        """Squeeze, Unsqueeze or a reduction, as the writer's opset spells it."""
+        if self.writer.opset < (13 if op_type in ("ReduceSum", "Squeeze", "Unsqueeze") else 18):
+            return self.apply(op_type, axes=list(axes), **options)
         return self.apply(op_type, self.writer.constant(axes), **options)
 
     def transpose(self, *order: int) -> "Term":
@@ -131,6 +133,12 @@ class Term:
         if (tensor := constant(self.value)) is None:
             raise RewriteError(f"needs a constant {what}")
         return tensor.numpy()
+
+    def fixed(self, axis: int) -> int:
+        """A size of one of the node's inputs. If it is dynamic, decline."""
+        if (size := self.shape[axis]) is None:
+            raise RewriteError(f"needs a fixed size for axis {axis} of {self.value.name!r}")
+        return size
 
     @property
     def shape(self) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""Reading and writing ONNX files, and telling what a file is that is not one."""
+"""Reading and writing ONNX files."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,16 +13,11 @@ from google.protobuf.message import DecodeError, Message
 from labkit.base.files import StrPath, scratch_folder, sha256, user_path
 from labkit.errors import UsageError
 
-_EXPORT = "Export the model to ONNX, or give labkit check a module:function that returns it"
-_BEGINNINGS = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model. Run: git lfs pull",
-    b"PK\x03\x04": f"a zip archive, such as a torch checkpoint or an .npz. {_EXPORT}",
-    **{bytes([0x80, n]): f"a pickle, such as a torch checkpoint. {_EXPORT}" for n in range(2, 6)},
-    b"\x89HDF": "an HDF5 file, such as a Keras model. Export it to ONNX first",
-    b"GGUF": "a GGUF file. Export the model to ONNX first",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    **dict.fromkeys((b"<!doctype", b"<!DOCTYPE", b"<html"), "a web page. Download the raw file"),
-}
+_NOT_ONNX = (
+    "{} is not an ONNX model, or it is cut short. If it is a Git LFS pointer, run: git lfs pull. "
+    "For a torch checkpoint or a safetensors file, give labkit check a module:function that "
+    "returns the model. For a TensorRT engine, give the ONNX file that it was built from."
+)
 # The most that a protobuf message can hold.
 MOST_BYTES = 2**31 - 1
 # Protobuf holds 2 GiB at most; larger weights have to go to a file of their own.
@@ -31,42 +26,22 @@ _NOTES = ("onnx.StringStringEntryProto.value", "onnx.GraphProto.name")
 Result = TypeVar("Result")
 
 
-def other_kind(path: Path) -> str | None:
-    """What the file is and what to do about it, if its size or its first bytes rule ONNX out."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        head = file.read(256)
-        # Some exporters put a JSON header, and its length, in front of an engine.
-        file.seek(4 + int.from_bytes(head[:4], "little"))
-        after_header = file.read(4)
-    if not head:
-        return "empty"
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    for beginning, kind in _BEGINNINGS.items():
-        if head.startswith(beginning) or (len(beginning) > 4 and text.startswith(beginning)):
-            return kind
-    if head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < size:
-        return f"a safetensors checkpoint, which has weights and no graph. {_EXPORT}"
-    if head[1:4] == b"trt" or (head[4:5] == b"{" and after_header[1:] == b"trt"):
-        return "a TensorRT engine. Give the ONNX file that it was built from"
-    if size > MOST_BYTES:
-        return "over the 2 GiB that one ONNX file can hold. Save its weights as external data"
-    return None
-
-
 def load_model(path: StrPath) -> ir.Model:
     """Read the graph, and check that its external weights are all there. They load on use."""
     path = user_path(path)
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
-    if kind := other_kind(path):
-        raise UsageError(f"{path} is not an ONNX model: it is {kind}")
+    if path.stat().st_size > MOST_BYTES:
+        raise UsageError(
+            f"{path} is not an ONNX model: it is over the 2 GiB that one ONNX file can hold. "
+            "Export it with its weights as external data."
+        )
     try:
         model = ir.load(path, format="protobuf")
     except (DecodeError, ir.serde.SerdeError, RecursionError) as error:
-        raise UsageError(f"{path} is not an ONNX model, or it is cut short") from error
+        raise UsageError(_NOT_ONNX.format(path)) from error
     if not model.graph.outputs or not model.opset_imports:
-        raise UsageError(f"{path} is not an ONNX model: it is cut short, or holds no graph")
+        raise UsageError(_NOT_ONNX.format(path))
     homes = path.parent.resolve(), path.resolve().parent
     for tensor in _external_tensors(model):
         tensor.base_dir = path.parent.absolute()

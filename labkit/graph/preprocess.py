@@ -105,16 +105,16 @@ def _only_layout(image: ir.Value) -> str:
     return layouts[0]
 
 
-def change_layout(image: Term, have: str, want: str, opset: int) -> Term:
+def change_layout(image: Term, have: str, want: str) -> Term:
     """Axes that only one of the layouts has are of size 1."""
     if gone := [axis for axis, letter in enumerate(have) if letter not in want]:
-        image = _with_axes("Squeeze", image, gone, opset)
+        image = image.along("Squeeze", *gone)
     kept = [letter for letter in have if letter in want]
     order = [kept.index(letter) for letter in want if letter in kept]
     if order != sorted(order):
-        image = image.apply("Transpose", perm=order)
+        image = image.transpose(*order)
     if new := [axis for axis, letter in enumerate(want) if letter not in have]:
-        image = _with_axes("Unsqueeze", image, new, opset)
+        image = image.along("Unsqueeze", *new)
     return image
 
 
@@ -135,17 +135,17 @@ def change_colour(image: Term, have: str, want: str) -> Term:
     return red + green + blue
 
 
-def resize_image(
-    image: Term, shape: tuple[int | None, ...], size: tuple[int, int], convention: str, opset: int
-) -> Term:
+def resize_image(image: Term, shape: Size, size: tuple[int, int], convention: str) -> Term:
     """Resize an NCHW image of this `shape` bilinearly, without antialiasing."""
     writer, (batch, channels, *old) = image.writer, shape
-    if opset < 11:  # Resize has no conventions yet, and a newer opset could change the model.
+    if (
+        writer.opset < 11
+    ):  # Resize has no conventions yet, and a newer opset could change the model.
         for axis, before, after in zip((2, 3), old, size, strict=True):
             if before is None:
                 raise RewriteError(
-                    f"opset {opset} cannot resize frames of any size. Give a fixed frame_size, "
-                    "or export the model at opset 11 or later."
+                    f"opset {writer.opset} cannot resize frames of any size. Give a fixed "
+                    "frame_size, or export the model at opset 11 or later."
                 )
             image = _blend_neighbours(image, axis, before, after, convention)
         return image
@@ -155,7 +155,7 @@ def resize_image(
     else:
         sizes = image.sizes(0, 2).apply("Concat", writer.constant(size), axis=0)
     # The region and the scales have to be empty, and from opset 13 on left out.
-    unused = writer.constant([], FP32) if opset < 13 else None
+    unused = writer.constant([], FP32) if writer.opset < 13 else None
     inputs = image, unused, unused, sizes
     return writer.op("Resize", *inputs, mode="linear", coordinate_transformation_mode=convention)
 
@@ -182,12 +182,6 @@ def _blend_neighbours(image: Term, axis: int, before: int, after: int, conventio
 def _along(image: Term, axis: int, values: np.ndarray) -> Term:
     shape = [-1 if index == axis else 1 for index in range(4)]
     return image.writer.constant(values.reshape(shape).tolist(), FP32)
-
-
-def _with_axes(op_type: str, image: Term, axes: list[int], opset: int) -> Term:
-    if opset < 13:
-        return image.apply(op_type, axes=axes)
-    return image.along(op_type, *axes)
 
 
 def fold_preprocessing(
@@ -251,10 +245,8 @@ def fold_preprocessing(
         )
 
     frame = ir.val(name, ir.DataType.UINT8, _frame_shape(contract, network, image))
-    writer = Writer(f"preprocess_{name}")
-    pixels = _preprocess(
-        Term(writer, frame, ir.DataType.UINT8), contract, network, resized_to, opset
-    )
+    writer = Writer(f"preprocess_{name}", opset)
+    pixels = _preprocess(writer.read(frame), contract, network, resized_to)
     # The old input becomes the last node's output, so whatever read it, at any depth, still does.
     model.graph.inputs[model.graph.inputs.index(image)] = frame
     assert image.dtype
@@ -280,26 +272,22 @@ def attach_contract(source: StrPath, destination: StrPath, contract: Statement) 
 
 
 def _preprocess(
-    frame: Term,
-    camera: InputContract,
-    network: InputContract,
-    size: tuple[int, int] | None,
-    opset: int,
+    frame: Term, camera: InputContract, network: InputContract, size: tuple[int, int] | None
 ) -> Term:
     # TensorRT allows nothing but a cast on uint8. It fuses the steps, so no copy comes of it.
-    pixels = change_layout(frame.cast(FP32), camera.layout, "NCHW", opset)
+    pixels = change_layout(frame.cast(FP32), camera.layout, "NCHW")
     pixels = change_colour(pixels, camera.colour, network.colour)
     channels, axes = COLOURS[network.colour], _axes(camera)
     if size and camera.resize:
         shape = (axes.get("N", 1), channels, axes["H"], axes["W"])
-        pixels = resize_image(pixels, shape, size, camera.resize, opset)
+        pixels = resize_image(pixels, shape, size, camera.resize)
     if network.normalisation:
         if (count := len(network.normalisation.affine()[0])) not in (1, channels):
             raise UsageError(
                 f"the normalisation is for {count} channels, and the model takes {channels}"
             )
         pixels = normalise(pixels, network.normalisation)
-    return change_layout(pixels, "NCHW", network.layout, opset)
+    return change_layout(pixels, "NCHW", network.layout)
 
 
 def _axes(contract: InputContract) -> dict[str, int | None]:

@@ -45,7 +45,7 @@ def with_header(header, size, rest=b""):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "it is empty"),
+        (b"", "cut short"),
         (lambda whole: whole[: len(whole) // 2], "cut short"),
         (lambda whole: whole[:2], "cut short"),
         (
@@ -57,10 +57,10 @@ def with_header(header, size, rest=b""):
         (with_header(b'{"w":{"dtype":"F32"}}', "<Q", bytes(8)), "safetensors"),
         (b"ftrt" + bytes(40), "TensorRT engine"),
         (with_header(b'{"stride": 32}', "<I", b"ftrt" + bytes(40)), "TensorRT engine"),
-        (b"\n<!DOCTYPE html><html>", "web page"),
+        (b"\n<!DOCTYPE html><html>", "not an ONNX model"),
     ],
 )
-def test_a_file_that_is_not_onnx_is_named_for_what_it_is(check, graph_file, content, cause):
+def test_a_file_that_is_not_onnx_is_refused_with_the_way_out(check, graph_file, content, cause):
     path = graph_file(PRODUCT, w=noise(64, 64))
     path.write_bytes(content(path.read_bytes()) if callable(content) else content)
     with pytest.raises(UsageError, match=cause):
@@ -69,7 +69,7 @@ def test_a_file_that_is_not_onnx_is_named_for_what_it_is(check, graph_file, cont
 
 
 @needs_tensorrt
-def test_a_real_engine_and_a_real_checkpoint_are_recognised(check, graph_file, tmp_path):
+def test_a_real_engine_and_a_real_checkpoint_are_refused(check, graph_file, tmp_path):
     with pytest.raises(UsageError, match="TensorRT engine"):
         check(labkit.build_engine(graph_file(PRODUCT, w=noise(64, 64))).path)
     torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "model.pt")

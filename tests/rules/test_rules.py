@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from checking import abort_on_softsign
 
 import labkit
@@ -29,6 +30,33 @@ STAGED = {
     "engine-failed": (judges, "WORKER", "math"),
     "resize-align-corners": ("labkit.graph.rules.resize.OLDER_ONNX", True),
 }
+HARMLESS = "g (float[4] x) => (float[4] y) { y = Softsign(x) }"
+# How to check the examples that show their fault only so.
+OPTIONS = {
+    "build-failed": {"precision": "bf16"},
+    "coordinates-rounded": {"precision": "fp16"},
+    "fails-in-range": {"shapes": "x:1x3x4/2x3x4/8x3x4"},
+    "fp16-overflow": {"precision": "fp16"},
+    "metric-missed": {"precision": "fp16", "metric": "top1"},
+    "precision-loss": {"precision": "fp16"},
+}
+
+
+class Accumulating(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.nn.Buffer(torch.zeros(4))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
+class TwoFaced(torch.nn.Module):
+    def forward(self, x):
+        return x.sin() if torch.compiler.is_exporting() else x.cos()
+
+
+MODULES = {"hidden-state": Accumulating, "export-mismatch": TwoFaced}
 
 
 @pytest.mark.tensorrt
@@ -44,13 +72,17 @@ def test_a_rules_example_shows_it_and_its_repair_holds(
     if rule.code == "engine-mismatch":  # Its example is a fault that another rule knows.
         monkeypatch.delitem(RULES, "recurrent-activation")
     if rule.code == "gpu-unusable":
-        torch = replace(this_board.torch, launched=False)
-        board = replace(this_board, gpu=Gpu("A GPU", "9.0", 80), torch=torch)
+        broken = replace(this_board.torch, launched=False)
+        board = replace(this_board, gpu=Gpu("A GPU", "9.0", 80), torch=broken)
         monkeypatch.setattr("labkit.check.model_check.describe_board_in", lambda _: board)
-    model, inputs = rule.example() if callable(rule.example) else (graph_file(rule.example), None)
+    if rule.code in MODULES:
+        model, inputs = MODULES[rule.code](), torch.randn(4)
+    else:
+        model, inputs = graph_file(rule.example or HARMLESS), None
     if rule.stage == "guard":
         return assert_guarded(rule, model)
-    result = check(model, inputs, precision=rule.precision, shapes=rule.shapes, metric=rule.metric)
+    options = {"precision": "fp32"} | OPTIONS.get(rule.code, {})
+    result = check(model, inputs, **options)
     ours = [finding for finding in result.findings if finding.code == rule.code]
     if not ours and not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
         assert rule.stage in ("refusal", "failure", "misreading") or rule.code in NEEDS
@@ -60,14 +92,14 @@ def test_a_rules_example_shows_it_and_its_repair_holds(
     assert all(finding.fix == rule.fix or "stay in fp32" in finding.fix for finding in ours)
     if rule.repair or rule.formula:
         assert result.status == "repaired", result.verdict
-    elif rule.precision == "fp32" and rule.code != "tensorrt-crashed":  # A function body does.
+    elif (
+        options["precision"] == "fp32" and rule.code != "tensorrt-crashed"
+    ):  # A function body does.
         assert result.status == ("failed" if rule.code in NO_WAY_THROUGH else "hybrid")
 
 
 def assert_guarded(rule, model):
     """The build is refused, or is right."""
-    import torch
-
     assert explain("guard", labkit.load_model(model).graph[0])[0] is rule
     try:
         engine = labkit.build_engine(model, tf32=False)

@@ -45,8 +45,8 @@ def repair(model: ir.Model) -> None:
     for node in reversed(nodes):  # An earlier one may be read by a later one.
         if node.graph is None or (squeeze := _squeeze_of(node)) is None:
             continue
-        (source, axes), after = squeeze, [node.outputs[0]]
-        if _never_one(model, source, axes) or _meet(after[0], min(axes), after):
+        (source, axes), after = squeeze, {node.outputs[0]}
+        if _never_one(model, source, axes) or _meet(model, min(axes), after):
             for value in after:
                 value.shape = None  # It was one branch's.
             for branch in subgraphs(node):
@@ -97,44 +97,33 @@ def _never_one(model: ir.Model, source: ir.Value, axes: list[int]) -> bool:
     )
 
 
-def _meet(value: ir.Value, kept: int, after: list[ir.Value]) -> bool:
-    """Whether its readers need only its elements in order and its first `kept` sizes.
+def _meet(model: ir.Model, kept: int, after: set[ir.Value]) -> bool:
+    """Whether the readers of `after` need only its elements in order and its first `kept` sizes.
 
-    The values on the way, whose rank changes with this one's, are added to `after`.
+    The values on the way, whose rank changes too, are added to it.
     """
-    if value.is_graph_output():
-        return False
-    for reader, slot in value.uses():
-        result, others = reader.outputs[0], [v for v in reader.inputs if v and v is not value]
-        if is_standard(reader, *_ELEMENTWISE) and len(reader.outputs) == 1:
-            if not all(v.shape == () or _follows(v, after[0]) for v in others):
-                return False
-            seen = result in after
-            after.append(result)
-            fine = seen or _meet(result, kept, after)
-        elif is_standard(reader, "Reshape") and slot == 0:
-            fine = bool(reader.attributes.get_int("allowzero")) or _copies_no_size(reader, kept)
-        elif is_standard(reader, "Flatten"):
-            fine = 0 <= reader.attributes.get_int("axis", 1) <= kept
-        elif is_standard(reader, "Shape") and not reader.attributes:
-            result.shape = None
-            fine = not result.is_graph_output() and all(
-                is_standard(user, "Gather")
-                and all(0 <= i < kept for i in _numbers(user, 1) or [-1])
-                for user in result.consumers()
-            )
-        else:
-            fine = False
-        if not fine:
+    for node in model.graph.all_nodes():
+        if after.isdisjoint(node.inputs):
+            continue
+        alone = all(value is None or value.shape == () or value in after for value in node.inputs)
+        if is_standard(node, *_ELEMENTWISE) and len(node.outputs) == 1 and alone:
+            after.add(node.outputs[0])
+        elif not after.isdisjoint(node.inputs[1:]) or not _ignores_rank(node, kept):
             return False
-    return True
+    return not any(value.is_graph_output() for value in after)
 
 
-def _follows(value: ir.Value, start: ir.Value) -> bool:
-    """Whether it is made of `start` and scalars, element by element."""
-    if value is start or not (maker := value.producer()) or not is_standard(maker, *_ELEMENTWISE):
-        return value is start
-    return all(v is None or v.shape == () or _follows(v, start) for v in maker.inputs)
+def _ignores_rank(reader: ir.Node, kept: int) -> bool:
+    if is_standard(reader, "Reshape"):
+        return bool(reader.attributes.get_int("allowzero")) or _copies_no_size(reader, kept)
+    if is_standard(reader, "Flatten"):
+        return 0 <= reader.attributes.get_int("axis", 1) <= kept
+    sizes = reader.outputs[0]
+    if not is_standard(reader, "Shape") or reader.attributes or sizes.is_graph_output():
+        return False
+    sizes.shape = None
+    read = (_numbers(user, 1) if user.op_type == "Gather" else None for user in sizes.consumers())
+    return all(axes and min(axes) >= 0 and max(axes) < kept for axes in read)
 
 
 def _copies_no_size(reshape: ir.Node, kept: int) -> bool:

@@ -62,7 +62,6 @@ BUILD_FAILED = Rule(
     fix=f"Write the step in another way, or try other shapes or types. {OUTSIDE_TENSORRT}",
     example="""g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[1,2,10,10] y)
         { y = ConvTranspose(x, w) }""",
-    precision="bf16",
 )
 
 
@@ -74,7 +73,6 @@ TENSORRT_CRASHED = Rule(
     message=partial(_failed, "crash", "TensorRT crashed on {place}"),
     fix="Write the step in another way, or try another TensorRT release. If the process was "
     "killed, it may have run out of memory.",
-    example="g (float[4] x) => (float[4] y) { y = Softsign(x) }",
 )
 
 
@@ -84,7 +82,6 @@ ENGINE_FAILED = Rule(
     stage="failure",
     message=partial(_failed, "run", "The engine builds, and does not run{at}"),
     fix="Try smaller shapes if memory ran out, or another TensorRT release.",
-    example="g (float[4] x) => (float[4] y) { y = Softsign(x) }",
 )
 
 
@@ -95,7 +92,6 @@ GPU_UNUSABLE = Rule(
     message=lambda found: f"{found.message}." if found.stage == "gpu" else None,
     fix="labkit run 01 says how to mend the installation. To check without the GPU, set "
     "CUDA_VISIBLE_DEVICES to nothing.",
-    example="g (float[4] x) => (float[4] y) { y = Softsign(x) }",
 )
 
 
@@ -116,7 +112,6 @@ _SUBJECTS = {
     fix="Narrow --shapes to what the model takes, or take the size from the input: write "
     "x.shape[0] or -1 in place of a number, and export with that axis dynamic.",
     example="g (float[n,3,4] x) => (float[n,12] y) <int64[2] to = {2, 12}> { y = Reshape(x, to) }",
-    shapes="x:1x3x4/2x3x4/8x3x4",
 )
 def fails_in_range(found: Failure) -> str | None:
     beginning = _SUBJECTS[found.subject].format(at=found.at, place=found.place)

@@ -116,8 +116,7 @@ def _dft(node: ir.Node, x: Term, length: Term | None = None, along: Term | None 
     usual_axis = 1 if writer.opset < 20 else -2
     axis = along.known("axis").item() if along else node.attributes.get_int("axis", usual_axis)
     axis %= rank
-    if (parts := shape[-1]) is None:
-        raise RewriteError("needs a last axis of fixed size, which says whether it is complex")
+    parts = x.fixed(-1)
     inverse, onesided = (bool(node.attributes.get_int(name)) for name in ("inverse", "onesided"))
     order = [*(other for other in range(rank - 1) if other != axis), axis, rank - 1]
     x = x.transpose(*order)
@@ -187,10 +186,10 @@ DFT: Rule = Rule(
 def _stft(
     node: ir.Node, x: Term, step: Term, window: Term | None = None, frame: Term | None = None
 ) -> Term:
-    writer, parts = x.writer, x.shape[2] if len(x.shape) > 2 else 1
+    writer, parts = x.writer, x.fixed(2) if len(x.shape) > 2 else 1
     length = (window and window.shape[0]) or (frame and frame.known("frame length").item())
-    if not length or not parts:
-        raise RewriteError("needs a fixed frame length, and a last axis of fixed size")
+    if not length:
+        raise RewriteError("needs a fixed frame length")
     step = step.cast(INT64)
     count = (x.sizes(1, 2) - length) / step + 1
     starts = writer.reshape(count_to(count) * step, -1, 1)

@@ -46,7 +46,7 @@ def attention(
     for option in ("do_rotary", "past_present_share_buffer"):
         if node.attributes.get_int(option):
             raise RewriteError(f"has {option}, which the rewrite does not cover")
-    widths = node.attributes.get_ints("qkv_hidden_sizes") or [_width(weights) // 3] * 3
+    widths = node.attributes.get_ints("qkv_hidden_sizes") or [weights.fixed(-1) // 3] * 3
     heads, projected = node.attributes["num_heads"].as_int(), total(x @ weights, bias)
     parts = [
         (_split(projected.slice(start, end, -1), heads, end - start), end - start)
@@ -76,7 +76,7 @@ def multi_head_attention(
     sources = [query, key or query, value or key or query]
     for place, x in enumerate(sources):
         rank = len(x.shape)
-        width = _width(x) * (heads if rank > 3 else 1)
+        width = x.fixed(-1) * (heads if rank > 3 else 1)
         if rank == 5:
             x = _reshaped(x.take(place - sources.index(x), 3), width)
         if rank != 4:  # Those are split into heads already, and have had their bias.
@@ -124,12 +124,6 @@ def _hidden(mask: Term, keys: Term, batch: Term) -> Term:
     has_starts = mask.sizes(0, 1).equals(batch * 2).cast(INT64)
     starts = mask.take(rows + batch * has_starts) * has_starts
     return (keys < starts) | (keys + 1 > mask.take(rows))
-
-
-def _width(x: Term) -> int:
-    if (width := x.shape[-1]) is None:
-        raise RewriteError(f"needs a fixed size for the last axis of {x.value.name!r}")
-    return width
 
 
 def _split(x: Term, heads: int, width: int) -> Term:

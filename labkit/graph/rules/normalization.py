@@ -40,28 +40,21 @@ BATCHNORM_TRAINING = Rule(
 
 def _log_softmax(node: ir.Node, x: Term) -> Term:
     """In the graph's own opset, so that a model that builds today needs no conversion."""
-
-    def reduced(op_type: str, term: Term, axis: int) -> Term:
-        as_input = x.writer.opset >= (13 if op_type == "ReduceSum" else 18)
-        return term.along(op_type, axis) if as_input else term.apply(op_type, axes=[axis])
-
-    def along(given: Term, axis: int) -> Term:
-        scores = given.cast(FP32)
-        below = scores - reduced("ReduceMax", scores, axis)
-        # The largest score's own 1 stays out of the sum, where it would swallow the others.
-        smaller = (below < 0).cast(FP32)
-        ties = reduced("ReduceSum", smaller * -1 + 1, axis) - 1
-        rest = reduced("ReduceSum", below.apply("Exp") * smaller, axis) + ties
-        series = rest * (rest * (rest / 3 - 0.5) + 1)
-        result = below - (rest < 0.01).where(series, (rest + 1).apply("Log"))
-        for each in x.writer.nodes:  # A vocabulary has more classes than fp16 can count.
-            each.metadata_props[WIDE] = "true"
-        return result.cast(given.dtype)
-
-    if x.writer.opset >= 13:
-        return along(x, node.attributes.get_int("axis", -1))
-    rows = x.apply("Flatten", axis=node.attributes.get_int("axis", 1))
-    return along(rows, 1).apply("Reshape", x.apply("Shape", dtype=INT64))
+    scores, axis = x, node.attributes.get_int("axis", -1)
+    if x.writer.opset < 13:  # All axes from its own on count as one.
+        scores, axis = x.apply("Flatten", axis=node.attributes.get_int("axis", 1)), 1
+    scores = scores.cast(FP32)
+    below = scores - scores.along("ReduceMax", axis)
+    # The largest score's own 1 stays out of the sum, where it would swallow the others.
+    smaller = (below < 0).cast(FP32)
+    ties = (smaller * -1 + 1).along("ReduceSum", axis) - 1
+    rest = (below.apply("Exp") * smaller).along("ReduceSum", axis) + ties
+    series = rest * (rest * (rest / 3 - 0.5) + 1)
+    result = below - (rest < 0.01).where(series, (rest + 1).apply("Log"))
+    for each in x.writer.nodes:  # A vocabulary has more classes than fp16 can count.
+        each.metadata_props[WIDE] = "true"
+    y = result.cast(x.dtype)
+    return y if x.writer.opset >= 13 else y.apply("Reshape", x.apply("Shape", dtype=INT64))
 
 
 LOG_SOFTMAX_UNDERFLOW = Rule(

@@ -1,7 +1,5 @@
 """Outputs that are wrong, in the model itself, in its export or in its engine."""
 
-from typing import Any
-
 from labkit.graph.rules.rule import KEEP_FP32, Difference, Rule
 
 
@@ -17,20 +15,6 @@ def non_finite_output(found: Difference) -> str:
     return f"Even in fp32 on the CPU, {found.problem} on {found.where}.{origin}"
 
 
-def _accumulating() -> Any:
-    import torch
-
-    class Accumulating(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.total = torch.nn.Buffer(torch.zeros(4))
-
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return self.total.add_(x) * 2
-
-    return Accumulating(), torch.randn(4)
-
-
 HIDDEN_STATE = Rule(
     code="hidden-state",
     meaning="""The torch model's `forward` changes a buffer, a parameter, an attribute or one of its
@@ -41,18 +25,7 @@ HIDDEN_STATE = Rule(
     message=lambda problem: f"The model has state. {problem}",
     fix="Make forward a function of its arguments: take the state as an input, return its new "
     "value, and clone an input before writing to it.",
-    example=_accumulating,
 )
-
-
-def _two_faced() -> Any:
-    import torch
-
-    class TwoFaced(torch.nn.Module):
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return x.sin() if torch.compiler.is_exporting() else x.cos()
-
-    return TwoFaced(), torch.randn(4)
 
 
 EXPORT_MISMATCH = Rule(
@@ -62,7 +35,6 @@ EXPORT_MISMATCH = Rule(
     message=lambda found: f"The export differs from the torch model{found.where}: {found.problem}.",
     fix="Look for Python control flow or a Python number in forward, which an export "
     "freezes. For a branch on a size, export each side with its own range.",
-    example=_two_faced,
 )
 
 
@@ -97,6 +69,4 @@ METRIC_MISSED = Rule(
     "before, check the original with --precision, which searches for layers to leave out.",
     example="""g (float[64,2] x) => (float[64,2] y) <float offset = {1000}>
         { y = Add(x, offset) }""",
-    precision="fp16",
-    metric="top1",
 )

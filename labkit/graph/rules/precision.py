@@ -38,7 +38,6 @@ def infinite_constant(node: ir.Node) -> str | None:
     fix="Keep the nodes that it passes through in fp32 (kept_fp32 in check.json).",
     example="""g (float[64] x) => (float[64] y) <float gain = {1000}>
         { loud = Mul(x, gain)  square = Mul(loud, loud)  y = Sqrt(square) }""",
-    precision="fp16",
 )
 def fp16_overflow(found: Overflow) -> str | None:
     other_way = " bf16 has the range for them." if found.converted else ""
@@ -85,7 +84,6 @@ def fp64_needed(found: Difference) -> str:
     "does; a builder flag or another converter may not.",
     example="""g (float[1,1,512,512] x, float[1,8,8,2] grid) => (float[1,1,8,8] y)
         { y = GridSample(x, grid) }""",
-    precision="fp16",
 )
 def coordinates_rounded(found: Difference) -> str | None:
     if found.node is None:
@@ -105,7 +103,6 @@ def coordinates_rounded(found: Difference) -> str | None:
     fix="Keep this node and those that feed it in fp32, or use a wider precision.",
     example="""g (float[64] x) => (float[64] y) <float offset = {3000}>
         { high = Add(x, offset)  y = Sub(high, offset) }""",
-    precision="fp16",
 )
 def precision_loss(found: Difference) -> str:
     where = f" at this {found.node.op_type}" if found.node else ""

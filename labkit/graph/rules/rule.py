@@ -70,14 +70,8 @@ class Rule:
     opset: int = 18
     """What the rewrite is written in. An older graph is converted first."""
     fix: str
-    example: str | Callable[[], Any]
-    """A graph in ONNX's text syntax, or a function that gives a torch model and inputs."""
-    precision: str = "fp32"
-    """The precision in which the example shows the fault."""
-    shapes: str | None = None
-    """The range over which it does."""
-    metric: str | None = None
-    """The metric by which it does."""
+    example: str = ""
+    """A graph in ONNX's text syntax. A fault of a torch model or of the machine has none."""
     once: bool = False
     """Whether the verdict tells of all its nodes in one finding."""
     layer: LayerCheck | None = None
@@ -96,7 +90,6 @@ class Rule:
 
     def example_graph(self) -> onnx.ModelProto:
         """At opset 20, unless the text has a header of its own."""
-        assert isinstance(self.example, str)
         header = "" if self.example.startswith("<") else '<ir_version: 10, opset_import: ["" : 20]>'
         return onnx.parser.parse_model(header + self.example)
 

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.errors import RewriteError
-from labkit.graph.analysis import constant, is_standard
-from labkit.graph.expressions import FP32, INT32, INT64, Term, constant_input
+from labkit.graph.analysis import is_standard
+from labkit.graph.expressions import FP32, INT32, INT64, Term, contents, size_of, trailing
 from labkit.graph.rules.indexing import segments
 from labkit.graph.rules.indexing.bits import floor_divide
 from labkit.graph.rules.indexing.sorting import positions
@@ -44,15 +44,9 @@ def _scatter(node: ir.Node, data: Term, indices: Term, updates: Term) -> Term:
 
 
 def _slices(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout:
-    if (depth := indices.shape[-1]) is None:
-        raise RewriteError("needs a fixed size for the last axis of its indices")
-    rank = len(indices.shape) - 1
-    if (known := constant_input(node, 1)) is not None and None not in data.shape[:depth]:
-        places = list(np.moveaxis(known, -1, 0))
-        targets = _constant_targets(places, known.shape[:-1], data, range(depth))
-    else:
-        given = [indices.take(i, rank) for i in range(depth)]
-        targets = _targets(given, updates.sizes(0, rank), indices.shape[:-1], data, range(depth))
+    depth, rank = indices.fixed(-1), len(indices.shape) - 1
+    places = [indices.take(i, rank) for i in range(depth)]
+    targets = _targets(places, _product(indices.shape[:-1]), data, range(depth))
     shape = data.apply("Shape", dtype=INT64)
     rows, columns = updates.apply("Flatten", axis=rank), _product(data.shape[depth:])
     return targets, rows, columns, lambda totals, _: totals.apply("Reshape", shape, allowzero=1)
@@ -68,17 +62,11 @@ def _elements(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout
     turned = updates.transpose(*chosen, *features)
     stated = updates.shape if updates.value.shape is not None else [None] * rank
     lengths = [stated[i] or (sizes[i] if sizes[i] != 1 else None) for i in chosen]
-    if isinstance(index, np.ndarray) and all(data.shape[i] for i in chosen) and all(lengths):
-        shape = list(filter(None, lengths))
-        places = list(np.indices(shape))
-        places[chosen.index(axis)] = index.squeeze(tuple(features))
-        targets = _constant_targets(places, shape, data, chosen)
-    else:
-        index = writer.constant(index) if isinstance(index, np.ndarray) else index
-        given = [positions(updates.sizes(i, i + 1)) for i in chosen]
-        given = [writer.reshape(x, -1, *[1] * i) for i, x in enumerate(given[::-1])][::-1]
-        given[chosen.index(axis)] = index.along("Squeeze", *features) if features else index
-        targets = _targets(given, turned.sizes(0, len(chosen)), lengths, data, chosen)
+    counts = writer.pieces(*(lengths[n] or updates.sizes(i, i + 1) for n, i in enumerate(chosen)))
+    places = [trailing(positions(n), len(chosen) - 1 - i) for i, n in enumerate(counts)]
+    own = index.along("Squeeze", *features) if features else index
+    places[chosen.index(axis)] = own.apply("Expand", writer.op("Concat", *counts, axis=0))
+    targets = _targets(places, _product(lengths), data, chosen)
 
     def restore(totals: Term, neutral: Term) -> Term:
         pieces = [(data if i in chosen else updates).sizes(i, i + 1) for i in chosen + features]
@@ -92,51 +80,41 @@ def _elements(node: ir.Node, data: Term, indices: Term, updates: Term) -> Layout
     return targets, turned.apply("Flatten", axis=len(chosen)), columns, restore
 
 
-def _unexpanded(indices: Term, rank: int) -> tuple[Term | np.ndarray, list[int | None]]:
+def _unexpanded(indices: Term, rank: int) -> tuple[Term, list[int | None]]:
     """The index with size 1 on each axis along which it is known to repeat, and its shape."""
-    if (known := constant(indices.value)) is not None:
-        array = known.numpy()
+    if (array := contents(indices)) is not None:
         for axis in range(rank):
             if array.size and (array == array.take([0], axis)).all():
                 array = array.take([0], axis)
-        return array, list(array.shape)
+        return indices.writer.constant(array), list(array.shape)
     maker = indices.value.producer()
     source = maker.inputs[0] if maker and is_standard(maker, "Expand") else None
     if source is None or source.shape is None:
         return indices, indices.shape if indices.value.shape is not None else [None] * rank
     index, sizes = _unexpanded(Term(indices.writer, source, indices.dtype), len(source.shape))
-    if not (added := range(rank - len(sizes))):
-        return index, sizes
-    if isinstance(index, Term):
-        return index.along("Unsqueeze", *added), [*[1] * len(added), *sizes]
-    return np.expand_dims(index, tuple(added)), [*[1] * len(added), *sizes]
-
-
-def _constant_targets(
-    places: Sequence[np.ndarray], shape: Sequence[int], data: Term, axes: Sequence[int]
-) -> segments.Segments:
-    flat, sizes = np.zeros(shape, np.int64), [data.shape[axis] or 0 for axis in axes]
-    for place, size in zip(places, sizes, strict=True):
-        if ((place < -size) | (place >= size)).any():
-            raise RewriteError(f"has an index outside an axis of size {size}")
-        flat = flat * size + place % size
-    return segments.of_constant(flat.ravel(), math.prod(sizes), data)
+    added = range(rank - len(sizes))
+    return index.along("Unsqueeze", *added) if added else index, [*[1] * len(added), *sizes]
 
 
 def _targets(
-    places: Sequence[Term], shape: Term, lengths: list[int | None], data: Term, axes: Sequence[int]
+    places: Sequence[Term], length: int | None, data: Term, axes: Sequence[int]
 ) -> segments.Segments:
-    """`places` on these axes of the data broadcast to `shape`, of which `lengths` are known."""
+    """`places` on these axes of the data broadcast to `length` elements, unless that is dynamic."""
     flat, count = data.writer.constant([0], INT32), data.writer.constant([1])
     for place, axis in zip(places, axes, strict=True):
-        size, place = data.sizes(axis, axis + 1), place.cast(INT32)
+        size, place = size_of(data, axis), place.cast(INT32)
         end = size.cast(INT32)
+        place = (place < 0).where(place + end, place)
         # An index out of bounds has no meaning, but it must not write outside a tensor.
-        flat = flat * end + (place < 0).where(place + end, place).clamp(0, end - 1)
+        inside = place.clamp(0, end - 1)
+        if (same := contents(inside.equals(place))) is not None and not same.all():
+            raise RewriteError(f"has an index outside axis {axis}")
+        flat = flat * end + inside
         count *= size
-    flat = data.writer.reshape(flat.apply("Expand", shape) if lengths else flat, -1)
-    most = _product([data.shape[i] for i in axes])
-    return segments.of_variable(flat, _product(lengths), count, most)
+    flat, most = data.writer.reshape(flat, -1), _product([data.shape[i] for i in axes])
+    if most is not None and (known := contents(flat)) is not None:
+        return segments.of_constant(known, most, data)
+    return segments.of_variable(flat, length, count, most)
 
 
 def _product(sizes: Sequence[int | None]) -> int | None:

@@ -105,9 +105,7 @@ def _spread(numbers: Term, over: Term, axis: int, block: int = 0) -> Term:
     """Scales or zero points as floats that broadcast: one, one a slice, or one a block."""
     floats, shape = _floats(numbers), numbers.value.shape
     if block:
-        if (size := over.shape[axis]) is None:
-            raise RewriteError("needs a fixed size along its blocks")
-        return floats.take([place // block for place in range(size)], axis)
+        return floats.take([place // block for place in range(over.fixed(axis))], axis)
     if shape is not None and shape.is_static() and set(shape.numpy()) <= {1}:
         return floats.apply("Squeeze") if len(shape) else floats
     if len(numbers.shape) != 1:

@@ -88,7 +88,6 @@ class Deviation:
     cosine: float | None = None
     low: float | None = None
     high: float | None = None
-    non_finite: int = 0
     least_tolerance: float | None = None
     """The nRMSE, or more where one wild value or the small columns need more to pass."""
 
@@ -171,8 +170,7 @@ def deviation(actual: Any, reference: Any, limit: float) -> Deviation:
         return Deviation(None, max_error=0.0, nrmse=0.0)
     for which, values in (("reference", b), ("output", a)):
         if bad := int(xp.count_nonzero(~xp.isfinite(values))):
-            problem = f"{bad:,} of {len(values):,} values of the {which} are NaN or inf"
-            return Deviation(problem, non_finite=bad)
+            return Deviation(f"{bad:,} of {len(values):,} values of the {which} are NaN or inf")
 
     low, high, peak = float(a.min()), float(a.max()), float(abs(b).max())
     scale = max(peak, -low, high) or 1.0  # Keeps the squares inside fp64's range.

@@ -26,7 +26,6 @@ class CacheFile:
     def __init__(self, path: StrPath, kind: str) -> None:
         self.path, self.kind = user_path(path), kind
         self._title = f"labkit {kind} cache\n".encode()
-        self._maker = f"{backend().label} on {gpu_label() or 'no GPU'}"
         self._stored = b""
 
     def read(self) -> bytes:
@@ -43,16 +42,10 @@ class CacheFile:
                 "Delete it, or choose another name."
             )
         header, _, blob = content[len(self._title) :].partition(b"\n")
-        try:
-            maker, checksum = json.loads(header)
-        except (ValueError, TypeError):
-            maker, checksum = None, None
-        if checksum == hashlib.sha256(blob).hexdigest() and maker == self._maker:
+        if header == self._header(blob):
             self._stored = blob
-        elif maker not in (None, self._maker):
-            self.discard(f"it was made by {maker}, and this is {self._maker}")
         elif content:
-            self.discard("it is damaged")
+            self.discard("it is damaged, or from another GPU or release")
         return self._stored
 
     def discard(self, reason: str) -> None:
@@ -64,14 +57,17 @@ class CacheFile:
         """Replace the file whole. A failure is a warning, since the work itself has succeeded."""
         if blob == self._stored:
             return
-        header = json.dumps([self._maker, hashlib.sha256(blob).hexdigest()]).encode()
         try:
             with replacing(self.path) as scratch:
-                scratch.write_bytes(self._title + header + b"\n" + blob)
+                scratch.write_bytes(self._title + self._header(blob) + b"\n" + blob)
         except OSError as error:
             warnings.warn(f"cannot write {self.path}: {error.strerror}", CacheWarning, stacklevel=2)
         else:
             self._stored = blob
+
+    def _header(self, blob: bytes) -> bytes:
+        maker = f"{backend().label} on {gpu_label() or 'no GPU'}"
+        return json.dumps([maker, hashlib.sha256(blob).hexdigest()]).encode()
 
 
 def usable_cache(path: StrPath | None, kind: str) -> CacheFile | None:

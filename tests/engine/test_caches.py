@@ -37,19 +37,19 @@ def test_a_cache_reads_back_and_an_absent_one_is_empty(stored):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    "spoil",
     [
-        (lambda content: content[:-1], "damaged"),
-        (lambda content: content[:30], "damaged"),
-        (lambda content: content[:5], "damaged"),
-        (lambda content: content.replace(b"two", b"owt", 1), "damaged"),
-        (lambda content: content.replace(b" on ", b".1 on ", 1), "it was made by"),
+        lambda content: content[:-1],
+        lambda content: content[:30],
+        lambda content: content[:5],
+        lambda content: content.replace(b"two", b"owt", 1),
+        lambda content: content.replace(b" on ", b".1 on ", 1),
     ],
 )
-def test_a_damaged_or_foreign_cache_starts_anew(stored, spoil, message):
+def test_a_damaged_or_foreign_cache_starts_anew(stored, spoil):
     stored.write_bytes(spoil(stored.read_bytes()))
     file = CacheFile(stored, "runtime")
-    with pytest.warns(CacheWarning, match=message):
+    with pytest.warns(CacheWarning):
         assert file.read() == b""
     file.write(b"new")
     assert CacheFile(stored, "runtime").read() == b"new"

@@ -78,9 +78,9 @@ def test_every_difference_is_named():
         ("BGR", "is a dict"),
         ({"layout": "WHC"}, "Choose from"),
         ({"normalisation": "imagenet"}, "dict of mean, std and scale"),
-        ({"normalisation": {"mean": "red"}}, "made of numbers"),
+        ({"normalisation": {"mean": "red"}}, "finite numbers"),
         ({"normalisation": {"mean": float("nan")}}, "finite"),
-        ({"normalisation": {"mean": [1, 2], "std": [1, 2, 3]}}, "2 values of mean and 3"),
+        ({"normalisation": {"mean": [1, 2], "std": [1, 2, 3]}}, "one for each channel"),
     ],
 )
 def test_a_statement_that_means_nothing_is_refused(stated, message):

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from packaging.version import Version
 
@@ -12,21 +11,12 @@ from labkit.base.machine.board import Board
 from labkit.base.machine.bootstrap.install import Machine, choose
 from labkit.base.machine.gpu import INSTALL_JETPACK, Gpu, install_command
 from labkit.base.machine.installation import made_by_lab, own_pip, pip_reinstall
+from labkit.base.records.schema import Problem
 
 _INSTALL_DRIVER = "sudo ubuntu-drivers install && sudo reboot"
 # Under WSL2 the driver is Windows's, and one installed in Linux would break it.
 _RESTART_WSL = "wsl.exe --shutdown  # after installing NVIDIA's driver on Windows, never in Linux"
 _INSTALL_JETSON_TORCH = "python3 -m pip install --user --force-reinstall torch-*linux_aarch64.whl"
-
-
-@dataclass(frozen=True)
-class Problem:
-    """An error stops engines from being built or run. A warning bends or limits the results."""
-
-    code: str
-    severity: Literal["error", "warning"]
-    message: str
-    fix: str
 
 
 def diagnose(board: Board) -> list[Problem]:
@@ -90,9 +80,8 @@ def _driver(board: Board) -> Iterator[Problem]:
     error, needed = board.driver.error or "", generation(board).get("cuda")
     if "mismatch" in error.lower():
         message = "The driver was upgraded, and the old kernel module is still loaded."
-        yield Problem(
-            "driver-mismatch", "error", message, _RESTART_WSL if board.wsl else "sudo reboot"
-        )
+        fix = _RESTART_WSL if board.wsl else "sudo reboot"
+        yield Problem("driver-mismatch", "error", message, fix)
     elif error and board.gpu is None and board.nvidia_card_on_bus:
         message = (
             f"There is an NVIDIA card but no driver answers ({error}). "

@@ -24,7 +24,7 @@ _THROTTLE_BITS = {
 }
 INSTALL_JETPACK = "sudo apt install --reinstall nvidia-jetpack"
 OLDEST_GPU = 70
-OLDEST_NVCC = (12, 0)
+OLDEST_NVCC = 12
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,7 @@ def driver() -> Driver:
 
 def gpu_from_driver() -> Gpu | None:
     """The first GPU that CUDA_VISIBLE_DEVICES lets through. Needs no torch."""
-    handle = _first_visible()
-    if handle is None:
+    if (handle := _handle()) is None:
         return None
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
@@ -82,7 +81,7 @@ def gpu_from_driver() -> Gpu | None:
 
 def visible_uuid() -> str | None:
     """Which card that is, among several of one model."""
-    handle = _first_visible()
+    handle = _handle()
     return None if handle is None else _ask(pynvml.nvmlDeviceGetUUID, handle)
 
 
@@ -165,11 +164,9 @@ def describe_disturbances(processes: int | None, throttle_bits: int | None) -> s
     return found
 
 
-def _first_visible() -> Any:
-    return _handle(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
-
-
-def _handle(which: str) -> Any:
+def _handle(which: str | None = None) -> Any:
+    """By index or UUID. The default is the first that CUDA_VISIBLE_DEVICES lets through."""
+    which = which or os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     if not which or which.startswith("-") or driver().error:
         return None
     if which.isdigit():
@@ -235,9 +232,8 @@ def choose_target(nvcc: Nvcc, gpu: int | None, *, ptx_only: bool = False) -> Tar
 
     With no GPU to go by, it is the oldest PTX, which runs on all.
     """
-    if tuple(map(int, (nvcc.version or "0").split("."))) < OLDEST_NVCC:
-        oldest = ".".join(map(str, OLDEST_NVCC))
-        raise UnavailableError(f"nvcc {nvcc.version} is too old; the kernel needs {oldest}")
+    if float(nvcc.version or 0) < OLDEST_NVCC:
+        raise UnavailableError(f"nvcc {nvcc.version} is too old; the kernel needs {OLDEST_NVCC}.0")
     known = [int(name.removeprefix("sm_")) for name in nvcc.targets]
     usable = [number for number in known if OLDEST_GPU <= number <= (gpu or number)]
     if not usable:

@@ -1,7 +1,6 @@
 """The input contract: what the values of an image input mean."""
 
 import json
-import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
@@ -43,14 +42,14 @@ class Normalisation:
         try:
             mean, std = (tuple(map(float, np.ravel(part))) for part in (self.mean, self.std))
             scale = float(self.scale)
+            paired = np.broadcast(mean, std).size
         except (TypeError, ValueError):
-            raise UsageError(f"a normalisation is made of numbers, unlike {self!r}") from None
-        if not (mean and std and all(map(math.isfinite, (*mean, *std, scale)))):
-            raise UsageError(f"a normalisation is made of finite numbers, unlike {self!r}")
-        if min(*std, scale) <= 0:
-            raise UsageError(f"std and scale must be above zero, unlike in {self!r}")
-        if len({len(mean), len(std)} - {1}) > 1:
-            raise UsageError(f"there are {len(mean)} values of mean and {len(std)} of std")
+            paired = 0
+        if not (paired and np.isfinite([*mean, *std, scale]).all() and min(*std, scale) > 0):
+            raise UsageError(
+                "a normalisation is made of finite numbers, with std and scale above zero, and "
+                f"one mean and std or one for each channel; unlike {self!r}"
+            )
         for name, value in {"mean": mean, "std": std, "scale": scale}.items():
             object.__setattr__(self, name, value)
 

@@ -1,5 +1,6 @@
 """What a chapter's record has to hold. Run as a module, it prints data/record.schema.json."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -81,7 +82,10 @@ class NodeTests(Struct):
     available: int | None = None
 
 
-class Problem(Struct):
+@dataclass(frozen=True)
+class Problem:
+    """An "error" stops engines from being built or run. A "warning" bends or limits the results."""
+
     code: str
     severity: str
     message: str

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from labkit.base.machine.board import describe_board
     from labkit.base.machine.diagnosis import cuda_series, diagnose, generation, sm
     from labkit.base.records.input_contract import InputContract
+    from labkit.base.records.operators import describe_operators
     from labkit.base.records.runs import load_runs
+    from labkit.base.threads import side_by_side
     from labkit.check.loading import load
     from labkit.check.model_check import ModelCheck, check_model
     from labkit.engine.backend import backend
@@ -34,7 +36,8 @@ if TYPE_CHECKING:
     from labkit.engine.measure.shape_set import ShapeSetRunner
     from labkit.engine.measure.stopwatch import time_contenders
     from labkit.engine.network import find_misreadings
-    from labkit.engine.operators import map_operators, node_tests
+    from labkit.engine.node_tests import node_tests, untested_operators
+    from labkit.engine.operators import map_operators
     from labkit.engine.plugin import build_plugin, load_plugin
     from labkit.engine.runtime.cuda_graph import CudaGraph
     from labkit.engine.runtime.hybrid import HybridRunner

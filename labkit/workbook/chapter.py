@@ -21,6 +21,7 @@ from labkit.base.machine.diagnosis import Problem
 from labkit.base.records.check import CheckResult
 from labkit.base.records.check_rows import PAGE, check_row
 from labkit.base.records.measurements import labels_of
+from labkit.base.records.operators import operator_rows
 from labkit.base.records.stored import Row
 from labkit.engine.measure.timings import CLOCKS, Clock, Speedup, Timings
 from labkit.errors import UsageError
@@ -239,15 +240,15 @@ class Chapter:
         self._session.save()
         return ShownCheck(row, checks.index(row), file, folder if self._session.batch else None)
 
-    def record_operators(self, outcomes: pd.DataFrame) -> None:
+    def record_operators(
+        self, outcomes: pd.DataFrame, not_tested: Mapping[str, str] | None = None
+    ) -> None:
         """Store the table of `map_operators`. A test that is wrong through labkit is an error."""
-        keys = ["operator", "tensorrt", "labkit", "ran"]
-        if not {"test", *keys} <= set(getattr(outcomes, "columns", ())):
-            raise UsageError("record_operators takes the table that map_operators() returns")
+        rows = operator_rows(outcomes)
         self.record.operators.clear()
-        for shared, tests in outcomes.groupby(keys)["test"]:
-            row = dict(zip(keys, map(_plain, shared), strict=True))
-            self._session.put(self.record.operators, row | {"tests": tests.tolist()}, ())
+        for row in rows:
+            self._session.put(self.record.operators, row, ())
+        self.record.not_tested = dict(not_tested or {})
         self._session.save()
 
     def claim(

@@ -30,7 +30,7 @@ MODULES = {
     | {"plot_error_against_time", "plot_node_precisions", "plot_stages"}
     | {"plot_accuracy_against_time"},
     "warps": {"colour_table", "bilateral_grid", "rays", "rotated_scans", "smooth_warp"}
-    | {"camera_lift", "photograph", "time_warp", "time_users_work"},
+    | {"camera_lift", "photograph", "time_warp", "time_users_work", "WORK"},
     "shape_choice": {"choose", "memory_of"},
 }
 each_chapter = pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)

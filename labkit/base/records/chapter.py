@@ -47,6 +47,8 @@ class Record:
     """The model, precision, status, verdict, findings and page of each check of a model."""
     operators: list[Row] = field(default_factory=list)
     """Node tests, a row for those of one operator that have the same outcomes."""
+    not_tested: dict[str, str] = field(default_factory=dict)
+    """The operators that the map has no test of, each with the reason."""
 
     @classmethod
     def begin(cls, chapter: str, environment: Row, parameters: Row) -> "Record":

@@ -37,7 +37,7 @@ def eager_microseconds(calls: int = 1000, rounds: int = 15) -> dict[str, float]:
 
 def main() -> None:
     eager, rows, gains = eager_microseconds(), [], []
-    for work, form, timings in time_users_work(compiled=True):
+    for work, form, timings in time_users_work():
         times = timings.microseconds()
         gains.append(times["torch"] / times["labkit"])
         shown = {f"{name}_us": round(us, 2) for name, us in times.items()}

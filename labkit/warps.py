@@ -114,14 +114,9 @@ FORMS = {
 
 
 def time_warp(
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    *,
-    compiled: bool = False,
+    volume: torch.Tensor, grid: torch.Tensor, mode: str = "bilinear", padding_mode: str = "zeros"
 ) -> Timings:
-    """Of "torch", "labkit", "one pass" and, if asked, "torch.compile". Each must first be right.
+    """Of "torch", "labkit" and "one pass". Each must first be right.
 
     torch takes the grid only in the volume's type, so it is held to its own result on that. labkit
     keeps the fp32 grid, and is held to fp32 torch.
@@ -132,29 +127,25 @@ def time_warp(
     exact, rounded = sample(volume.float(), grid), grid.to(volume.dtype)
     moved = volume.nbytes + grid.nbytes + exact.numel() * volume.itemsize
     traffic = torch.rand(moved // 8, device=volume.device)  # It is read, and as much is written.
-    theirs = sample(volume, rounded)
-    ways: dict[str, tuple[Callable[[], torch.Tensor], torch.Tensor]] = {
-        "torch": (partial(sample, volume, rounded), theirs),
-        "labkit": (partial(grid_sample_5d, volume, grid, mode, padding_mode), exact),
-        "one pass": (traffic.neg, -traffic),
-    }
-    if compiled:
-        torch.compiler.reset()  # Or it gives up after eight shapes.
-        version = torch.compile(lambda *both: sample(*both), fullgraph=True, dynamic=False)
-        ways["torch.compile"] = partial(version, volume, rounded), theirs
     precision = "fp32" if volume.dtype == torch.float32 else "fp16"
-    contenders = {name: repeated_in_graph(*way, precision, 10) for name, way in ways.items()}
+    theirs = partial(sample, volume, rounded)
+    ours = partial(grid_sample_5d, volume, grid, mode, padding_mode)
+    contenders = {
+        "torch": repeated_in_graph(theirs, theirs(), precision, 10),
+        "labkit": repeated_in_graph(ours, exact, precision, 10),
+        "one pass": repeated_in_graph(traffic.neg, -traffic, precision, 10),
+    }
     for contender in contenders.values():
         if contender.comparison is not None:
             contender.comparison.require()
     return time_contenders(contenders, samples=10, warm_up=2)
 
 
-def time_users_work(*, compiled: bool = False) -> Iterator[tuple[str, str, Timings]]:
+def time_users_work() -> Iterator[tuple[str, str, Timings]]:
     """Each kind of work in each form of its volume."""
     for work, make in WORK.items():
         torch.manual_seed(0)
         volume, grid = make(device="cuda")
         for form, (dtype, memory_format) in FORMS.items():
             given = volume.to(dtype, memory_format=memory_format)
-            yield work, form, time_warp(given, grid, compiled=compiled)
+            yield work, form, time_warp(given, grid)

@@ -12,6 +12,11 @@ def test_a_definition_comes_whole_with_its_comment_and_template_line():
     assert method.count("{") == method.count("}") and "\n" not in short
 
 
+def test_a_struct_comes_whole():
+    lines = plugin_source("coordinates.h", "Neighbours").splitlines()
+    assert lines[1:3] == ["template <class Index>", "struct Neighbours {"] and lines[-1] == "};"
+
+
 @pytest.mark.parametrize("names", [("plain.cuh", "locate"), ("absent.cuh",)])
 def test_a_function_that_is_only_called_and_a_missing_file_are_refused(names):
     with pytest.raises(UsageError, match=names[-1]):

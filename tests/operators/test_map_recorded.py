@@ -154,9 +154,9 @@ def test_the_pages_hold_long_names_and_markup(recorded, tmp_path):
 @pytest.mark.parametrize(
     ("tests", "drawn", "named"),
     [
-        (BOARD, ["Trilu (2)", "GRU (1)", "Det (1)", "Col2Im (1)"], ["Abs"]),
+        (BOARD, ["Trilu (2 of 2)", "GRU (1 of 1)", "Det (1 of 1)", "Col2Im (1 of 1)"], ["Abs"]),
         ({"abs": BOARD["abs"]}, [], ["Abs"]),
-        ({"det": BOARD["det"]}, ["Det (1)"], []),
+        ({"det": BOARD["det"]}, ["Det (1 of 1)"], []),
     ],
 )
 def test_the_plot_draws_the_worst_first_and_names_the_rest(recorded, tests, drawn, named):
@@ -164,6 +164,6 @@ def test_the_plot_draws_the_worst_first_and_names_the_rest(recorded, tests, draw
     recorded(tests).save_plot(figure, "map", "The map.")
     panels = [axes for axes in figure.axes if axes.axison]
     assert [label.get_text() for axes in panels for label in axes.get_yticklabels()] == drawn
-    assert [text.get_text() for axes in figure.axes for text in axes.texts] == named
+    assert [line.split()[0] for line in figure.get_supxlabel().splitlines()[1:]] == named
     widths = [bar.get_width() for axes in panels for bar in axes.patches]
     assert sum(widths) == 2 * len(drawn)

@@ -27,8 +27,7 @@ from labkit.base.machine.gpu import (
 from labkit.engine.kernel.headers import Headers
 from labkit.errors import CompileError, UnavailableError, UsageError
 
-_CONTAINER = struct.Struct("<8sQ")  # A signature, and the size of the entries that follow.
-_SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, _CONTAINER.size)
+_SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # The size of the entries follows.
 _ENTRY = struct.Struct("<H2xIQ12xI")  # Kind, header size, code size and GPU generation.
 _PTX, _NATIVE = 1, 2
 SOURCES = workbook_part("plugin")
@@ -40,7 +39,7 @@ _LINK = ["-shared", "-nodlink", "-cudadevrt=none", "-cudart=static", "-Xlinker=-
 
 
 def plugin_source(file: str, *names: str) -> str:
-    """These functions or methods of plugin/src/<file>, each with its comment; with none, all."""
+    """These functions or structs of plugin/src/<file>, each with its comment; with none, all."""
     path = workbook_part("plugin") / "src" / file
     if not path.is_file():
         raise UsageError(f"{path} is not a file")
@@ -48,9 +47,11 @@ def plugin_source(file: str, *names: str) -> str:
     for name in names:
         # In clang-format's layout, a body ends on its own line or at a brace with its indentation.
         above = r"(?:^ *(?://|template\b).*\n)*"
-        head = rf"^( *)(?=\w)[^=;\n]*[ *&]{re.escape(name)}\([^;{{]*\{{"
-        if not (found := re.search(rf"{above}{head}(?:.*\}}$|(?s:.*?)^\1\}})", text, re.MULTILINE)):
-            raise UsageError(f"{path} defines no function {name!r}")
+        word = re.escape(name)
+        head = rf"^( *)(?:struct {word} |(?=\w)[^=;\n]*[ *&]{word}\([^;{{]*)\{{"
+        found = re.search(rf"{above}{head}(?:.*\}}$|(?s:.*?)^\1\}};?)", text, re.MULTILINE)
+        if not found:
+            raise UsageError(f"{path} defines no function or struct {name!r}")
         pieces.append(textwrap.dedent(found[0]))
     return "\n\n".join(pieces) or text
 
@@ -62,11 +63,9 @@ def gpu_code(library: StrPath) -> dict[Target, int]:
         raise UsageError(f"{library} is not a file")
     data = library.read_bytes()
     sizes: Counter[Target] = Counter()
-    at = 0
-    while 0 <= (at := data.find(_SIGNATURE, at)) <= len(data) - _CONTAINER.size:
-        length = _CONTAINER.unpack_from(data, at)[1]
-        at += _CONTAINER.size
-        end = min(at + length, len(data))
+    for container in re.finditer(re.escape(_SIGNATURE) + b"(.{8})", data, re.DOTALL):
+        at = container.end()
+        end = min(at + int.from_bytes(container[1], "little"), len(data))
         while at + _ENTRY.size <= end:
             kind, header, size, number = _ENTRY.unpack_from(data, at)
             if kind not in (_PTX, _NATIVE) or header < _ENTRY.size:

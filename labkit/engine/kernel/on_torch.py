@@ -7,7 +7,7 @@ to torch.compile and has the gradient.
 import ctypes
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,18 +36,19 @@ Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-class Plan(NamedTuple):
-    queue: Callable[..., int]
-    """The C function that launches, with its problem and layout given."""
-    copies_grid: bool
-    """Whether the grid must first be made contiguous."""
-    output: Form
-    workspace_bytes: int
-    kernel: ctypes.CDLL
+class Settings(NamedTuple):
+    """The arguments that follow the two tensors, with the operator's defaults."""
+
+    mode: str = "bilinear"
+    padding_mode: str = "zeros"
+    align_corners: bool = False
+    route: str = "auto"
+    library: str | None = None
+    memory_format: torch.memory_format | None = None
 
 
 def launch(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> torch.Tensor:
-    """For tensors on one GPU. `settings` are the further arguments of `plan_for`.
+    """For tensors on one GPU. `settings` are the fields of `Settings`.
 
     A small warp takes the GPU less time than this takes the host. So the output, the workspace and
     the stream come from torch's private functions, which are quicker than its public ones.
@@ -57,12 +58,8 @@ def launch(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> torch.Te
             return launch(volume, grid, *settings)
     if volume.is_neg() or grid.is_neg():
         volume, grid = volume.resolve_neg(), grid.resolve_neg()
-    queue, copies_grid, form, size, kernel = plan_for(
-        (volume.shape, volume.stride(), volume.dtype),
-        (grid.shape, grid.stride(), grid.dtype),
-        device,
-        *settings,
-    )
+    plan = plan_for(_form(volume), _form(grid), device, settings)
+    queue, copies_grid, form, size, kernel = plan
     if copies_grid:
         grid = grid.contiguous()
     output, stream = _empty_strided_cuda(*form), torch._C._cuda_getCurrentRawStream(device)
@@ -79,61 +76,49 @@ def launch(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> torch.Te
     return output
 
 
+def _form(tensor: torch.Tensor) -> Form:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
 @lru_cache(1024)
-def plan_for(
-    volume: Form,
-    grid: Form,
-    device: int,
-    mode: str,
-    padding_mode: str,
-    align_corners: bool,
-    route: str,
-    library: str | None,
-    memory_format: torch.memory_format,
-) -> Plan:
-    (shape, strides, dtype), (grid_shape, grid_strides, grid_dtype) = volume, grid
-    numbers = settings_of(
-        shape, grid_shape, dtype, grid_dtype, mode, padding_mode, route, memory_format
-    )
+def plan_for(volume: Form, grid: Form, device: int, settings: tuple) -> tuple:
+    """The C launch with its problem and layout given, whether the grid must first be made
+    contiguous, the output's form, the workspace's bytes, and the library."""
+    (shape, strides, dtype), (grid_shape, grid_strides, _) = volume, grid
+    chosen = Settings(*settings)
+    *numbers, route, channels_last = _numbers(volume, grid, chosen)
     points = math.prod(grid_shape[1:4])
-    problem = Problem(*shape, points, *numbers[:4], align_corners, numbers[4])
+    problem = Problem(*shape, points, *numbers, chosen.align_corners, route)
     flat = grid_shape[0], points, 3
     try:
         seen = torch.empty_strided(grid_shape, grid_strides, device="meta").view(flat).stride()
     except RuntimeError:  # Its points are not evenly spaced in memory.
         seen = None
-    layout = Layout(strides, seen or (3 * points, 3, 1), numbers[5])
-    kernel = open_library(library or _default_library(device))
-    output = torch.empty((*shape[:2], *grid_shape[1:4]), device="meta", memory_format=memory_format)
-    form = tuple(output.shape), output.stride(), dtype
+    layout = Layout(strides, seen or (3 * points, 3, 1), channels_last)
+    kernel = open_library(chosen.library or _default_library(device))
+    output_shape = *shape[:2], *grid_shape[1:4]
+    output = torch.empty(output_shape, device="meta", memory_format=chosen.memory_format)
     queue = partial(kernel.gs5d_launch_strided, ctypes.byref(problem), ctypes.byref(layout))
     size = kernel.gs5d_workspace_bytes_strided(problem, layout)
-    return Plan(queue, seen is None, form, size, kernel)
+    return queue, seen is None, (output_shape, output.stride(), dtype), size, kernel
 
 
-def settings_of(
-    shape: Sequence[int],
-    grid_shape: Sequence[int],
-    dtype: torch.dtype,
-    grid_dtype: torch.dtype,
-    mode: str,
-    padding_mode: str,
-    route: str,
-    memory_format: torch.memory_format,
-) -> list[int]:
+def _numbers(volume: Form, grid: Form, chosen: Settings) -> list[int]:
     """Each choice as the C interface's number. What the kernel cannot take is refused."""
+    (shape, _, dtype), (grid_shape, _, grid_dtype) = volume, grid
     if len(shape) != 5 or len(grid_shape) != 5 or grid_shape[0] != shape[0] or grid_shape[4] != 3:
         raise UsageError(
             f"the volume is {tuple(shape)} and the grid {tuple(grid_shape)}; "
             "expected (N, C, D, H, W) and (N, D', H', W', 3)"
         )
+    mode = "linear" if chosen.mode in ("bilinear", "trilinear") else chosen.mode
     return [
         _number("the volume's type", dtype, DTYPES),
         _number("the grid's type", grid_dtype, DTYPES),
-        _number("mode", "linear" if mode in ("bilinear", "trilinear") else mode, MODES),
-        _number("padding_mode", padding_mode, PADDINGS),
-        _number("route", route, ROUTES),
-        _number("memory_format", memory_format, FORMATS),
+        _number("mode", mode, MODES),
+        _number("padding_mode", chosen.padding_mode, PADDINGS),
+        _number("route", chosen.route, ROUTES),
+        _number("memory_format", chosen.memory_format or FORMATS[0], FORMATS),
     ]
 
 
@@ -169,18 +154,10 @@ def grid_sample_5d(
     aligned, path = bool(align_corners), None if library is None else os.fspath(library)
     if not torch.compiler.is_compiling() and _needs_no_dispatcher(volume, grid):
         return launch(volume, grid, mode, padding_mode, aligned, route, path, memory_format)
-    _require_usable(volume, grid, mode, padding_mode, route, memory_format)
+    _require_usable(volume, grid, Settings(mode, padding_mode, aligned, route, path, memory_format))
     operator = _operator if torch.jit.is_tracing() else torch.ops.labkit.grid_sample_5d
-    return operator(
-        volume,
-        grid,
-        mode,
-        padding_mode,
-        aligned,
-        route=route,
-        library=path,
-        memory_format=memory_format,
-    )
+    options = {"route": route, "library": path, "memory_format": memory_format}
+    return operator(volume, grid, mode, padding_mode, aligned, **options)
 
 
 def workspace_bytes(
@@ -191,11 +168,10 @@ def workspace_bytes(
     library: StrPath | None = None,
 ) -> int:
     """What `grid_sample_5d` takes beside its output. The tensors may be on any device."""
+    chosen = Settings(mode, library=None if library is None else os.fspath(library))
     _require_dense(volume, grid)
-    forms = ((x.shape, x.stride(), x.dtype) for x in (volume, grid))
-    path = None if library is None else os.fspath(library)
-    how = mode, "zeros", False, "auto", path, torch.contiguous_format
-    return plan_for(*forms, volume.get_device(), *how).workspace_bytes
+    *_, size, _ = plan_for(_form(volume), _form(grid), volume.get_device(), chosen)
+    return size
 
 
 def _needs_no_dispatcher(volume: torch.Tensor, grid: torch.Tensor) -> bool:
@@ -221,29 +197,19 @@ def _require_dense(volume: torch.Tensor, grid: torch.Tensor) -> None:
             raise UsageError(f"the {name} must be a dense torch tensor")
 
 
-def _require_usable(volume: torch.Tensor, grid: torch.Tensor, *settings: Any) -> None:
+def _require_usable(volume: torch.Tensor, grid: torch.Tensor, chosen: Settings) -> None:
     _require_dense(volume, grid)
     if not torch.jit.is_tracing():  # There a size is a tensor, and comparing it gives a warning.
-        settings_of(volume.shape, grid.shape, volume.dtype, grid.dtype, *settings)
+        _numbers(_form(volume), _form(grid), chosen)
     if grid.device != volume.device:
         raise UsageError(
             f"the volume is on {volume.device} and the grid on {grid.device}; put both on one GPU"
         )
 
 
-def _operator(
-    volume: torch.Tensor,
-    grid: torch.Tensor,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-    align_corners: bool = False,
-    *,
-    route: str = "auto",
-    library: str | None = None,
-    memory_format: torch.memory_format | None = None,
-) -> torch.Tensor:
-    memory_format = memory_format or torch.contiguous_format
-    _require_usable(volume, grid, mode, padding_mode, route, memory_format)
+def _operator(volume: torch.Tensor, grid: torch.Tensor, *given: Any, **named: Any) -> torch.Tensor:
+    chosen = Settings(*given, **named)
+    _require_usable(volume, grid, chosen)
     # Under autocast the result has the type of torch's.
     if volume.is_cuda and torch.is_autocast_enabled("cuda"):
         volume = volume.to(torch.promote_types(volume.dtype, grid.dtype))
@@ -251,7 +217,7 @@ def _operator(
         volume = volume.float()
     exports = torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()
     run = _in_torch if exports else torch.ops.labkit._kernel
-    return run(volume, grid, mode, padding_mode, align_corners, route, library, memory_format)
+    return run(volume, grid, *chosen)
 
 
 def _in_torch(volume: torch.Tensor, grid: torch.Tensor, mode: str, *rest: Any) -> torch.Tensor:
@@ -296,7 +262,7 @@ _LIBRARY.define(
 )
 _LIBRARY.define(
     "_kernel(Tensor volume, Tensor grid, str mode, str padding_mode, bool align_corners, "
-    "str route, str? library, MemoryFormat memory_format) -> Tensor",
+    "str route, str? library, MemoryFormat? memory_format) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _LIBRARY.impl("grid_sample_5d", _operator, "CompositeImplicitAutograd")

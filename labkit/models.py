@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,28 +17,6 @@ from labkit.errors import UnavailableError, UsageError, summary
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 _HUB_FILE = "model.safetensors"
-
-
-def load_weights(model: torch.nn.Module, source: StrPath) -> None:
-    """Fill every parameter of `model` from a file or a repository, or raise."""
-    tensors = _read(_locate(os.fspath(source)))
-    own = model.state_dict()
-    # Old checkpoints have no batch counters, and inference does not read them.
-    needed = [name for name in own if not name.endswith("num_batches_tracked")]
-    faults = {
-        "missing": [name for name in needed if name not in tensors],
-        "unknown": [name for name in tensors if name not in own],
-        "of another shape": [
-            n for n in needed if n in tensors and tensors[n].shape != own[n].shape
-        ],
-    }
-    if found := [
-        f"{len(names)} {kind}, such as {names[0]}" for kind, names in faults.items() if names
-    ]:
-        raise UsageError(
-            f"the weights in {source} do not fit {type(model).__name__}: {'; '.join(found)}"
-        )
-    model.load_state_dict(own | tensors)
 
 
 def _locate(source: str) -> Path:
@@ -180,7 +159,7 @@ class ResNet18(nn.Module):
         return self.fc(functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
-def resnet18(weights: str = "") -> nn.Module:
+def resnet18(weights: StrPath = "") -> nn.Module:
     """ResNet-18 in eval mode, for normalised RGB images of any size.
 
     `weights` is a .safetensors or .pth file, or a Hugging Face repository such as
@@ -188,7 +167,12 @@ def resnet18(weights: str = "") -> nn.Module:
     """
     model = ResNet18()
     if weights:
-        load_weights(model, weights)
+        tensors = _read(_locate(os.fspath(weights)))
+        try:
+            model.load_state_dict(tensors)
+        except RuntimeError as error:
+            misfits = textwrap.shorten(str(error), 300, placeholder=" …")
+            raise UsageError(f"the weights in {weights} do not fit: {misfits}") from None
     return model.eval()
 
 

@@ -32,6 +32,13 @@ _in_this_kernel: dict[str, "Session"] = {}
 _PLAIN = (str, int, float, list, tuple, dict, Path, type(None))
 
 
+class CellError(UsageError):
+    """A mistake in the cell itself, which a traceback through labkit would only bury."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"labkit: {self}"]
+
+
 @dataclass(frozen=True)
 class ShownCheck:
     """`index` is the row's place in the record. `home` is the notebook's folder, if it is known."""
@@ -136,7 +143,7 @@ class Session:
 
     def refuse_if_changed(self) -> None:
         if change := self.change():
-            raise UsageError(
+            raise CellError(
                 f"{change} since this chapter's record was begun. Run again from the cell that "
                 "calls labkit.Chapter. That starts a new record, and keeps the earlier one. If a "
                 "later cell only reuses the name, rename it there."
@@ -160,16 +167,16 @@ def _storable(name: str, value: Any) -> Any:
     try:
         return json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
     except (TypeError, ValueError):
-        raise UsageError(
-            f"parameter {name} cannot be recorded: it is a {type(value).__name__}. Give text, a "
-            "path, a finite number, or a list or dict of them."
+        raise CellError(
+            f"parameter {name} ({type(value).__name__}) cannot be recorded. Give text, a path, "
+            "a finite number, or a list or dict of them."
         ) from None
 
 
 def open_session(name: str, parameters: Row) -> Session:
     """A new one, unless this kernel has already begun the chapter with these parameters."""
     if not CHAPTER_NAME.fullmatch(name):
-        raise UsageError(f"a chapter is named like 02_tinyblock, not {name!r}")
+        raise CellError(f"a chapter is named like 02_tinyblock, not {name!r}")
     parameters = {key: _storable(key, value) for key, value in parameters.items()}
     shell, earlier = get_ipython(), _in_this_kernel.get(name)
     if earlier and earlier.parameters == parameters and not earlier.change():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.magic import no_var_expand
 
 from labkit.base.machine.board import NEEDS
-from labkit.errors import UsageError
+from labkit.workbook.session import CellError
 
 if TYPE_CHECKING:
     from labkit.workbook.chapter import Chapter
@@ -61,19 +61,19 @@ class StepMagic(ast.NodeTransformer):
         body, self._body = self._body, None
         needs, _, arguments = line.strip().partition(" ")
         if body is None or needs not in NEEDS:
-            raise UsageError(f"%step {line} is not a first line with a known need. {_USAGE}")
+            raise CellError(f"%step {line} is not a first line with a known need. {_USAGE}")
         try:
             parsed = ast.parse(f"step({arguments})", mode="eval").body
         except SyntaxError:
-            raise UsageError(f"%step {line} cannot be read. {_USAGE}") from None
+            raise CellError(f"%step {line} cannot be read. {_USAGE}") from None
         match parsed:
             case ast.Call(_, [ast.Constant(str(name))], keywords):
                 given = {str(keyword.arg): keyword.value for keyword in keywords}
             case _:
-                raise UsageError(f"%step {line} has no name in quotes. {_USAGE}")
+                raise CellError(f"%step {line} has no name in quotes. {_USAGE}")
         when, unless = given.pop("when", None), given.pop("unless", None)
         if when and not self._value(when):
-            print(f"Left out: {name} (it runs when {ast.unparse(when)} is true).")
+            print(f"Left out: {name} (when={ast.unparse(when)} is not met).")
             return False
         # `unless` may name a variable that only a cell with the same need has set.
         reason = self._chapter.board.lacks(needs) or (unless and self._value(unless))

@@ -23,6 +23,8 @@ def run_cell(tmp_path):
             pass
         assert reply["content"]["status"] == ("error" if refused else "ok"), reply["content"]
         assert not refused or refused in reply["content"]["evalue"]
+        if refused and reply["content"]["ename"] == "CellError":
+            assert len(reply["content"]["traceback"]) == 1
         return [records(folder)["99_test"] for folder in sorted(tmp_path.glob("results/*/*"))]
 
     yield run
@@ -125,3 +127,4 @@ answer"""
     run_cell("line", "import sys\nassert sys.last_traceback.tb_next.tb_lineno == 3")
     for wrong in ('%step tpu "a"', "%step gpu a", '%step gpu "a" b=', 'x = 1\n%step torch "a"'):
         assert run_cell("wrong", f"{wrong}\nlab.measure('ran', 1)", refused="%step") == [record]
+    assert run_cell("object", "labkit.Chapter('99_test', net=object())", refused="net") == [record]

@@ -82,7 +82,7 @@ def test_a_missing_file_is_not_taken_for_a_repository(source):
     [
         (
             {"fc.bias": torch.ones(10), "head": torch.ones(1)},
-            "101 missing.*1 unknown.*1 of another",
+            "do not fit.*conv1.weight",
         ),
         ([torch.ones(1)], "does not hold a state_dict"),
         (torch.nn.Linear(1, 1), "holds more than tensors"),

@@ -20,7 +20,7 @@ from labkit.engine.runtime.cuda_graph import CudaGraph, require_gpu
 from labkit.errors import UnavailableError, UsageError, summary
 
 MEASURES = {"bandwidth": "GB/s", "matrix_rate": "TFLOP/s", "launch_cost": "µs"}
-"""The names and units in `Ceilings.rows()`, for `Chapter.can_run`."""
+"""The names and units in `Ceilings.rows()`, for a machine that cannot measure them."""
 
 _DTYPES = {
     "fp32": torch.float32,

@@ -59,9 +59,9 @@ def engine_mismatch(found: Difference) -> str:
 
 METRIC_MISSED = Rule(
     code="metric-missed",
-    meaning="""On the given samples, an output misses its [metric](accuracy.md). The repair gives a
-    wider type to the fewest of the most harmful layers. There is none if the file itself misses it
-    against `--reference`.""",
+    meaning="""On the given samples, an output misses its [metric](check.md#metrics). The repair
+    gives a wider type to the fewest of the most harmful layers. There is none if the file itself
+    misses it against `--reference`.""",
     stage="metric",
     message=lambda found: f"{found.where}, {found.problem}. {found.growth}".strip(),
     repair=KEEP_FP32,

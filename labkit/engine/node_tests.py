@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from labkit.base.records.operators import ORDINARY
 from labkit.base.worker import Worker
 from labkit.errors import UsageError
 from labkit.graph.analysis import OLDER_ONNX
@@ -28,7 +29,6 @@ _CONSTANTS = {
     *("num_mel_bins", "sample_rate", "lower_edge_hertz", "upper_edge_hertz", "window"),
     *("start", "limit", "delta"),
 }
-_ORDINARY = "_first_output_only"
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def node_tests(per_operator: int | None = None, operators: str = "") -> list[Nod
     chosen = []
     for operator in _named(operators):
         every = _all_tests()[0].get(operator, [])
-        tests = [test for test in every if not test.name.endswith(_ORDINARY)]
+        tests = [test for test in every if not test.name.endswith(ORDINARY)]
         count = min(per_operator or len(tests), len(tests))
         chosen += [tests[index * len(tests) // count] for index in range(count)]
         chosen += every[len(tests) :]
@@ -149,7 +149,7 @@ def _ordinary_use(tests: Sequence[NodeTest]) -> list[NodeTest]:
         return []
     del model.graph.node[0].output[1:], model.graph.output[1:]
     expected = dict(list(test.expected.items())[:1])
-    return [replace(test, name=test.name + _ORDINARY, model=model, expected=expected)]
+    return [replace(test, name=test.name + ORDINARY, model=model, expected=expected)]
 
 
 def _schema(model: onnx.ModelProto) -> onnx.defs.OpSchema:

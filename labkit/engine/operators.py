@@ -22,7 +22,7 @@ from labkit.base.machine.gpu import Gpu, gpu_from_driver
 from labkit.base.worker import Worker
 from labkit.engine.backend import backend
 from labkit.engine.build import build_engine
-from labkit.engine.node_tests import NodeTest, node_tests  # noqa: F401
+from labkit.engine.node_tests import NodeTest
 from labkit.errors import CrashError, LabkitError, NoRangeError, UsageError
 from labkit.graph.rules.registry import RULES
 

@@ -48,8 +48,8 @@ def plot_operators(outcomes: pd.DataFrame, title: str) -> Figure:
         operators = drawn[index * rows : (index + 1) * rows]
         _panel(axes, outcomes, {name: labels[name] for name in operators}, rows)
     if lines:
-        word = "right" if outcomes["ran"].all() else "built, and not run,"
-        heading = f"These were {word} on TensorRT alone in the tests tried. Other tests may differ:"
+        word = "were right" if outcomes["ran"].all() else "built"
+        heading = f"On TensorRT alone, these {word} in the tests tried. Other tests may differ:"
         figure.supxlabel("\n".join([heading, *lines]), x=0.01, ha="left", fontsize=8)
     seen = set(outcomes[list(_SIDES)].to_numpy().ravel())
     patches = [Patch(color=colour, label=name) for name, colour in _COLOURS.items() if name in seen]

@@ -1,5 +1,7 @@
 """Chapter 10's cells that need a GPU, with stand-ins for the map and the engines."""
 
+import re
+
 import nbformat
 import pandas as pd
 import pytest
@@ -36,7 +38,7 @@ def run_chapter(tmp_path, monkeypatch, capsys):
         names, printed = {}, {}
         for cell in nbformat.read(ROOT / "notebooks/10_operator_map.ipynb", 4).cells:
             if cell.cell_type == "code":
-                exec(cell.source, names)
+                exec(re.sub("^%step.*", "", cell.source), names)
                 printed[cell.id] = capsys.readouterr().out
         return names["lab"].record, printed["open"]
 

@@ -59,6 +59,18 @@ def test_tests_with_the_same_outcomes_share_a_row(recorded):
     )
 
 
+def test_reasons_and_counts_are_stored_with_each_operator_together(recorded):
+    tests = {"a": "Resize right right", "abs": BOARD["abs"], "b": "Resize refused repaired"}
+    outcomes = table(tests | {"c": tests["b"]})
+    outcomes = outcomes.assign(tensorrt_detail=["", "", "crop", "antialias"], available=39)
+    lab = recorded(BOARD)
+    lab.record_operators(outcomes, {"Cast": "its types"})
+    stored = read_runs(lab.folder)[0].records["10_operator_map"]
+    rows = [(r["operator"], r["tensorrt_detail"], r["available"]) for r in stored.operators]
+    assert rows == [("Abs", "", 39), *(("Resize", why, 39) for why in ("crop", "antialias", ""))]
+    assert stored.not_tested == {"Cast": "its types"}
+
+
 def test_a_test_that_is_wrong_through_labkit_fails_the_chapter_until_it_is_right(recorded):
     lab = recorded(BOARD | {"triu_neg": "Trilu wrong wrong"})
     assert (lab.record.status, len(lab.record.operators)) == ("failed", 6)

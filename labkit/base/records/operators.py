@@ -10,6 +10,8 @@ from typing import Any
 from labkit.base.records.stored import Row
 from labkit.errors import UsageError
 
+ORDINARY = "_first_output_only"
+"""Ends the name of a test that stands for an operator's use without its optional outputs."""
 _REQUIRED = ("operator", "tensorrt", "labkit", "ran")
 _SHARED = (*_REQUIRED, "tensorrt_detail", "labkit_detail", "available")
 _WORST_FIRST = ("wrong", "crashed", "refused", "repaired", "right", "builds")
@@ -37,17 +39,22 @@ def operator_lines(rows: Sequence[Row], not_tested: Mapping[str, str]) -> Iterat
         tried = sum(len(row["tests"]) for row in own)
         how = "run" if own[0]["ran"] else "built and not run, so a wrong result would not show"
         yield f"{operator}: {tried} of {own[0].get('available', tried)} tests, {how}"
+        if usual := [row for row in own if any(t.endswith(ORDINARY) for t in row["tests"])]:
+            yield f"  An ordinary one, with no optional outputs: {_outcome(usual[0])}"
         yield f"  TensorRT alone: {_tally(own, 'tensorrt')}"
         yield f"  Through labkit: {_tally(own, 'labkit')}"
         for row in own:
-            outcome = f"{row['tensorrt']} alone, {row['labkit']} through labkit"
-            yield from _wrapped(f"{outcome} ({len(row['tests'])})", "  - ")
+            yield f"  - {_outcome(row)} ({len(row['tests'])})"
             for side, label in (("tensorrt", "alone"), ("labkit", "labkit")):
                 yield from _wrapped(row.get(f"{side}_detail", ""), f"    {label}: ")
             yield from _wrapped(", ".join(row["tests"]), "    tests: ")
         yield ""
     for operator, reason in not_tested.items():
         yield f"{operator}: not tested, since {reason}."
+
+
+def _outcome(row: Row) -> str:
+    return f"{row['tensorrt']} alone, {row['labkit']} through labkit"
 
 
 def _tally(rows: Sequence[Row], side: str) -> str:

@@ -1,7 +1,9 @@
 import re
+import runpy
 
 import pytest
 
+import labkit
 from labkit.base.files import ROOT, read_data
 from labkit.base.records.runs import read_run
 from labkit.workbook.report.highlights import headlines, traps
@@ -10,10 +12,31 @@ from labkit.workbook.report.write import write_report
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    dead = []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        if not path.exists() or (anchor and anchor not in anchors(path)):
+            dead.append(f"{target}#{anchor}")
+    assert dead == []
+
+
+def test_the_manual_has_every_public_name():
+    shown = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES[2:])))
+    assert set(dir(labkit)) - shown == set()
+
+
+def test_the_figures_are_those_of_the_stored_results():
+    script = runpy.run_path(str(ROOT / "benchmarks/figures.py"))
+    pages = [path.read_text() for path in script["PAGES"]]
+    assert list(map(script["filled"], pages)) == pages, "run: python benchmarks/figures.py"
+    assert set(re.findall("<!-- table: (.*) -->", "".join(pages))) == set(script["TABLES"])
 
 
 def test_the_reference_run_opens_with_every_chapter_and_plot(tmp_path):

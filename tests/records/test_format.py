@@ -70,7 +70,7 @@ def test_the_schema_and_the_manual_cover_every_key():
     assert set(SCHEMA["$defs"]["ChapterRecord"]["properties"]) == keys
     renew = "python -m labkit.base.records.schema > data/record.schema.json"
     assert msgspec.json.schema(ChapterRecord) == SCHEMA, renew
-    manual = (ROOT / "docs/format.md").read_text()
+    manual = (ROOT / "docs/reports.md").read_text()
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 

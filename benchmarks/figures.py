@@ -1,0 +1,146 @@
+"""Fill in the tables of the README and docs/figures.md from what is stored under results/.
+
+    python benchmarks/figures.py
+
+A line `<!-- table: NAME -->` in a page stands over the paragraph that TABLES[NAME] replaces. To add
+a table, add that line, any paragraph under it, and an entry here. A benchmark's JSON goes in
+results/<board>/benchmarks/.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import pandas as pd
+
+from labkit.base.files import ROOT, write_text
+from labkit.base.records.environment import facts
+from labkit.base.records.runs import load_runs, read_run
+from labkit.workbook.report.highlights import headlines
+
+(REFERENCE,) = ROOT.glob("results/*/reference")
+PAGES = [ROOT / "README.md", ROOT / "docs/figures.md"]
+_PLACE = re.compile(r"(<!-- table: (.+) -->\n\n)(?:.+\n)+")
+_MEDIANS = {"gpu_time": "GPU, µs", "end_to_end_time": "End to end, µs"}
+
+
+@cache
+def measurements() -> pd.DataFrame:
+    """Times are medians, in µs."""
+    rows = load_runs(REFERENCE).query("statistic.isna() or statistic == 'median'").copy()
+    rows.loc[rows["unit"] == "ms", "value"] *= 1000
+    return rows
+
+
+def pivot(chapter: str, where: str, rows: str, columns: str) -> pd.DataFrame:
+    """The chapter's figures that meet `where`, laid out by their labels in the record's order."""
+    found = measurements().query(f"chapter.str.startswith('{chapter}') and ({where})")
+    if found.empty:
+        raise LookupError(f"chapter {chapter} of the reference run has nothing where {where}")
+    table = found.pivot_table("value", rows, columns, aggfunc="first", sort=False)
+    return table.rename(columns=_MEDIANS).reset_index()
+
+
+def benchmark(name: str, key: str, columns: dict[str, str]) -> pd.DataFrame | str:
+    """The rows under `key` in that benchmark's JSON, with these of their columns retitled."""
+    path = REFERENCE.parent / "benchmarks" / f"{name}.json"
+    if not path.exists():
+        return "No result of this benchmark is stored."
+    rows = pd.DataFrame(json.loads(path.read_bytes())[key])
+    return rows.filter(items=list(columns)).rename(columns=columns)
+
+
+def board() -> str:
+    run = read_run(REFERENCE)
+    stack = facts(run.environment)
+    seconds = sum(record.seconds or 0 for record in run.records.values())
+    return (
+        f"{stack['GPU'].split(',')[0]}, {stack['TensorRT']}, torch {stack['torch']}, driver "
+        f"{stack['Driver']}. The {len(run.records)} chapters take {seconds:.0f} s."
+    )
+
+
+def speedups() -> pd.DataFrame:
+    found = headlines(read_run(REFERENCE)).items()
+    rows = [(subject, sides, row["value"]) for (_, subject, sides), row in found]
+    return pd.DataFrame(rows, columns=["work", "contenders", "speed-up in GPU time"])
+
+
+def precisions() -> pd.DataFrame:
+    where = "name in ['builds', 'usable', 'gpu_time'] and subject.isna()"
+    table = pivot("08", where, "mode", "name")
+    return table.replace({name: {0.0: "no", 1.0: "yes"} for name in ("builds", "usable")})
+
+
+TABLES: dict[str, Callable[[], pd.DataFrame | str]] = {
+    "board": board,
+    "headlines": speedups,
+    "tinyblock": lambda: pivot(
+        "02",
+        "name in ['gpu_time', 'end_to_end_time'] and contender.str.endswith('graph')",
+        "contender",
+        "name",
+    ),
+    "rounding": lambda: pivot("05", "name == 'fp16_nrmse'", "rounded", "name"),
+    "traps": lambda: pivot(
+        "03", "name == 'nrmse' and stage in ['before', 'after']", "trap", "stage"
+    ),
+    "warp": lambda: pivot(
+        "04", "name == 'gpu_time' and contender.str.endswith('graph')", "contender", "subject"
+    ),
+    "kernel": lambda: pivot("05", "name == 'speedup' and subject == 'users'", "work", "form"),
+    "profiles": lambda: pivot(
+        "06", "name == 'gpu_time' and subject == 'shape set'", "size", "contender"
+    ),
+    "preprocessing": lambda: pivot(
+        "07",
+        "name == 'gpu_time' and frames == 'GPU' and contender.str.endswith('graph')",
+        "contender",
+        "name",
+    ),
+    "precisions": precisions,
+    "transformers": lambda: pivot(
+        "08", "name == 'gpu_time' and subject in ['digits', 'large']", "subject", "contender"
+    ),
+    "operators": lambda: pivot("10", "name == 'node_tests'", "side", "outcome").fillna(0),
+    "architectures": lambda: benchmark(
+        "architectures",
+        "models",
+        {
+            "model": "model",
+            "status": "status",
+            "bundle_nrmse": "nRMSE",
+            "bundle_ms": "bundle, ms",
+            "eager_ms": "eager, ms",
+            "compiled_ms": "torch.compile, ms",
+        },
+    ),
+}
+
+
+def cell(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return str(value)
+
+
+def markdown(table: pd.DataFrame | str) -> str:
+    if isinstance(table, str):
+        return table
+    heading, *rows = (
+        f"| {' | '.join(map(cell, row))} |" for row in (table.columns, *table.to_numpy())
+    )
+    return "\n".join([heading, "|" + "---|" * len(table.columns), *rows])
+
+
+def filled(page: str) -> str:
+    return _PLACE.sub(lambda place: f"{place[1]}{markdown(TABLES[place[2]]())}\n", page)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        write_text(path, filled(path.read_text(encoding="utf-8")))

@@ -50,7 +50,7 @@ def test_the_largest_fp16_value_is_set_beside_the_limit(check, graph_file):
     model = graph_file("g (float[n] x) => (float y) { y = ReduceSum<keepdims=0>(x) }")
     options = {"inputs": {"x": np.full(4, 1024, np.float32)}, "shapes": "x:1/4/48"}
     result = check(model, precision="fp16", **options)
-    assert result.fp16_peak == 49152 and any("75% of 65504" in note for note in result.notes)
+    assert result.fp16_peak == 49152
     assert check(model, precision="bf16", **options).fp16_peak is None
 
 
@@ -59,8 +59,7 @@ def test_tensorrts_warning_of_a_layer_norm_is_passed_on(check, graph_file):
     result = check(norm(graph_file, "float16", np.float16))
     if not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
         pytest.skip("other releases warn of other things")
-    assert result and any("layer norm in fp16" in note for note in result.notes)
-    assert "Detected layernorm nodes in FP16." in result.tensorrt_warnings
+    assert result and "Detected layernorm nodes in FP16." in result.tensorrt_warnings
 
 
 @needs_tensorrt

@@ -47,7 +47,9 @@ def test_a_node_with_no_rewrite_runs_between_two_engines(check, graph_file, this
     graph = graph_file(DET, w=noise(8, 9), v=noise(8, 8))
     result = check(graph, precision="fp16", shapes="x:1x8/4x8/16x8")
     assert result.status == "hybrid" and result.outside == ["make_d"] and result.repaired is None
-    assert "1 node to ONNX Runtime: 'make_d'" in result.verdict and 0 < result.outside_share < 0.1
+    assert [f.node for f in result.findings if f.outside] == [
+        "make_d"
+    ] and 0 < result.outside_share < 0.1
     assert read_manifest(result.bundle).parts == ["part001.plan", "part002.onnx", "part003.plan"]
     assert ("ms of each call" in result.verdict) == bool(this_board.gpu)
     assert_runs(result, graph, {"x": noise(7, 8)}, this_board)

@@ -179,9 +179,7 @@ def test_only_what_this_tensorrt_gets_right_is_quantised(check, graph_file, tmp_
     assert (result.status, result.quantized_share) == ("partial", 1) and "parses" in result.verdict
     labkit.quantize_onnx(model, file := tmp_path / "q.onnx", "int8", [batch], exclude=["make_y"])
     result = check(file, batch)
-    assert [f.message for f in result.findings] == [
-        "This TensorRT builds no INT8 convolution. The graph has 2 of them."
-    ]
+    assert [f.code for f in result.findings] == ["int8-convolution", "int8-convolution"]
 
 
 def test_what_cannot_be_quantised_is_refused(check, mlp, tmp_path):

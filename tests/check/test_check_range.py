@@ -176,7 +176,7 @@ def test_a_top_end_that_is_too_large_is_refused_before_any_work(check, graph_fil
 def test_an_input_that_holds_sizes_takes_a_range_of_values(check, graph_file):
     model = graph_file(ROWS, table=noise(16, 8))
     inputs = {"x": noise(8, 4), "length": np.int64([5])}
-    assert any("--shapes length:MIN/5/MAX" in gap for gap in check(model, inputs).not_checked)
+    assert any('shapes="length:MIN/5/MAX"' in gap for gap in check(model, inputs).not_checked)
     for given_inputs in (inputs, None):
         result = check(model, given_inputs, shapes="length:1/5/16", precision="fp16")
         assert result and "length" not in str(result.not_checked)

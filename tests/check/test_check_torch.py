@@ -109,4 +109,5 @@ def test_an_export_that_differs_is_a_finding_and_one_that_fails_is_an_error(chec
     assert found(check(TwoFaced(), torch.randn(4))) == [("export-mismatch", None)]
     with pytest.raises(ExportError, match="could not export Branching"):
         check(Branching(), torch.randn(4))
-    assert capsys.readouterr() == ("", "")
+    out, err = capsys.readouterr()
+    assert out == "" and all(line.startswith("labkit: ") for line in err.splitlines())

@@ -36,7 +36,7 @@ def test_failed_checks_keep_the_good_bundle_with_its_own_record(check, graph_fil
         failed = check(bad)
         assert failed.bundle is None and not (out / "bundle").exists()
         assert contents(out / "last-good") == before
-        assert any("last-good/bundle" in note for note in failed.notes)
+        assert "last-good/bundle" in failed.verdict
     for mine in (out / "last-good/mine", out / "last-good/bundle/mine"):
         mine.touch()
         with pytest.raises(UsageError, match="mine"):

@@ -107,7 +107,7 @@ def test_the_worst_check_comes_first_and_gives_the_row_its_words(run):
 def test_many_findings_are_counted_at_a_glance_and_listed_in_the_chapter(run, capsys):
     add_check(run, *(Finding("dft", f"node{n}", "M.", "F.") for n in range(9)))
     assert "dft at node0 , node1 , node2 and 6 more" in first_screen(run)
-    assert "and 4 more of these" in terminal(run, capsys)
+    assert "node0 and 8 more" in terminal(run, capsys)
     assert "Node node8" in words(write_report(run).read_text())
 
 

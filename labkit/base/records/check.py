@@ -1,6 +1,6 @@
 """check.json: the outcome of a check, and its metrics in words."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
@@ -18,25 +18,6 @@ FAIL_ON = ("finding", "unrepaired", "unproven")
 Status = Literal["passed", "partial", "repaired", "hybrid", "failed"]
 TIME_BUDGET = 600
 """The seconds that a check may spend on searching for a right and fast engine."""
-# The keys that a reader of this format cannot count on.
-_OPTIONAL = {
-    "detail",
-    "changes",
-    "fp32_share",
-    "command",
-    "applied",
-    "fp16_peak",
-    "tensorrt_warnings",
-    "outside",
-    "outside_share",
-    "outside_ms",
-    "metrics",
-    "layers",
-    "quantized_share",
-    "speedup_over_fp16",
-    "sample_numbers",
-    "fail_on",
-}
 
 
 def final_metrics(rows: list[Row]) -> list[Row]:
@@ -91,6 +72,10 @@ class Finding:
     repaired: bool = False
     detail: str | None = None
     """TensorRT's or ONNX Runtime's own words, which pages fold away."""
+    module: str | None = None
+    """The torch module that the node came from."""
+    outside: bool = False
+    """The node is not mended, but a hybrid runs it outside TensorRT. `repaired` is then true."""
 
 
 @dataclass
@@ -115,6 +100,7 @@ class CheckResult:
     environment: Row = field(default_factory=dict)
     started_at: str = ""
     seconds: float = 0.0
+    # From here on, check.json leaves out what is empty.
     changes: list[str] = field(default_factory=list)
     """What the repair changed, a sentence each."""
     fp32_share: float | None = None
@@ -127,7 +113,7 @@ class CheckResult:
     """The largest activation in fp16."""
     tensorrt_warnings: list[str] = field(default_factory=list)
     outside: list[str] = field(default_factory=list)
-    """The nodes that a hybrid runs in ONNX Runtime."""
+    """The nodes that a hybrid runs outside TensorRT."""
     outside_share: float | None = None
     """Their part of the arithmetic, from 0 to 1."""
     outside_ms: float | None = None
@@ -142,6 +128,8 @@ class CheckResult:
     sample_numbers: dict[str, int] = field(default_factory=dict)
     """For each sample that is named above, its place in the data set. Pages give only that."""
     fail_on: list[str] = field(default_factory=list)
+    moves: list[Row] = field(default_factory=list)
+    """Each `move` of the search, the `evidence` for it, and what it `adds` to the recipe."""
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
@@ -169,6 +157,21 @@ class CheckResult:
         compared = any(row["name"].startswith("engine") for row in self.comparisons)
         return compared and self.status != "failed"
 
+    @property
+    def speed(self) -> Row | None:
+        """The row of `timings` for the fastest way to call the engine."""
+        ours = [r for r in self.timings if r["name"].startswith("engine") and r["end_to_end_ms"]]
+        return min(ours, key=lambda row: row["end_to_end_ms"], default=None)
+
+    @property
+    def slower(self) -> bool:
+        """Whether the original was timed, and beat the engine."""
+        return bool(self.speed and (self.speed.get("speedup") or 1) < 1)
+
+    @property
+    def recommended(self) -> bool:
+        return self.bundle is not None and not self.slower
+
     def __bool__(self) -> bool:
         if "unproven" in self.fail_on and not self.proven:
             return False
@@ -177,15 +180,25 @@ class CheckResult:
     def __str__(self) -> str:
         return self.verdict
 
+    def __repr__(self) -> str:
+        """What the command prints."""
+        from labkit.base.records.check_text import screen  # It imports this module.
+
+        return "\n".join(screen(self))
+
     def as_dict(self) -> Row:
         stored = asdict(self, dict_factory=_without_empty_extras)
         del stored["folder"]
         return {"format": FORMAT, **stored}
 
 
+_KEYS = [each.name for each in fields(CheckResult)]
+_OPTIONAL = {"detail", "module", *_KEYS[_KEYS.index("changes") :]}
+
+
 def _without_empty_extras(items: list[tuple[str, object]]) -> Row:
     return {
         key: value
         for key, value in items
-        if key not in _OPTIONAL or value not in (None, "", [], {})
+        if key not in _OPTIONAL or not (value is False or value in (None, "", [], {}))
     }

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from textwrap import wrap
 
 import msgspec
 
@@ -12,6 +13,7 @@ from labkit.base.records.schema import Check
 from labkit.base.records.stored import Row, inside, reading
 from labkit.errors import UsageError
 
+COLUMNS, LINES = 100, 24  # One screen.
 PAGE = "report.html"
 # Stands for a finding that a record has only counted.
 UNRECORDED = {
@@ -21,7 +23,6 @@ UNRECORDED = {
     "fix": "Run the chapter again.",
 }
 _MOST_UNRECORDED = 1000
-_MOST_SHOWN = 5  # Findings of one kind.
 _LISTS = ("changes", "notes", "not_checked")
 # From the worst to the best.
 STATUSES = {
@@ -82,26 +83,46 @@ def unrecorded_checks(record: Row, folder: Path) -> list[Row]:
     return [check_row(check, None)]
 
 
-def grouped(findings: list[Row]) -> list[list[Row]]:
-    """Findings that share their code and their fix, with the unrepaired ones first."""
-    groups: dict[tuple[object, ...], list[Row]] = {}
-    for found in sorted(findings, key=lambda found: bool(found.get("repaired"))):
-        groups.setdefault((found["code"], found["fix"], found.get("repaired")), []).append(found)
-    return list(groups.values())
-
-
 def as_lines(check: Row) -> Iterator[str]:
     """The verdict and the findings as text."""
     yield f"{check['model']} in {check['precision']}: {check['verdict']}"
-    yield from finding_lines(check["findings"])
+    yield from (f"  {line}" for line in finding_lines(check["findings"]))
 
 
-def finding_lines(findings: list[Row]) -> Iterator[str]:
-    for group in grouped(findings):
-        for found in group[:_MOST_SHOWN]:
-            place = f" at node {found['node']}" if found["node"] else ""
-            yield f"  {found['code']}{place} ({'' if found.get('repaired') else 'not '}repaired)"
-            yield from (f"    {line}" for line in (found.get("source"), found["message"]) if line)
-        if len(group) > _MOST_SHOWN:
-            yield f"  and {len(group) - _MOST_SHOWN} more of these, in the report"
-        yield f"    Fix: {group[0]['fix']}"
+def _state(found: Row) -> str:
+    if found.get("outside"):
+        return "left outside TensorRT"
+    return "repaired" if found.get("repaired") else "not repaired"
+
+
+def grouped(findings: list[Row]) -> list[list[Row]]:
+    """Findings that share their code, their fix and their state, with the repaired ones last."""
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for found in sorted(findings, key=lambda f: (bool(f.get("repaired")), not f.get("outside"))):
+        groups.setdefault((found["code"], found["fix"], _state(found)), []).append(found)
+    return list(groups.values())
+
+
+def finding_lines(findings: list[Row], room: int = LINES, columns: int = COLUMNS) -> list[str]:
+    """As many kinds in full as `room` lines hold, then only their headings, then a count."""
+    groups, lines = grouped(findings), list[str]()
+    for index, group in enumerate(groups):
+        later, told = len(groups) - index - 1, list(_told(group, columns))
+        if later and len(lines) + 1 >= room:
+            return [*lines, f"and {later + 1} more kinds, in the report"]
+        fits = len(lines) + len(told) + min(later, 4) <= room
+        lines += told if fits or not index else told[:1]
+    return lines
+
+
+def _told(group: list[Row], columns: int) -> Iterator[str]:
+    first = group[0]
+    place = f" at node {first['node']}" if first["node"] else ""
+    if first.get("module"):
+        place = f" in {first['module']}"
+    if len(group) > 1:
+        place += f" and {len(group) - 1:,} more"
+    yield f"{first['code']}{place} ({_state(first)})"
+    for text in (first.get("source"), first["message"], f"Fix: {first['fix']}"):
+        for line in wrap(text or "", columns - 2, max_lines=3, placeholder=" …"):
+            yield f"  {line}"

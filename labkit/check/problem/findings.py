@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import onnx_ir as ir
 
+from labkit.base.advice import for_the_caller
 from labkit.base.records.check import Finding
 from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Failure, Stage
@@ -13,6 +15,7 @@ from labkit.graph.rules.rule import Failure, Stage
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _OLD_FRAME = re.compile(r"^(.+?\.py)\((\d+)\): ()", re.MULTILINE)
 _NOT_THE_MODEL = re.compile(r"[/\\](torch|labkit[/\\](check|engine))[/\\]")
+_INSTALLED = re.compile(r"-packages[/\\]")
 
 
 @dataclass(kw_only=True)
@@ -36,9 +39,11 @@ def findings_of(stage: Stage, evidence: object, node: ir.Node | None) -> list[Fi
     if (matched := explain(stage, evidence)) is None:
         return []
     rule, message = matched
-    name, source = (node.name, source_line(node)) if node is not None else (None, None)
     detail = evidence.message if isinstance(evidence, Failure) else None
-    return [Finding(rule.code, name, message, rule.fix, source, detail=detail)]
+    found = Finding(rule.code, None, message, for_the_caller(rule.fix), detail=detail)
+    if node is None:
+        return [found]
+    return [replace(found, node=node.name, source=source_line(node), module=module_of(node))]
 
 
 def module_of(node: ir.Node) -> str | None:
@@ -48,12 +53,13 @@ def module_of(node: ir.Node) -> str | None:
 
 
 def source_line(node: ir.Node) -> str | None:
-    """The innermost frame that is the model's own, if the exporter recorded any."""
+    """The innermost line of the user's own, or else of a library of models. Never torch's."""
     frames = _FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))[::-1]
     frames = frames or _OLD_FRAME.findall(node.doc_string or "")
     own = [frame for frame in frames if not _NOT_THE_MODEL.search(frame[0])]
-    for file, line, code in own or frames:
-        file = "notebook cell" if "ipykernel_" in file else re.split("-packages.", file)[-1]
-        place = f"{file}:{line}"
-        return f"{place}: {code.strip()}" if code.strip() else place
-    return None
+    if not own:
+        return None
+    file, line, code = min(own, key=lambda frame: bool(_INSTALLED.search(frame[0])))
+    file = "notebook cell" if "ipykernel_" in file else _INSTALLED.split(file)[-1]
+    place = f"{file.removeprefix(f'{Path.cwd()}/')}:{line}"
+    return f"{place}: {code.strip()}" if code.strip() else place

@@ -1,6 +1,5 @@
 """What a verdict says besides its findings: its figures, notes and gaps, and what changed."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 
 import onnx_ir as ir
@@ -9,41 +8,18 @@ from labkit.base.comparing import TOLERANCES
 from labkit.base.shapes import spell_shape
 from labkit.check.problem.scoring import doubt
 from labkit.check.problem.sizes import spell_sizes
-from labkit.check.search.eight_bits import QUANTIZE
 from labkit.check.search.history import ROUNDED, Calibrated, Compared, Scored, Static, Step, Timed
-from labkit.check.search.number_moves import WIDEN
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Stages
 from labkit.check.ship.tables import compared_in
-from labkit.errors import listed
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import coarsest_arithmetic, narrow_floats, subgraphs, values_of
+from labkit.graph.placement import NO_FAST_KERNEL
 from labkit.graph.precision.arithmetic import share_of
 from labkit.graph.precision.casts import HALVES, narrow_nodes
-from labkit.graph.precision.convert import LARGEST, always_fp32, fp32_nodes
+from labkit.graph.precision.convert import always_fp32, fp32_nodes
 from labkit.graph.precision.tf32 import is_product
-from labkit.graph.recipe import Bound
-
-# TensorRT's warnings that bear on the numbers. The page folds all of them away, in its words.
-_WARNINGS = {
-    r"layernorm nodes in FP16": "TensorRT warns of a layer norm in fp16 that is written as "
-    "separate nodes, whose squares can overflow. torch.nn.LayerNorm stays one node, which is "
-    "safe, if it is exported at opset 17 or later.",
-    r"values are not self-consistent": "TensorRT warns that its profile is not self-consistent: "
-    "at an end of the range, the sizes inside the graph do not fit each other.",
-    r"subnormal|less than smallest positive": "TensorRT warns that some weights are too small for "
-    "16 bits to hold in full.",
-    r"outside (of )?the range|out of range|[Cc]lamped": "TensorRT warns that it has clamped values "
-    "that their type cannot hold.",
-}
-_GENERATED = (
-    "Real inputs. These were generated, which proves less: real data may take another branch, or "
-    "lose more to rounding. Pass --inputs."
-)
-_NO_GRAPH = (
-    "The engine under a CUDA graph: it cannot be captured, as happens with a branch or a loop that "
-    "depends on the data."
-)
+from labkit.graph.recipe import Bound, Recipe
 
 
 def precision_of(model: ir.Model, asked: str, repaired: ir.Model) -> str:
@@ -88,15 +64,6 @@ def largest_in_fp16(
     return max(peaks, key=lambda pair: pair[0], default=None)
 
 
-def headroom_note(peak: float, node: str) -> str:
-    share = f"{peak / LARGEST:.0%}" if peak > LARGEST / 100 else "under 1%"
-    return f"The largest fp16 value is {peak:.3g}, at node {node!r}: {share} of {LARGEST:.0f}."
-
-
-def plain_warnings(warnings: Collection[str]) -> list[str]:
-    return [plain for sign, plain in _WARNINGS.items() if re.search(sign, "\n".join(warnings))]
-
-
 def notes(stages: Stages) -> Iterator[str]:
     history, problem = stages.final, stages.problem
     yield from (*problem.notes, *stages.as_written.notes, *stages.lost_digits.notes)
@@ -139,24 +106,13 @@ def alarm(bound: Bound, precision: str) -> str:
 def _on_eight_bits(found: Calibrated, stages: Stages) -> Iterator[str]:
     if found.failing and not found.forced:
         yield f"{_failing(found)}, so those nodes stay in fp16."
-    if not found.harms:
-        yield f"{found.precision} was not applied: no layer with weights can take it."
-        return
-    ways = {
-        f"{method} with smoothing" if smooth else method: harm
-        for (method, smooth), harm in found.harms.items()
-    }
-    best, *others = sorted(ways, key=ways.__getitem__)
-    assert stages.problem.target is not None
-    said = f"Calibrated on {len(stages.problem.target.calibrated)} sample(s), by {best}."
-    if others:
-        rest = ", ".join(f"{way} {ways[way]:.2g}" for way in others)
-        said += f" Its harm is {ways[best]:.2g}, against: {rest}."
-    yield "Only the weights are quantised." if best == "weight-only" else said
-    (step,) = (step for step in stages.final.all(Step) if step.move == QUANTIZE)
-    left_out = [name for layer in step.harms for name in layer if name not in step.recipe.quantized]
-    if left_out and step.recipe.quantized:
-        yield f"To meet the metric, these stay in fp16: {listed(left_out)}."
+    if not stages.final.recipe.quantized:
+        unfit = f"no layer with weights can take it. {NO_FAST_KERNEL}"
+        reason = "no layer met the metric" if found.harms else unfit
+        yield f"{found.precision} was not applied: {reason}."
+    elif found.harms:
+        method, smooth = min(found.harms, key=found.harms.__getitem__)
+        yield f"The least harmful calibration was {method}{' with smoothing' if smooth else ''}."
 
 
 def _failing(found: Calibrated) -> str:
@@ -177,7 +133,7 @@ def gaps(stages: Stages, built: Inquiry | None) -> Iterator[str]:
             yield f"Rounding on the CPU: {compared.failure.message}"
     timed, scored, calibration = history.last(Timed), history.last(Scored), history.last(Calibrated)
     if timed and "engine + graph" in timed.absent:
-        yield _NO_GRAPH
+        yield f"The engine under a CUDA graph: {timed.absent['engine + graph']}"
     if scored:
         yield from [gap for gap in map(doubt, scored.scores) if gap][:1]
     if calibration and calibration.forced:
@@ -196,7 +152,7 @@ def gaps(stages: Stages, built: Inquiry | None) -> Iterator[str]:
     if problem.no_reference:
         yield f"Any output, and the activations' range: {problem.no_reference}."
     if problem.generated:
-        yield _GENERATED
+        yield "Real inputs. These were generated, which proves less. Pass --inputs."
     inquiry = built or stages.asked.inquiry
     for name, three in (problem.profile | (inquiry.profile if inquiry else {})).items():
         if name not in problem.asked | problem.asked_values:
@@ -212,19 +168,29 @@ def gaps(stages: Stages, built: Inquiry | None) -> Iterator[str]:
         yield "The results of any branch or loop that these inputs do not enter."
 
 
-def changes(stages: Stages) -> Iterator[str]:
-    """What the recipe does to the graph, apart from its conversion."""
-    recipe = stages.final.recipe
-    nodes = list(stages.bench.graph(recipe).graph)
-    yield from map(str, recipe.rewrites)
-    if cuts := [node.name for node in nodes if node.name in recipe.cuts]:
-        yield f"Made outputs of these nodes, so that TensorRT does not fuse them: {listed(cuts)}."
-    if split := [node.name for node in nodes if node.name in recipe.exact and is_product(node)]:
-        yield f"Split these products in three, so that TF32 loses nothing: {listed(split)}."
-    for step in stages.final.all(Step):
-        if step.harms and step.move == WIDEN:
-            wide = step.recipe.fp32 | step.recipe.exact
-            names = [name for layer in step.harms for name in layer if name in wide]
-            yield f"Gave fp32 to the most harmful nodes: {listed(names)}."
-        elif step.move == QUANTIZE and step.fault is not None and stages.quantization:
-            yield f"No layer is in {stages.quantization.precision}: none met the metric."
+def changes(
+    recipe: Recipe, graph: ir.Model, fp32: Collection[str], modules: Mapping[str, str | None]
+) -> Iterator[str]:
+    """What the recipe does to the nodes of `graph`, with every one named under its torch module."""
+    for rewrite in recipe.rewrites:
+        nodes = _by_module(rewrite.nodes, modules)
+        yield f"{rewrite.means}: rewrote {nodes}." if nodes else str(rewrite)
+    products = {node.name for node in graph.graph.all_nodes() if is_product(node)}
+    for done, names in {
+        "Left outside TensorRT": recipe.outside,
+        "Made outputs, so that TensorRT does not fuse them": recipe.cuts,
+        "Split in three, so that TF32 loses nothing": recipe.exact & products,
+        "Kept in fp32": set(fp32) - recipe.outside,
+    }.items():
+        if in_order := [node.name or "" for node in graph.graph.all_nodes() if node.name in names]:
+            yield f"{done}: {_by_module(in_order, modules)}."
+
+
+def _by_module(names: Collection[str], modules: Mapping[str, str | None]) -> str:
+    groups: dict[str | None, list[str]] = {}
+    for name in names:
+        groups.setdefault(modules.get(name), []).append(name)
+    return ", ".join(
+        f"{module} ({', '.join(own)})" if module else ", ".join(map(repr, own))
+        for module, own in groups.items()
+    )

@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.base.files import own_folder, strict_json
+from labkit.base.progress import announce
 from labkit.base.records.bundle import BUNDLE, MANIFEST, write_arrays
 from labkit.base.records.check import CheckResult
 from labkit.base.records.environment import facts
@@ -30,14 +31,7 @@ KEPT = "last-good"
 _DRAFT, _RECORD = ".check.partial", "check.json"
 # In the order in which they are moved. The bundle goes last, to a folder that is otherwise whole.
 _NAMES = ("report.html", INPUTS, *GRAPHS, *(f"{name}.data" for name in GRAPHS), BUNDLE)
-
-
-def usage(folder: Path) -> str:
-    """It runs from any folder."""
-    bundle = _spelled(folder / BUNDLE, None)
-    return (
-        f"import labkit\n\nmodel = labkit.load({bundle!r})\noutputs = model.run(model.example())\n"
-    )
+_USAGE = "import labkit\n\nmodel = labkit.load({!r})\noutputs = model.run(model.example())\n"
 
 
 def command(model: str, options: Mapping[str, Any]) -> str:
@@ -110,6 +104,7 @@ def write_results(
 ) -> None:
     """Every file is complete before any takes its place."""
     folder, draft = result.folder, result.folder / _DRAFT
+    announce("writing the results")
     with own_folder(folder), ExitStack() as cleanup:
         shutil.rmtree(draft, ignore_errors=True)  # From one that was killed.
         draft.mkdir()
@@ -120,12 +115,9 @@ def write_results(
         write_arrays(draft / INPUTS, feeds)
         if write_bundle:
             write_bundle(draft / BUNDLE)
-            result.usage = usage(folder)
+            result.usage = _USAGE.format(_spelled(folder / BUNDLE, None))
         elif (folder / BUNDLE).exists() or (folder / KEPT / BUNDLE).exists():
-            result.notes.append(
-                f"This check gives no bundle. That of an earlier check is kept in {KEPT}/{BUNDLE}, "
-                "beside its own check.json, until a check into this folder gives a new one."
-            )
+            result.verdict += f" An earlier check's bundle is kept in {KEPT}/{BUNDLE}."
         result.files = sorted(["report.html", *(path.name for path in draft.iterdir())])
         page = render("check.html.j2", check=result, facts=facts(result.environment))
         for name, text in (("report.html", page), (_RECORD, strict_json(hide(result.as_dict())))):

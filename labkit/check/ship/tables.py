@@ -8,15 +8,23 @@ from labkit.check.problem.findings import module_of
 from labkit.check.problem.reference import Judged
 from labkit.check.problem.scoring import score_rows
 from labkit.check.search.bench import Bench
-from labkit.check.search.history import ENGINE, Compared, History, Scored, Step, Timed
+from labkit.check.search.history import (
+    ENGINE,
+    Asked,
+    Compared,
+    Evidence,
+    History,
+    Overflows,
+    Scored,
+    Step,
+    Timed,
+)
 from labkit.check.search.judges import Judge
 from labkit.check.search.number_moves import WIDEN
 from labkit.engine.measure.timings import Clock, Stats
 from labkit.graph.analysis import variable_nodes
 from labkit.graph.precision.arithmetic import share_of
 from labkit.graph.recipe import Recipe
-
-_ENGINES = ("engine", "engine + graph")
 
 
 def compared_in(history: History) -> list[Compared]:
@@ -88,6 +96,37 @@ def layer_rows(history: History, bench: Bench) -> list[Row]:
     ]
 
 
+def move_rows(history: History) -> list[Row]:
+    """The recipe as it grew. A rewrite is given by its name, and a level by its nodes."""
+    rows, before = [], Recipe(history.recipe.precision).as_dict()
+    for step in history.all(Step):
+        after, adds = step.recipe.as_dict(), {}
+        for part, items in after.items():
+            if isinstance(items, list | tuple) and items != before.get(part):
+                new = [item for item in items if item not in before.get(part, ())]
+                adds[part] = [_in_a_word(item) for item in new]
+        rows.append({"move": step.move, "evidence": _evidence(step.fault), "adds": adds})
+        before = after
+    return [row for row in rows if row["adds"] or row["evidence"]]
+
+
+def _in_a_word(item: object) -> str:
+    return str(item.get("means", item.get("value")) if isinstance(item, dict) else item)
+
+
+def _evidence(fault: Evidence | None) -> str | None:
+    match fault:
+        case Asked(findings=findings):
+            return f"TensorRT: {', '.join(dict.fromkeys(f.code for f in findings)) or 'refused'}"
+        case Overflows(nodes=nodes):
+            return f"fp16 cannot hold the values of {len(nodes)} node(s)"
+        case Compared(what_ran=what_ran, judged=[*_, wrong]):
+            return f"{what_ran}: {wrong.comparison.problem}"
+        case Scored(scores=scores):
+            return next((score.problem for score in scores if score.problem), None)
+    return None
+
+
 def timing_rows(timed: Timed, gpu: str) -> list[Row]:
     """Each engine's row has its speed-up over the fastest of the others."""
     entries = timed.timings.contenders.items()
@@ -100,15 +139,15 @@ def timing_rows(timed: Timed, gpu: str) -> list[Row]:
         clocks: dict[Clock, Stats] = {"end_to_end": Stats.of(times)}
         rows.append(_timing("ONNX Runtime", "CPU" if on_cpu == count else device, clocks, reason))
     ran = [row for row in rows if row["end_to_end_ms"]]
-    if others := [row for row in ran if row["name"] not in _ENGINES]:
+    if others := [row for row in ran if not row["name"].startswith(ENGINE)]:
         best = min(others, key=lambda row: row["end_to_end_ms"])
-        for row in (row for row in ran if row["name"] in _ENGINES):
+        for row in (row for row in ran if row not in others):
             row.update(speedup=best["end_to_end_ms"] / row["end_to_end_ms"], over=best["name"])
     return rows
 
 
 def fastest_engine(rows: list[Row]) -> Row | None:
-    engines = (row for row in rows if row["name"] in _ENGINES and row["gpu_ms"])
+    engines = (row for row in rows if row["name"].startswith(ENGINE) and row["gpu_ms"])
     return min(engines, key=lambda row: row["gpu_ms"], default=None)
 
 

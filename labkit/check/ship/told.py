@@ -1,5 +1,6 @@
 """The findings of a history: for each step and for what is left, the rule that explains it."""
 
+import re
 from dataclasses import replace
 
 from labkit.base.comparing import Comparison
@@ -10,8 +11,7 @@ from labkit.check.search.bisection import Boundary, crept
 from labkit.check.search.history import ENGINE, Asked, Compared, History, Overflows, Scored, Step
 from labkit.check.search.number_moves import CURE, WIDEN
 from labkit.graph.analysis import coarsest_arithmetic, with_sources
-from labkit.graph.rules.registry import RULES
-from labkit.graph.rules.rule import Difference, Failure
+from labkit.graph.rules.rule import Difference
 
 
 def findings_in(history: History, bench: Bench, applied: str) -> list[Finding]:
@@ -35,18 +35,25 @@ def findings_in(history: History, bench: Bench, applied: str) -> list[Finding]:
     return told.findings
 
 
-def told_once(findings: list[Finding]) -> list[Finding]:
-    """One finding for all the nodes of a rule that asks for that."""
-    told = []
-    for found in findings:
-        alike = [f for f in findings if f.code == found.code] if RULES[found.code].once else [found]
-        if found is alike[0] and len(alike) > 1:
-            told.append(
-                replace(found, message=f"{found.message} The graph has {len(alike)} of them.")
-            )
-        elif found is alike[0]:
-            told.append(found)
-    return told
+def with_a_true_fix(found: Finding, written: str | None) -> Finding:
+    """A rule's fix may point to its repair. `written` is the file or the bundle that holds it."""
+    if written and not found.outside:
+        fix = found.fix.replace("The repaired model", written.capitalize())
+        return replace(found, fix=fix.replace("the repaired model", written))
+    absent = re.compile("repaired model" if written else "repaired model|bundle")
+    if not absent.search(found.fix):
+        return found
+    kept, spoke_of_it = [], False
+    for sentence in re.split(r"(?<=\.) (?:Otherwise )?", found.fix):
+        if absent.search(sentence):
+            ways = re.split(r", or (?!labkit)", sentence.removesuffix("."))
+            if rest := [way for way in ways if not absent.search(way)]:
+                kept.append(f"{', or '.join(rest)}.")
+            spoke_of_it = True
+        elif not (spoke_of_it and sentence.startswith(("It ", "With "))):  # The repair's cost.
+            kept.append(sentence)
+    fix = " ".join(sentence[0].upper() + sentence[1:] for sentence in kept)
+    return replace(found, fix=fix or "Write the step in another way.")
 
 
 def _when_converted(found: Finding, bench: Bench, step: Step) -> Finding:
@@ -106,11 +113,6 @@ def _missed(fault: Scored, step: Step, bench: Bench, applied: str) -> list[Findi
         more.append(f"This {node.op_type} does the most harm.")
     difference = Difference(missed.problem, node, where=where, growth=" ".join(more))
     return findings_of("metric", difference, node)
-
-
-def unexplained(cause: str) -> list[Finding]:
-    """For a search that has failed where no rule has anything to say."""
-    return findings_of("failure", Failure("builder", None, cause), None)
 
 
 def _growth(boundary: Boundary[Comparison]) -> str:

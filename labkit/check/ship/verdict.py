@@ -1,5 +1,6 @@
 """The verdict, which is computed from the history of the search and changes nothing in it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from labkit.base.advice import for_the_caller
 from labkit.base.records.check import CheckResult, Finding, Status, final_metrics, in_a_sentence
-from labkit.check.problem.findings import findings_of
+from labkit.check.problem.findings import findings_of, module_of
 from labkit.check.search.history import ENGINE, Compared, History, Scored, Timed
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Repeat, Stages
@@ -17,7 +19,7 @@ from labkit.check.ship.output import EXPORTED, QUANTIZED, REPAIRED
 from labkit.errors import listed
 from labkit.graph.analysis import OUTSIDE, marked, narrow_floats, nodes_inside
 from labkit.graph.precision.arithmetic import operations, share_of
-from labkit.graph.precision.convert import fp32_nodes
+from labkit.graph.precision.convert import LARGEST, fp32_nodes
 from labkit.graph.quantize import products
 from labkit.graph.rules.rule import Failure
 
@@ -63,6 +65,8 @@ class Verdict:
             self.obstacle = self.obstacle or "this machine's GPU could not verify one"
         self.graph = self.bench.lowered(replace(self.recipe, bounds=()))
         """As it is shipped, or would have been, but without the bundle's guards."""
+        self._source = self.bench.graph(self.recipe)
+        self._modules = {node.name or "": module_of(node) for node in self.model.graph.all_nodes()}
 
     @cached_property
     def built(self) -> Inquiry | None:
@@ -80,8 +84,8 @@ class Verdict:
         if self._unusable:
             found += findings_of("failure", Failure("gpu", None, self._unusable), None)
         if self.history.stuck is not None and not found:
-            found = told.unexplained(self.obstacle or "")
-        return told.told_once(found)
+            found = findings_of("failure", Failure("builder", None, self.obstacle or ""), None)
+        return found
 
     @cached_property
     def ships(self) -> bool:
@@ -110,22 +114,46 @@ class Verdict:
         stages, history, problem = self.stages, self.history, self.stages.problem
         result = CheckResult(problem.label, asked, folder, environment=stages.board.as_dict())
         result.inputs = problem.describe_inputs()
-        result.findings = [replace(found, repaired=self.ships) for found in self.findings]
         result.notes = list(dict.fromkeys(notes.notes(stages)))
-        result.not_checked = list(dict.fromkeys(notes.gaps(stages, self.built)))
+        result.not_checked = list(map(self._worded, dict.fromkeys(notes.gaps(stages, self.built))))
+        result.moves = tables.move_rows(history)
         result.comparisons = tables.comparison_rows(tables.compared_in(history))
         result.metrics = tables.metric_rows(history, self._floats)
         result.layers = tables.layer_rows(history, self.bench)
         self._add_precision(result)
         self._add_times(result)
+        result.findings = list(self._with_states(None if result.slower else self._product))
         if self.ships:
             self._add_repairs(result)
         result.status, outcome = self._outcome(result)
-        result.verdict = " ".join([outcome, *_figures(result)])
+        result.verdict = self._worded(" ".join([outcome, *_figures(result)]))
+        result.notes = list(map(self._worded, result.notes))
         return result
 
+    @property
+    def _product(self) -> str | None:
+        """Without a sample there is no test to put in a bundle."""
+        if not self.ships:
+            return None
+        return "the bundle" if self.bench.samples else REPAIRED
+
+    def _worded(self, text: str) -> str:
+        """With a node's torch module in its place, and the advice in the caller's terms."""
+        named = re.sub(r"(?<=')[^'\s]+(?=')", lambda at: self._modules.get(at[0]) or at[0], text)
+        return for_the_caller(named)
+
+    def _with_states(self, to_use: str | None) -> Iterator[Finding]:
+        outside = {node.name for node in self._source.graph.all_nodes()}
+        outside -= {node.name for node in nodes_inside(self._source)}
+        if outside and outside.isdisjoint(found.node for found in self.findings):
+            outside.add(None)  # So it is there for a fault of the whole model.
+        for found in self.findings:
+            state = {"repaired": self.ships, "outside": self.ships and found.node in outside}
+            worded = replace(found, message=self._worded(found.message), **state)
+            yield told.with_a_true_fix(worded, to_use)
+
     def _add_precision(self, result: CheckResult) -> None:
-        recipe, graph, asked = self.recipe, self.graph, self.recipe.floats
+        recipe, source, graph, asked = self.recipe, self._source, self.graph, self.recipe.floats
         # A finding was met in the precision that was asked for, even if its repair leaves none.
         tried = asked if self.findings or narrow_floats(graph) else "fp32"
         result.applied = notes.precision_of(self.model, tried, graph)
@@ -135,24 +163,18 @@ class Verdict:
             result.notes.append(f"{asked} was not applied: all of this graph {reason}.")
         if asked != "fp32" or recipe.fp32:
             result.kept_fp32 = fp32_nodes(graph)
-        if recipe.fp32 and not self.findings and asked in result.applied:
-            result.notes.append(
-                f"The conversion leaves {len(result.kept_fp32)} node(s) in fp32, such as those of "
-                "a mask or of a sum of squares. kept_fp32 names them."
-            )
-        source = self.bench.graph(recipe)
         seen = next(iter(self.bench.activations(recipe)), {})
         result.fp32_share = notes.fp32_share(source, graph, seen)
         if largest := notes.largest_in_fp16(source, graph, self.bench.loudest(recipe)):
-            result.fp16_peak = largest[0]
-            result.notes.append(notes.headroom_note(*largest))
+            result.fp16_peak, node = largest
+            peak = f"{result.fp16_peak:.3g} of {LARGEST:.0f}"
+            result.notes.append(f"The largest fp16 value is {peak}, in {node!r}.")
         if recipe.quantized:
             work = {node.name: operations(node, seen) for node in products(source)}
             narrow = recipe.quantized - recipe.fp32 - recipe.exact - recipe.outside
             result.quantized_share = sum(work.get(name, 0) for name in narrow) / sum(work.values())
         if inquiry := self.built or self.stages.asked.inquiry:
             result.tensorrt_warnings = inquiry.warnings
-            result.notes += notes.plain_warnings(inquiry.warnings)
 
     def _add_times(self, result: CheckResult) -> None:
         timed, gpu = list(self.history.all(Timed)), self.stages.board.gpu
@@ -167,17 +189,18 @@ class Verdict:
             result.speedup_over_fp16 = in_fp16["gpu_ms"] / ours["gpu_ms"]
 
     def _add_repairs(self, result: CheckResult) -> None:
-        source = self.bench.graph(self.recipe)
+        source = self._source
         if outside := marked(source.graph, OUTSIDE):
             causes = {found.node for found in self.findings}
             result.outside = sorted(outside, key=lambda name: name not in causes)
             inside = {node.name or "" for node in nodes_inside(source)}
             seen = self.bench.activations(self.recipe)[0]
             result.outside_share = max(0, 1 - share_of(source, inside, seen)) if inside else 1
-        if self.findings or isinstance(self.stages, Repeat):
-            result.changes = list(notes.changes(self.stages))
-            if result.kept_fp32 and (self.recipe.fp32 or result.fp32_share != 1):
-                result.changes.append(f"Kept in fp32: {listed(result.kept_fp32)}.")
+        if self.findings or outside or isinstance(self.stages, Repeat):
+            wide = {*result.kept_fp32, *self.recipe.fp32}
+            if not self.recipe.fp32 and result.fp32_share == 1:
+                wide = set()
+            result.changes = list(notes.changes(self.recipe, source, wide, self._modules))
             if narrow_floats(self.graph):
                 result.changes.append(f"The rest is in {result.applied}.")
 
@@ -186,7 +209,7 @@ class Verdict:
         problems = f"{count} {'problem' if count == 1 else 'problems'} in {result.applied}"
         obstacle = self.obstacle or (built and built.unbuilt)
         if self.findings and not self.ships:
-            return "failed", f"Not ready: {problems}. There is no repaired model, as {obstacle}."
+            return "failed", f"Not ready: {problems}. Nothing can be shipped, as {obstacle}."
         if obstacle and not self.recipe.quantized:
             return "partial", f"No problem was found, but no engine was built: {obstacle}."
         compared, whole_range = self.history.engine(), self.stages.original.whole_range
@@ -198,30 +221,43 @@ class Verdict:
             proof += " Part of the range could not be checked."
         builds = "builds" if built and built.folder else "parses"
         builds += f" on {board.tensorrt.flavour} {board.tensorrt.version}"
+        advice = _keep_the_original(result) if result.slower else f"Use {self._product}."
         if result.outside:
             cause = f": {problems}" if count else ""
-            return (
-                "hybrid",
-                f"TensorRT cannot run all of the model{cause}. {_hybrid(result)} {proof}",
-            )
+            found = f"TensorRT cannot run all of the model{cause}. {self._hybrid(result)}"
+            return "hybrid", f"{found} {proof} {advice}"
         if self.findings:
-            return "repaired", (
-                f"Do not use the model as it is: {problems}. Use repaired.onnx, which matches the "
-                f"original on the CPU and {builds}. {proof}"
-            )
-        found = f"No problem was found in {result.applied}: it {builds}."
+            if not ran and any(tables.compared_in(self.history)):
+                builds = f"matches the original on the CPU, and {builds}"
+            found = f"Do not build the model as it is: {problems}. Its repair {builds}."
+            return "repaired", f"{found} {proof} {advice}"
+        found = "No problem was found"
         if isinstance(self.stages, Repeat):
-            found = f"The earlier recipe holds in {result.applied}: use the bundle, which {builds}."
-        return "passed" if ran and whole_range else "partial", f"{found} {proof}"
+            found = "The earlier recipe holds"
+        said = f"{found} in {result.applied}: it {builds}. {proof}"
+        if self.bench.samples:
+            said += f" {advice}"
+        return "passed" if ran and whole_range else "partial", said
+
+    def _hybrid(self, result: CheckResult) -> str:
+        count, share = len(result.outside), _part(result.outside_share or 0).lower()
+        places = dict.fromkeys(self._modules.get(name) or name for name in result.outside)
+        timed = f" and {result.outside_ms:.3g} ms of each call" if result.outside_ms else ""
+        return (
+            f"A hybrid leaves {count:,} {'node' if count == 1 else 'nodes'} outside it, at "
+            f"{listed(places, 2)}. That is {share} of the arithmetic{timed}."
+        )
 
 
-def _hybrid(result: CheckResult) -> str:
-    count, share = len(result.outside), _part(result.outside_share or 0).lower()
-    timed = f" and {result.outside_ms:.3g} ms of each call" if result.outside_ms else ""
-    return (
-        f"Use the bundle, a hybrid that leaves {count:,} {'node' if count == 1 else 'nodes'} to "
-        f"ONNX Runtime: {listed(result.outside, 3)}. That is {share} of the arithmetic{timed}."
-    )
+def _keep_the_original(result: CheckResult) -> str:
+    ours = result.speed or {}
+    way, _, graph = ours["over"].partition(" + ")
+    if way == "torch" and "16" in result.applied:
+        way += " under autocast"
+    if graph:
+        way += " with a CUDA graph"
+    gain = f"{1 / ours['speedup']:.3g}× as fast"
+    return f"Do not use the bundle: keep the original in {way}, which is {gain}."
 
 
 def _figures(result: CheckResult) -> Iterator[str]:

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from labkit.base.records.chapter import Record
 from labkit.base.records.check_rows import as_lines
+from labkit.base.records.operators import operator_lines
 from labkit.base.redaction import hide
 from labkit.workbook.report.highlights import faults, summarise
 
@@ -62,6 +63,9 @@ def print_verdicts(records: Sequence[Record]) -> None:
             say(f"warning: {record.chapter}: {warning}")
         for fault in faults(record):
             say(f"found: {record.chapter}: {fault.subject} {fault.outcome}")
+        if record.parameters.get("operators"):
+            for line in operator_lines(record.operators, record.not_tested):
+                say(line)
         if record.operators:
             counts, found = summarise(record.operators)
             say(f"operators: {record.chapter}: {counts} {found}".rstrip())

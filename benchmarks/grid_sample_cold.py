@@ -29,8 +29,12 @@ GRIDS = {"random": random_grid, "smooth": smooth_grid}
 def cold_microseconds(volume: torch.Tensor, grid: torch.Tensor) -> dict[str, float]:
     """One call to a graph, since only the first could find the cache cold. Its launch is timed."""
     answer, contenders = Warp()(volume, grid), {}
-    for name, sample in {"torch": Warp(), "labkit": labkit.grid_sample_5d}.items():
-        contender = labkit.repeated_in_graph(partial(sample, volume, grid), answer, "fp32", calls=1)
+    ways = {
+        "torch": partial(Warp(), volume, grid),
+        "labkit": partial(labkit.grid_sample_5d, volume, grid),
+    }
+    for name, way in ways.items():
+        contender = labkit.repeated_in_graph(way, answer, "fp32", calls=1)
         assert contender.comparison, name
         contenders[name] = contender
     return labkit.time_contenders(contenders, samples=20, warm_up=3, cold=True).microseconds()

@@ -96,7 +96,8 @@ def _collect() -> tuple[dict[str, list[NodeTest]], dict[str, str]]:
     from onnx.backend.test.case.node import collect_testcases
 
     cases: dict[str, list[Any]] = {}
-    for case in sorted(collect_testcases(None), key=lambda case: case.name):
+    collected: list[Any] = collect_testcases(None)
+    for case in sorted(collected, key=lambda case: case.name):
         if "expanded" not in case.name:
             cases.setdefault(case.model.graph.node[0].op_type, []).append(case)
     found, reasons = {}, {}
@@ -145,7 +146,8 @@ def _ordinary_use(tests: Sequence[NodeTest]) -> list[NodeTest]:
     test = min(tests, key=lambda test: len(test.model.graph.node[0].attribute))
     (model := onnx.ModelProto()).CopyFrom(test.model)
     first, *others = _schema(model).outputs
-    if {each.option.name for each in others} != {"Optional"} or first.option.name == "Optional":
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    if first.option == optional or {each.option for each in others} != {optional}:
         return []
     del model.graph.node[0].output[1:], model.graph.output[1:]
     expected = dict(list(test.expected.items())[:1])

@@ -8,7 +8,7 @@ import pytest
 from labkit.base.files import ROOT
 
 CELLS = {cell.id: cell for cell in nbformat.read(ROOT / "notebooks/09_your_model.ipynb", 4).cells}
-BEGIN, OPEN, VERDICT = ["cell-02", "board"], ["cell-04", "cell-06"], ["cell-18"]
+BEGIN, OPEN, VERDICT = ["cell-02"], ["cell-04", "cell-06", "metric-2"], ["cell-18"]
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_a_skipped_section_never_records_the_model_before(graph_file, tmp_path, 
             exec(CELLS[cell].source, names)
         return [Path(row["model"]).name for row in names["lab"].record.checks]
 
-    assert run("first.onnx", [*BEGIN, *OPEN, "metric-2", *VERDICT]) == ["first.onnx"]
+    assert run("first.onnx", [*BEGIN, *OPEN, *VERDICT]) == ["first.onnx"]
     assert run("second.onnx", [*BEGIN, *OPEN, *VERDICT]) == ["second.onnx"]
-    with pytest.raises(NameError, match="check"):
+    with pytest.raises(AttributeError, match="findings"):
         run("third.onnx", [*BEGIN, *VERDICT])

@@ -16,7 +16,6 @@ from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Repeat, Stages
 from labkit.check.ship import notes, tables, told
 from labkit.check.ship.output import EXPORTED, QUANTIZED, REPAIRED
-from labkit.errors import listed
 from labkit.graph.analysis import OUTSIDE, marked, narrow_floats, nodes_inside
 from labkit.graph.precision.arithmetic import operations, share_of
 from labkit.graph.precision.convert import LARGEST, fp32_nodes
@@ -224,7 +223,7 @@ class Verdict:
         advice = _keep_the_original(result) if result.slower else f"Use {self._product}."
         if result.outside:
             cause = f": {problems}" if count else ""
-            found = f"TensorRT cannot run all of the model{cause}. {self._hybrid(result)}"
+            found = f"TensorRT cannot run all of the model{cause}. {_hybrid(result)}"
             return "hybrid", f"{found} {proof} {advice}"
         if self.findings:
             if not ran and any(tables.compared_in(self.history)):
@@ -239,14 +238,12 @@ class Verdict:
             said += f" {advice}"
         return "passed" if ran and whole_range else "partial", said
 
-    def _hybrid(self, result: CheckResult) -> str:
-        count, share = len(result.outside), _part(result.outside_share or 0).lower()
-        places = dict.fromkeys(self._modules.get(name) or name for name in result.outside)
-        timed = f" and {result.outside_ms:.3g} ms of each call" if result.outside_ms else ""
-        return (
-            f"A hybrid leaves {count:,} {'node' if count == 1 else 'nodes'} outside it, at "
-            f"{listed(places, 2)}. That is {share} of the arithmetic{timed}."
-        )
+
+def _hybrid(result: CheckResult) -> str:
+    count, share = len(result.outside), _part(result.outside_share or 0).lower()
+    nodes = "1 node" if count == 1 else f"{count:,} nodes"
+    timed = f" and {result.outside_ms:.3g} ms of each call" if result.outside_ms else ""
+    return f"A hybrid runs {nodes} outside it, with {share} of the arithmetic{timed}."
 
 
 def _keep_the_original(result: CheckResult) -> str:

@@ -68,7 +68,8 @@ def check(model: str, **options: Any) -> None:
     The exit status is 1 if anything is found; by default even if it was repaired.
     """
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # To end the worker.
-    FROM_COMMAND.set(True)
+    token = FROM_COMMAND.set(True)
+    click.get_current_context().call_on_close(lambda: FROM_COMMAND.reset(token))
     with Worker() as worker:
         # Loading the ONNX libraries is most of a small check, so both processes do it at once.
         worker.start("labkit.graph.activation_ranges", "labkit.engine.inquiry")

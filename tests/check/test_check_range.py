@@ -197,7 +197,7 @@ def test_the_input_that_lacks_a_range_is_named(check, graph_file):
     model = graph_file("g (float[n] a, float[m] b) => (float[k] y) { y = Concat<axis=0>(a, b) }")
     result = check(model, {"a": noise(4), "b": noise(3)}, shapes="a:1/4/8")
     (gap,) = (gap for gap in result.not_checked if "Pass a range" in gap)
-    assert "--shapes b:MIN/3/MAX" in gap and "'a'" not in gap
+    assert 'shapes="b:MIN/3/MAX"' in gap and "'a'" not in gap
 
 
 @needs_tensorrt

@@ -14,7 +14,8 @@ def screen(result: CheckResult, columns: int = COLUMNS) -> list[str]:
     if gaps := [re.split(r"[.:](?: |$)", gap)[0] for gap in result.not_checked]:
         said = "; ".join(gap[0].lower() + gap[1:] for gap in gaps)
         below += wrap(f"Not checked: {said}.", columns, max_lines=3, placeholder=" …")
-    below.append(f"Details: {result.folder / 'report.html'}")
+    notes = f", with {len(result.notes)} note(s)" if result.notes else ""
+    below.append(f"Report{notes}: {result.folder / 'report.html'}")
     if result.recommended:
         below.append(f"To use it: import labkit; model = labkit.load({str(result.bundle)!r})")
     room = LINES - len(above) - len(below) - 1

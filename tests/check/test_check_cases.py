@@ -50,7 +50,7 @@ def test_a_case_ends_as_the_table_says(check, row, monkeypatch):
     if row["repaired"] != "optional":
         assert (result.repaired is not None) == (row["repaired"] == "yes"), result.verdict
     assert REASONS.get(name_of(row), lambda _: True)(result)
-    assert "of the arithmetic stays in fp32" in result.verdict
+    assert 0 <= result.fp32_share <= 1
     for finding in result.findings:
         assert len(finding.message) < 250 and "Myelin" not in finding.message
         assert not finding.message.rstrip(".").endswith("false")

@@ -89,6 +89,10 @@ def as_lines(check: Row) -> Iterator[str]:
     yield from (f"  {line}" for line in finding_lines(check["findings"]))
 
 
+def wrapped(text: str, columns: int, most: int | None = None) -> list[str]:
+    return wrap(text, columns, max_lines=most, placeholder=" …", break_on_hyphens=False)
+
+
 def _state(found: Row) -> str:
     if found.get("outside"):
         return "left outside TensorRT"
@@ -124,5 +128,5 @@ def _told(group: list[Row], columns: int) -> Iterator[str]:
         place += f" and {len(group) - 1:,} more"
     yield f"{first['code']}{place} ({_state(first)})"
     for text in (first.get("source"), first["message"], f"Fix: {first['fix']}"):
-        for line in wrap(text or "", columns - 2, max_lines=3, placeholder=" …"):
+        for line in wrapped(text or "", columns - 2, 3):
             yield f"  {line}"

@@ -1,19 +1,18 @@
 """A check on one screen. check.json and the page have the rest."""
 
 import re
-from textwrap import wrap
 
 from labkit.base.records.check import CheckResult
-from labkit.base.records.check_rows import COLUMNS, LINES, finding_lines
+from labkit.base.records.check_rows import COLUMNS, LINES, finding_lines, wrapped
 
 
 def screen(result: CheckResult, columns: int = COLUMNS) -> list[str]:
     """Paths are never broken, so that they can be copied."""
-    above = [*wrap(result.verdict, columns), ""]
-    below = wrap(_speed(result), columns) if result.speed else []
+    above = [*wrapped(result.verdict, columns), ""]
+    below = wrapped(_speed(result), columns) if result.speed else []
     if gaps := [re.split(r"[.:](?: |$)", gap)[0] for gap in result.not_checked]:
         said = "; ".join(gap[0].lower() + gap[1:] for gap in gaps)
-        below += wrap(f"Not checked: {said}.", columns, max_lines=3, placeholder=" …")
+        below += wrapped(f"Not checked: {said}.", columns, 3)
     notes = f", with {len(result.notes)} note(s)" if result.notes else ""
     below.append(f"Report{notes}: {result.folder / 'report.html'}")
     if result.recommended:

@@ -147,8 +147,8 @@ class Verdict:
         if outside and outside.isdisjoint(found.node for found in self.findings):
             outside.add(None)  # So it is there for a fault of the whole model.
         for found in self.findings:
-            state = {"repaired": self.ships, "outside": self.ships and found.node in outside}
-            worded = replace(found, message=self._worded(found.message), **state)
+            worded = replace(found, message=self._worded(found.message), repaired=self.ships)
+            worded = replace(worded, outside=self.ships and found.node in outside)
             yield told.with_a_true_fix(worded, to_use)
 
     def _add_precision(self, result: CheckResult) -> None:
@@ -234,7 +234,7 @@ class Verdict:
         if isinstance(self.stages, Repeat):
             found = "The earlier recipe holds"
         said = f"{found} in {result.applied}: it {builds}. {proof}"
-        if self.bench.samples:
+        if self.ships and self.bench.samples:
             said += f" {advice}"
         return "passed" if ran and whole_range else "partial", said
 
@@ -265,7 +265,7 @@ def _figures(result: CheckResult) -> Iterator[str]:
     if (gain := result.speedup_over_fp16) is not None:
         better = ", so fp16 is the better choice" if gain < _WORTHWHILE else ""
         yield f"The engine is {gain:.2f}× as fast as in fp16{better}."
-    if result.fp32_share is not None:
+    if result.fp32_share is not None and result.status != "failed":
         yield f"{_part(result.fp32_share)} of the arithmetic stays in fp32."
 
 

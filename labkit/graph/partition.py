@@ -6,7 +6,7 @@ and a node costs its arithmetic if it leaves the engine.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -24,8 +24,8 @@ from labkit.graph.precision.arithmetic import operations
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # In nanoseconds. They only have to be in proportion.
-_COPY, _BYTES_A_NANOSECOND = 20_000, 10
-_NODE, _OPERATIONS_A_NANOSECOND = 2_000, 2
+_COPY, _BYTES_A_NANOSECOND = 20_000, 2_000
+_NODE, _OPERATIONS_A_NANOSECOND = 2_000, 50
 _NEVER = 1 << 50
 _CANNOT_CROSS = (ir.DataType.DOUBLE, ir.DataType.STRING, None)
 
@@ -64,12 +64,17 @@ def alternate(
             inputs = _frontier(outputs, here | (beside_excluded if level % 2 else repeatable))
             for value in filter(order.__contains__, inputs):
                 wanted[stage[value]].add(value)
-            part = ir.convenience.extract(graph, inputs, outputs)
-            # They come in no fixed order, which would give equal graphs different hashes.
-            for name in sorted(part.initializers):
-                part.initializers[name] = part.initializers.pop(name)
-            parts.append((level % 2 == 1, ir.Model(part, ir_version=model.ir_version)))
+            parts.append((level % 2 == 1, extracted(model, inputs, outputs)))
     return parts[::-1]
+
+
+def extracted(model: ir.Model, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Model:
+    """A copy of the nodes between these values."""
+    part = ir.convenience.extract(model.graph, inputs, outputs)
+    # They come in no fixed order, which would give equal graphs different hashes.
+    for name in sorted(part.initializers):
+        part.initializers[name] = part.initializers.pop(name)
+    return ir.Model(part, ir_version=model.ir_version)
 
 
 def _postpone(graph: ir.Graph, stage: dict[ir.Value, int], repeatable: set[ir.Value]) -> None:

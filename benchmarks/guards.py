@@ -40,7 +40,7 @@ def build_unguarded(bundle: Path) -> Path:
 
 def measure(bundle: Path, plan: Path) -> dict[str, object]:
     loaded = labkit.load(bundle)
-    bare = Program.open([plan], loaded.manifest.outputs, runtime_cache=plan.with_name("kernels"))
+    bare = Program([plan], loaded.manifest.outputs, runtime_cache=plan.with_name("kernels"))
     parts, example = {"guarded": loaded.program.parts[0], "bare": bare.parts[0]}, loaded.example()
     works = {name: partial(part.run, example, convert=True) for name, part in parts.items()}
     for work in [*works.values()] * RECURS:

@@ -1,15 +1,15 @@
 """labkit.load: from a bundle to a verified module, on whichever board this is."""
 
-import sys
 import warnings
 from contextlib import suppress
 from functools import partial
 
 import torch
 
-from labkit.base.files import StrPath, cache_dir, digest, own_folder, process_folder, user_path
+from labkit.base.files import StrPath, own_folder, process_folder, user_path
 from labkit.base.machine.gpu import same_gpu
-from labkit.base.records.bundle import read_manifest
+from labkit.base.progress import announce
+from labkit.base.records.bundle import KERNELS, home_of, read_manifest
 from labkit.engine.backend import backend
 from labkit.engine.runtime.bundle import Bundle
 from labkit.engine.runtime.cuda_graph import require_gpu
@@ -34,21 +34,22 @@ def load(
     require_gpu("loading a bundle")
     with torch.cuda.device(device := cuda_device(device)):
         here = backend().label, gpu_label()
-    key = digest([manifest.checksum, here])[:32]
-    home = cache_dir() / "bundles" / key
+    home = home_of(manifest.checksum, *here)
     try:
         home.mkdir(parents=True, exist_ok=True)
     except OSError as error:  # As in a container whose home is read-only.
         warnings.warn(f"cannot write {home}: {error.strerror}", CacheWarning, stacklevel=2)
-        home = process_folder() / key
+        home = process_folder() / home.name
         home.mkdir(exist_ok=True)
     open_bundle = partial(
-        Bundle, device=device, memory_mib=memory_mib, runtime_cache=home / "kernels"
+        Bundle, device=device, memory_mib=memory_mib, runtime_cache=home / KERNELS
     )
     rebuilt, choices = home / "rebuilt", [(folder, manifest)]
     where = f"on {manifest.gpu} with {manifest.tensorrt}" if manifest.gpu else "without a GPU"
     reason = f"it was checked {where}"
-    with own_folder(home, waiting=lambda: _say(f"waiting for another process to load {folder}")):
+    with own_folder(
+        home, waiting=lambda: announce(f"waiting for another process to load {folder}")
+    ):
         with suppress(UsageError, EngineRefusedError):  # Absent or damaged: it is built anew.
             choices.insert(0, (rebuilt, read_manifest(rebuilt)))
         for place, own in choices:
@@ -59,14 +60,10 @@ def load(
                     return module
                 except EngineRefusedError as error:
                     reason = str(error)
-        _say(f"building and verifying {folder} for this board, as {reason}")
+        announce(f"building and verifying {folder} for this board, as {reason}")
         from labkit.check.ship.rebuild import rebuild  # Only this needs the ONNX libraries.
 
         rebuild(folder, manifest, rebuilt, torch.cuda.get_device_properties(device).uuid)
         module = open_bundle(rebuilt, read_manifest(rebuilt))
         module.check_metrics()
         return module
-
-
-def _say(text: str) -> None:
-    print(f"labkit: {text}", file=sys.stderr)

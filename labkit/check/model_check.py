@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +12,13 @@ from typing import Any
 
 import pandas as pd
 
+from labkit.base.advice import errors_for_the_caller
 from labkit.base.files import StrPath, user_path
-from labkit.base.machine.board import Board, describe_board_in
+from labkit.base.machine.board import Board
+from labkit.base.progress import announce
 from labkit.base.records.chapter import new_run_folder
 from labkit.base.records.check import (
+    AUTO,
     EIGHT_BITS,
     FAIL_ON,
     PRECISIONS,
@@ -36,6 +38,7 @@ from labkit.check.problem.workdir import Workdir
 from labkit.check.search.bench import Bench
 from labkit.check.search.eight_bits import Quantization
 from labkit.check.search.history import ENGINE, ROUNDED, History
+from labkit.check.search.judges import WORKER
 from labkit.check.search.stages import Repeat, Stages
 from labkit.check.ship import tables
 from labkit.check.ship.bundle import write_bundle
@@ -62,7 +65,7 @@ def check_model(
 
     `model` is an ONNX file, "module:function", or a torch module with `inputs` as its example.
     `inputs` is a file, a folder, a dict of arrays or any iterable of samples; without it they are
-    generated. `time_budget` is the seconds that may go to searching for a right and fast engine.
+    generated. `time_budget` is the seconds after which it settles for the best that it has.
     `options` are any of `ModelCheck`'s from `metric` on.
     """
     options |= {"precision": precision, "shapes": shapes, "out": out, "time_budget": time_budget}
@@ -73,6 +76,7 @@ def check_model(
 class ModelCheck:
     """`check_model` in steps. Each runs once, after those before it, and returns a table."""
 
+    @errors_for_the_caller()
     def __init__(
         self,
         model: Any,
@@ -108,12 +112,15 @@ class ModelCheck:
             shapes = shapes or earlier.shapes or None
             if not (metric or tolerance):
                 metric, tolerance = earlier.metrics, earlier.limits
-        self._quantization = None
-        if precision in EIGHT_BITS:
-            self._quantization = Quantization(precision, calibration or None, smooth, operators)
-        elif calibration or operators or smooth is not None:
-            raise UsageError("--calibration, --smooth and --operators need --precision int8 or fp8")
         metrics, limits = read_metrics(metric), read_tolerances(tolerance)
+        narrow = [precision] if precision in EIGHT_BITS else []
+        if precision == AUTO and (metrics or limits):  # Only a metric can excuse eight bits.
+            narrow = list(EIGHT_BITS)
+        how = calibration or None, smooth, operators, precision == AUTO
+        self._quantizations = [Quantization(each, *how) for each in narrow]
+        if not narrow and (calibration or operators or smooth is not None):
+            raise UsageError("--calibration, --smooth and --operators need --precision int8 or fp8")
+        self._floats = "fp16" if narrow or precision == AUTO else precision
         reference = reference or None
         self._options = {
             "precision": precision,
@@ -129,19 +136,22 @@ class ModelCheck:
         }
         self._precision, self._keep_samples = precision, keep_samples
         self._out = user_path(out) if out else None
-        self._given, self._time_budget = (model, inputs), time_budget
-        self._given_board, self._workdir = board, Workdir(worker)
+        self._given = model, inputs
+        self._workdir, coarsest = Workdir(worker, board), [*narrow, self._floats][0]
         try:
             if self._out:
                 require_free(self._out, [])
-            problem = open_model(model, inputs, shapes, self._workdir, preprocess, precision)
-            problem = with_target(problem, precision, metrics, limits, reference)
+            announce("reading the model and computing its reference")
+            if worker is None and self._workdir.has_gpu:
+                self._workdir.worker.start(WORKER, "labkit.engine.inquiry")
+            problem = open_model(model, inputs, shapes, self._workdir, preprocess, coarsest)
+            problem = with_target(problem, coarsest, metrics, limits, reference)
             if self._out:
                 require_free(self._out, problem.files)
         except BaseException:
             self._workdir.close()
             raise
-        self._problem = problem
+        self._problem, self._time_budget = problem, time_budget - (time.monotonic() - self._clock)
 
     def __enter__(self) -> "ModelCheck":
         return self
@@ -152,18 +162,20 @@ class ModelCheck:
     @cached_property
     def _stages(self) -> Stages:
         """An earlier recipe, if one is given and holds. Otherwise a search from the start."""
-        board = self._given_board or describe_board_in(self._workdir.worker)
+        started, board = time.monotonic(), self._workdir.board
         if board.build_notice:
-            print(board.build_notice, file=sys.stderr)
+            announce(board.build_notice)
         original = Original(self._problem).run()
-        bench = Bench(replace(self._problem, samples=original.samples), self._time_budget)
+        seconds = max(0, self._time_budget - (time.monotonic() - started))
+        bench = Bench(replace(self._problem, samples=original.samples), seconds)
         recipe = self._earlier.recipe if self._earlier else None
-        if recipe and recipe.precision == self._precision:
-            repeat = Repeat(bench, board, original, recipe)
+        if recipe and self._precision in (recipe.precision, AUTO):
+            repeat = Repeat(bench, original, recipe)
             if repeat.holds():
                 return repeat
-        start = Recipe("fp16" if self._quantization else self._precision)
-        return Stages(bench, board, original, start, self._quantization)
+        # Another spelling is only worth its risk where an engine can show it to be right.
+        start = Recipe(self._floats, respelled=self._floats != "fp32" and not board.lacks("gpu"))
+        return Stages(bench, original, start, self._quantizations)
 
     def inputs(self) -> pd.DataFrame:
         """What the model is fed."""
@@ -182,7 +194,9 @@ class ModelCheck:
             self._stages,
             "No rounding was simulated, so it is not known to be harmless.",
         )
-        if any(each and each.what_ran == ROUNDED for each in tables.compared_in(stages.rounded)):
+        if stages.straight or any(
+            each and each.what_ran == ROUNDED for each in tables.compared_in(stages.rounded)
+        ):
             if_empty = "Rounding does no harm on these inputs."
         elif self._precision == "fp32":
             if_empty = "Nothing is in 16 bits. Only the engine can show what TF32's rounding does."
@@ -201,6 +215,7 @@ class ModelCheck:
         compared = [each for each in tables.compared_in(history) if each.what_ran == ENGINE]
         return self._table(history, tables.comparison_rows(compared), "No engine was compared.")
 
+    @errors_for_the_caller()
     def meet_metric(self) -> pd.DataFrame:
         """Each output's figure over all samples. `finish()` has the layers by their harm."""
         history = self._stages.met
@@ -213,6 +228,7 @@ class ModelCheck:
         if_empty = "There is one sample, and the steps above held it to its nRMSE."
         return self._table(history, rows, if_empty, columns)
 
+    @errors_for_the_caller()
     def finish(self) -> CheckResult:
         """Run what is left, and write check.json, report.html, any repair and the bundle."""
         return self._result
@@ -221,7 +237,8 @@ class ModelCheck:
     def _result(self) -> CheckResult:
         stages, problem, folder = self._stages, self._problem, self._out or new_run_folder("checks")
         verdict, bundle = Verdict(stages), None
-        result = verdict.result(self._precision, folder)
+        precision = verdict.recipe.precision if self._precision == AUTO else self._precision
+        result = verdict.result(precision, folder)
         result.fail_on, result.command = self._fail_on, self._command(folder)
         result.started_at = self._started.isoformat(timespec="seconds")
         result.seconds = round(time.monotonic() - self._clock, 1)
@@ -295,7 +312,9 @@ def _words(given: Sequence[str] | str) -> list[str]:
 
 
 def _findings_table(findings: list[Finding], if_empty: str) -> pd.DataFrame:
-    return _table(list(map(vars, findings)), if_empty, ["code", "node", "message", "source", "fix"])
+    return _table(
+        list(map(vars, findings)), if_empty, ["code", "module", "node", "message", "source", "fix"]
+    )
 
 
 def _table(rows: list[Row], if_empty: str, columns: list[str] | None = None) -> pd.DataFrame:

@@ -196,6 +196,7 @@ def build_plan(
     timings: CacheFile | None = None,
     progress: bool = False,
     network: Network | None = None,
+    draft: bool = False,
 ) -> tuple[bytes, EngineRecord]:
     """`model` already has its precision. `source` is None if it has changed since it was read.
 
@@ -214,7 +215,10 @@ def build_plan(
         if options.guard and precision == "fp32":
             require_real_fp32(model)
         contracts = {name: found.as_dict() for name, found in stored_contracts(model).items()}
-        plan = _serialise(network, model, options, timings, progress)
+        config = network.builder.create_builder_config()
+        if draft:
+            config.builder_optimization_level = 0
+        plan = _serialise(network, config, model, options, timings, progress)
     return plan, EngineRecord(
         tensorrt=backend().label,
         gpu=gpu_label(),
@@ -234,9 +238,14 @@ def build_plan(
 
 
 def _serialise(
-    network: Network, model: ir.Model, options: BuildOptions, timings: CacheFile | None, show: bool
+    network: Network,
+    config: Any,
+    model: ir.Model,
+    options: BuildOptions,
+    timings: CacheFile | None,
+    show: bool,
 ) -> bytes:
-    trt, config = backend().trt, network.builder.create_builder_config()
+    trt = backend().trt
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the inspector.
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
     if options.precision == "fp16-flag":

@@ -7,28 +7,24 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
-from torch.nn import functional
 
 from labkit.base.files import StrPath
 from labkit.base.shapes import ProfileSpec, ShapeRange, require_profiles
 from labkit.engine.build import build_engine, coarsest_precision
-from labkit.engine.kernel.compile import KERNEL_FILE, already_built
 from labkit.engine.kernel.on_torch import grid_sample_5d
 from labkit.engine.options import BuildOptions
 from labkit.engine.repaired import converted
+from labkit.engine.runtime.torch_graph import function_for, on_kernel
 from labkit.engine.store import Engine
 from labkit.errors import BuildError, PrecisionError, RewriteError
 from labkit.graph.analysis import (
     ONNX_RUNTIME_DOMAIN,
-    constant,
     declared_shapes,
     flatten,
     is_standard,
     remove_dead_nodes,
     require_nodes,
 )
-from labkit.graph.grid_sample import FLOATS, Sampling
 from labkit.graph.model_file import as_file, load_model
 from labkit.graph.partition import alternate, top_level_owners
 from labkit.graph.shapes import Shapes, narrow_shapes, shapes_given, sized_by_data
@@ -36,45 +32,7 @@ from labkit.graph.shapes import Shapes, narrow_shapes, shapes_given, sized_by_da
 TorchOp = Callable[..., Any]
 """Takes a node's inputs, then its attributes by name; gives a tensor or a tuple of them."""
 
-_TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 _Corners = list[Shapes]  # Every value's shape at a profile's min, opt and max.
-
-
-class KernelOp(partial):
-    """A stand-in that runs labkit's kernel, and not one of torch's."""
-
-
-def torch_op(node: ir.Node, fallbacks: Mapping[str, TorchOp], *, kernel: bool) -> TorchOp | None:
-    """A function of the node's inputs alone, or None if torch has nothing for it.
-
-    With `kernel`, a 5D GridSample goes to labkit's own kernel if that has been built here.
-    """
-    if node.op_type in fallbacks:
-        return partial(fallbacks[node.op_type], **{n: a.value for n, a in node.attributes.items()})
-    if is_standard(node, "GridSample"):
-        how, volume = Sampling.of(node), node.inputs[0]
-        rank = len(volume.shape) if volume and volume.shape else None
-        volumetric = rank == 5 and how.mode != "cubic"
-        suits_kernel = volumetric and all(v and v.dtype in FLOATS for v in node.inputs)
-        if kernel and suits_kernel and (library := already_built(KERNEL_FILE)):
-            settings = {"padding_mode": how.padding, "align_corners": how.align_corners}
-            return KernelOp(grid_sample_5d, mode=how.mode, library=library, **settings)
-        if rank == 4 or volumetric:
-            return partial(_grid_sample, how)
-    # A k that is computed on the GPU could only be read by waiting for it.
-    if is_standard(node, "TopK") and (k := node.inputs[-1]) and (fixed := constant(k)) is not None:
-        axis, largest = node.attributes.get_int("axis", -1), node.attributes.get_int("largest", 1)
-        count = int(fixed.numpy().item())
-        return lambda x, _: torch.topk(x, count, axis, bool(largest))
-    return None
-
-
-def _grid_sample(how: Sampling, source: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
-    common = torch.promote_types(source.dtype, grid.dtype)  # Never round the grid to the source.
-    sampled = functional.grid_sample(
-        source.to(common), grid.to(common), _TORCH_MODES[how.mode], how.padding, how.align_corners
-    )
-    return sampled.to(source.dtype)
 
 
 @dataclass(frozen=True)
@@ -86,7 +44,7 @@ class TorchPart:
     reason: str
 
     def __str__(self) -> str:
-        runner = "labkit" if isinstance(self.function, KernelOp) else "torch"
+        runner = "labkit" if getattr(self.function, "func", None) is grid_sample_5d else "torch"
         return f"{runner if self.function else 'ONNX Runtime'} {self.node.op_type}"
 
 
@@ -122,8 +80,8 @@ def build_hybrid(
     """Find the nodes that TensorRT refuses by asking it, and build engines around them.
 
     `in_torch` names further nodes to leave out. `fallbacks` maps an operator type to a torch
-    function of the node's inputs and attributes; GridSample and TopK are built in.
-    Any other node runs in ONNX Runtime, as do all whose sizes depend on the data.
+    function of the node's inputs and attributes; ONNX's common operators are built in.
+    Any other node runs in ONNX Runtime. All whose sizes depend on the data are left out too.
     A 5D GridSample runs on labkit's kernel once `build_kernel` has built it, unless `kernel=False`.
     """
     options = BuildOptions(precision, tf32, workspace_mib, profiles, keep_fp32)
@@ -143,7 +101,11 @@ def build_hybrid(
     left: dict[str, TorchPart] = {}
 
     def leave_to_torch(node: ir.Node, reason: str) -> None:
-        function = torch_op(node, fallbacks, kernel=kernel)
+        function = on_kernel(node) if kernel else None
+        function = function or function_for(node, model.opset_imports.get("", 0))
+        if node.op_type in fallbacks:
+            attributes = {name: each.value for name, each in node.attributes.items()}
+            function = partial(fallbacks[node.op_type], **attributes)
         if function is None and not (is_standard(node) or node.domain == ONNX_RUNTIME_DOMAIN):
             raise BuildError(
                 f"{reason}\nlabkit has no torch stand-in for {node.op_type} node {node.name!r}. "

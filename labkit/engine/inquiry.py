@@ -6,13 +6,14 @@ from pathlib import Path
 from labkit.base.files import sha256
 from labkit.base.machine.gpu import gpu_from_driver
 from labkit.base.shapes import Profile
-from labkit.engine.backend import Log
+from labkit.engine.backend import Log, backend
 from labkit.engine.build import build_plan
 from labkit.engine.network import CHECKS, Network, misread_layers, misread_types
 from labkit.engine.options import BuildOptions
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.store import write_engine
 from labkit.errors import BuildError, LabkitError, ParseError, UnavailableError
+from labkit.graph.analysis import NO_TF32, marked
 from labkit.graph.grid_sample import is_plugin
 from labkit.graph.model_file import load_model
 from labkit.graph.rules.rule import Failure, Misreading
@@ -27,12 +28,15 @@ class Answer:
     unbuilt: str | None = None
     """Why there is no plan, although nothing was refused."""
     warnings: list[str] = field(default_factory=list)
+    draft: bool = False
+    """Whether the plan was built in haste, and is too slow to ship."""
 
 
-def ask(onnx: Path, profile: Profile, values: Profile, plan: Path | None) -> Answer:
+def ask(onnx: Path, profile: Profile, values: Profile, plan: Path | None, draft: bool) -> Answer:
     """Parse a flattened graph, and with a `plan` build it there, uncorrected, as any builder would.
 
     `values` bound those of the small inputs, in case the parser takes one of them for sizes.
+    A `draft` only answers whether it builds, so a release that times its kernels skips that.
     """
     model, log = load_model(onnx), Log()
     plugin_nodes = list(filter(is_plugin, model.graph.all_nodes()))
@@ -53,12 +57,16 @@ def ask(onnx: Path, profile: Profile, values: Profile, plan: Path | None) -> Ans
         if name not in values:
             raise UnavailableError(f"{name!r} holds sizes, and their values are not known")
         ranges[name] = values[name]
+    draft = draft and backend().cache_kind == "timing"
     if plan is not None:
-        options = BuildOptions(profiles=[ranges] if ranges else [], guard=False)
+        tf32 = not marked(model.graph, NO_TF32)
+        options = BuildOptions(tf32=tf32, profiles=[ranges] if ranges else [], guard=False)
         try:
-            write_engine(plan, *build_plan(onnx, model, sha256(onnx), options, network=network))
+            write_engine(
+                plan, *build_plan(onnx, model, sha256(onnx), options, network=network, draft=draft)
+            )
         except BuildError as error:
             if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
                 return Answer([], misreadings, ranges, "TensorRT needs a GPU to build this graph")
             return Answer([Failure("builder", error.node, str(error))], misreadings)
-    return Answer([], misreadings, ranges, warnings=log.warnings())
+    return Answer([], misreadings, ranges, warnings=log.warnings(), draft=draft)

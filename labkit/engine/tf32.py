@@ -32,6 +32,13 @@ def require_real_fp32(model: ir.Model) -> None:
         )
 
 
+def flag_is_honoured() -> bool:
+    """On the current GPU."""
+    import torch
+
+    return _error_with_flag_cleared(torch.cuda.current_device()) <= TOLERANCES["fp32"].nrmse
+
+
 @cache
 def _error_with_flag_cleared(device: int) -> float:
     import torch

@@ -21,7 +21,7 @@ from labkit.graph.onnx_runtime import open_as_written
 STEP_BYTES = 256 << 20
 FIRST_STEP, LONGEST_STEP = 4, 128
 # Up to this size, whole numbers may be a shape or a list of axes, so their values are kept.
-_FEW = 64
+FEW = 64
 _LACKS = re.compile("NOT_IMPLEMENTED|not supported|under development|is_onesided and inverse")
 _MOST_EVALUATED = 1 << 18
 # ONNX numbers these first. Complex numbers, bf16 and the narrower types come after them.
@@ -41,7 +41,7 @@ class Activation:
     @classmethod
     def of(cls, array: np.ndarray) -> "Activation":
         if array.dtype.kind != "f" or not array.size:
-            few = array.dtype.kind in "bi" and array.size <= _FEW
+            few = array.dtype.kind in "bi" and array.size <= FEW
             return cls(array.dtype, array.shape, values=array if few else None)
         return cls(array.dtype, array.shape, finite_peak(array), bool(np.isnan(array.max())))
 

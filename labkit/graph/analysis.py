@@ -26,7 +26,9 @@ _MAKE_SEQUENCES = (
     *("SequenceInsert", "SequenceErase", "SequenceMap"),
 )
 OUTSIDE = "labkit.outside"
-"""It runs in ONNX Runtime."""
+"""It runs outside TensorRT."""
+NO_TF32 = "labkit.no_tf32"
+"""Its graph has to be built with the TF32 flag cleared."""
 DATA_SIZED = "labkit.data_sized"
 """One of its tensors has a size that depends on the data. It stays in fp32."""
 WIDE = "labkit.fp32"

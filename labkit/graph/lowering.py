@@ -9,6 +9,7 @@ import onnx_ir as ir
 from labkit.errors import RewriteError
 from labkit.graph.analysis import (
     DATA_SIZED,
+    NO_TF32,
     OUTSIDE,
     WIDE,
     inner_nodes,
@@ -20,21 +21,33 @@ from labkit.graph.analysis import (
 from labkit.graph.guards import add_guards
 from labkit.graph.precision import tf32
 from labkit.graph.precision.casts import HALVES, narrow_nodes, widen
-from labkit.graph.precision.convert import halve
+from labkit.graph.precision.convert import always_fp32, halve
 from labkit.graph.quantize import quantized
-from labkit.graph.recipe import Recipe
+from labkit.graph.recipe import SPLITTING, WIDE_CODES, Recipe
 from labkit.graph.rewriting import with_rewrites
 from labkit.graph.simplify import raise_opset
+from labkit.graph.spelling import FASTER, FP32_SUMS, respell
 
 
 def lower(graph: ir.Model, recipe: Recipe) -> ir.Model:
     model = unrounded(graph, recipe)
+    spellings = (*(FASTER if recipe.respelled else ()), *(FP32_SUMS if recipe.fp32_sums else ()))
+    if spellings and recipe.floats in HALVES:
+        respell(model, spellings, in_fp32(model, recipe) | always_fp32(model))
     wide = in_fp32(model, recipe)
     if written := narrow_nodes(model) & wide:
         widen(model, written)
     if recipe.floats in HALVES:
-        halve(model, recipe.floats, wide)
-    tf32.split_products(model, recipe.exact - recipe.outside)
+        halve(model, recipe.floats, wide, wide_codes=WIDE_CODES not in recipe.needless)
+    if SPLITTING in recipe.needless:
+        mark(model, NO_TF32, recipe.exact)
+    else:
+        tf32.split_products(model, recipe.exact - recipe.outside)
+    return finished(model, recipe)
+
+
+def finished(model: ir.Model, recipe: Recipe) -> ir.Model:
+    """The last part of `lower`, in place: the guards and the cuts."""
     add_guards(model, recipe.bounds)
     unfuse(model, recipe.cuts)
     return model

@@ -61,8 +61,9 @@ def _run(session: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def open_on_gpu(path: Path, gpu: int | None) -> Any:
     """A session in true fp32 on that GPU. What ONNX Runtime cannot run there, the CPU does."""
-    cuda = CUDA, {"device_id": gpu or 0, "use_tf32": 0}
-    return _referee(path, [cuda, CPU] if CUDA in usable_providers() else [CPU])
+    cuda = CUDA, {"device_id": gpu, "use_tf32": 0}
+    on_gpu = gpu is not None and CUDA in usable_providers()
+    return _referee(path, [cuda, CPU] if on_gpu else [CPU])
 
 
 def _placement(model: StrPath | bytes, inputs: Mapping[str, Any], providers: list[str]) -> Nodes:

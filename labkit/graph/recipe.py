@@ -14,6 +14,7 @@ from labkit.errors import listed
 Level = Literal["fp32", "exact", "outside", "cuts"]
 Names = frozenset[str]
 FOLDING, BODY, CONVERSION = "constant folding", "function body", "version conversion"
+SPLITTING, WIDE_CODES = "split products", "fp32 around 8-bit products"
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,17 @@ class Recipe:
     exact: Names = frozenset()
     """In fp32, with each product split so that TF32 loses nothing."""
     outside: Names = frozenset()
-    """In ONNX Runtime."""
+    """In torch, on the GPU."""
     by_data: Names = frozenset()
     """Sized by the data. They stay in fp32, and go outside if anything does."""
     cuts: Names = frozenset()
     """Their results are made outputs, across which TensorRT cannot fuse."""
+    respelled: bool = False
+    """Whether its 16-bit nodes are in the spellings that have faster kernels."""
+    fp32_sums: bool = False
+    """Whether its 16-bit products are in a spelling that sums in fp32."""
+    needless: Names = frozenset()
+    """The workarounds, of SPLITTING and WIDE_CODES, that this TensorRT is seen not to need."""
     calibration: str | None = None
     smooth: bool = False
     static: tuple[tuple[tuple[str, tuple[int, ...]], ...], ...] = ()

@@ -76,7 +76,7 @@ def test_top1_finds_the_classes(against, x, w, y, body, predictions):
 
 def test_an_ambiguous_shape_is_settled_by_naming_the_axis(check, graph_file):
     model = graph_file("g (float[4,5,50] x) => (float[4,5,50] y) { y = Neg(x) }")
-    with pytest.raises(UsageError, match="y=top1@1 .* y=top1@2"):
+    with pytest.raises(UsageError, match="y=top1@1.* y=top1@2"):
         check(model, {"x": randn(4, 5, 50)}, metric="top1")
     result = check(model, {"x": randn(4, 5, 50)}, metric="y=top1@1")
     assert result and result.metrics[-1]["predictions"] == 200

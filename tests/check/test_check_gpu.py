@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 from checking import chain, found, noise
+from torch.nn import functional
 
 import labkit
 from labkit.check.problem.reference import Reference
+from labkit.check.problem.sizes import breaks_a_sum
 from labkit.check.problem.workdir import Workdir
+from labkit.check.search import refusals
 from labkit.check.search.bisection import first_wrong
 from labkit.graph.analysis import flatten
 from labkit.graph.model_file import load_model
@@ -130,3 +133,81 @@ def test_a_torch_model_is_timed_beside_torch_and_stays_on_the_cpu(check, this_bo
     names = ["engine", "engine + graph", "torch", "torch + graph"]
     assert timed == dict.fromkeys(names, this_board.gpu.name)
     assert result.status == "passed" and not model[0].weight.is_cuda
+
+
+class Wide(torch.nn.Module):
+    """Large enough for its reference to be taken on the GPU, with a 5D warp in the middle."""
+
+    def __init__(self):
+        super().__init__()
+        self.flow = torch.nn.Conv3d(4, 3, 3, padding=1)
+        self.head = torch.nn.Linear(64, 32)
+
+    def forward(self, x):
+        grid = self.flow(x).tanh().permute(0, 2, 3, 4, 1) / 8
+        return functional.gelu(self.head(functional.grid_sample(x, grid, align_corners=True)))
+
+
+@pytest.mark.gpu
+def test_a_large_warp_runs_between_engines_in_one_cuda_graph(check):
+    torch.manual_seed(0)
+    model, x = (
+        Wide().eval(),
+        functional.interpolate(torch.rand(2, 4, 4, 4, 4), 64, mode="trilinear"),
+    )
+    result = check(model, x, precision="fp16")
+    assert result.status == "hybrid" and result.outside_share < 0.1
+    assert sum(row["share"] for row in result.profile) == pytest.approx(1)
+    loaded = labkit.load(result.bundle)
+    (whole,) = loaded.program.parts
+    assert whole.shapes and not any(getattr(part, "waits", False) for part in loaded.program.opened)
+    assert labkit.compare(loaded(x.flip(2).cuda()), model(x.flip(2)), "fp16")
+
+
+@pytest.mark.gpu
+def test_a_plain_model_takes_one_build_and_no_simulation(check, monkeypatch):
+    builds, ask = [], refusals.ask_whole
+    monkeypatch.setattr(refusals, "ask_whole", lambda *a, **k: builds.append(1) or ask(*a, **k))
+    monkeypatch.setattr("labkit.check.search.stages.is_in_doubt", lambda *_: False)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+    result = check(model, torch.randn(8, 64), precision="fp16")
+    assert result.status == "passed" and len(builds) == 1
+    assert {row["name"] for row in result.comparisons} == {"engine"}
+
+
+@pytest.mark.gpu
+def test_long_sums_are_cured_with_no_node_in_fp32(check, graph_file):
+    layers = " ".join(f"p{n} = MatMul(v{n}, w) v{n + 1} = Add(p{n}, b)" for n in range(30))
+    text = f"g (float[64,4096] v0) => (float[64,4096] v30) {{ {layers} }}"
+    weights = {"w": noise(4096, 4096) / 37, "b": noise(4096) / 64}
+    result = check(graph_file(text, **weights), {"v0": noise(64, 4096)}, precision="fp16")
+    assert result.status == "passed" and result.fp32_share < 0.01
+    assert "sum in fp32" in [row["move"] for row in result.moves]
+
+
+@pytest.mark.gpu
+def test_auto_ships_the_fastest_that_meets_the_metric(check):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU()).eval()
+    samples = [{"input": torch.randn(64, 256)} for _ in range(4)]
+    result = check(model, samples, precision="auto", metric="cosine")
+    assert result.status == "passed" and result.precision in ("fp16", "int8", "fp8")
+    assert any("int8" in note and "fp8" in note for note in result.notes)
+    assert labkit.compare(
+        labkit.load(result.bundle)(samples[0]["input"].cuda()), model(**samples[0]), "fp8"
+    )
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize("metric", [None, "cosine"])
+def test_auto_stays_in_fp16_where_nothing_shows_another_to_be_faster(check, graph_file, metric):
+    model = graph_file("g (float[8,8] x) => (float[8,8] y) { y = MatMul(x, w) }", w=noise(8, 8))
+    result = check(model, {"x": noise(8, 8)}, precision="auto", metric=metric)
+    assert (result.precision, result.applied, result.quantized) == ("fp16", "fp16", None)
+
+
+@pytest.mark.parametrize("other", [(2, 16), (2, 17)])
+def test_inputs_of_one_range_need_not_run_at_different_sizes(other):
+    three = (1, 8), (1, 16), (2, 32)
+    ranges = {"ids": three, "mask": three}
+    assert breaks_a_sum(ranges, {"ids": (2, 16), "mask": other}) == (other != (2, 16))

@@ -217,7 +217,7 @@ def test_sizes_that_cannot_be_guessed_are_asked_for(check, graph_file):
     model = graph_file(
         "g (float[n,m] x) => (float[7,11] y) { y = Reshape(x, size) }", size=np.int64([7, 11])
     )
-    with pytest.raises(UsageError, match=r"--shapes.*It takes x \[n, m\]"):
+    with pytest.raises(UsageError, match=r"`shapes`.*It takes x \[n, m\]"):
         check(model)
 
 
@@ -252,7 +252,7 @@ def test_shapes_are_read_in_each_spelling(spec, expected):
         ("x:4x4/2x4/8x4", "min <= opt <= max"),
         ("z:2x4", r"the inputs are \['x'\]"),
         ("x:2x5", r"takes \[n, 4\]"),
-        ("x:3x4/4x4/8x4", "outside --shapes"),
+        ("x:3x4/4x4/8x4", "outside `shapes"),
         ("x:1x4/2x4/9999999999x4", "the limit is"),
         ("--minShapes=x:1x4", "same inputs"),
     ],

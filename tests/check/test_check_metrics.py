@@ -162,14 +162,14 @@ def test_a_target_that_no_layer_meets_is_a_finding_and_ships_fp16(check, mlp):
     assert result.applied == "fp16" and not result.quantized
 
 
-CONV = """g (float[n,16,8,8] x) => (float[n,10] y) {
+CONV = """g (float[n,16,8,8] x) => (float[n,16] y) {
     a = Conv(x, k)  b = Relu(a)  c = Conv(b, k)  d = Flatten(c)  y = MatMul(d, w) }"""
 
 
 def test_only_what_this_tensorrt_gets_right_is_quantised(check, graph_file, tmp_path):
     if not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
         pytest.skip("this TensorRT may have INT8 convolutions")
-    model = graph_file(CONV, k=randn(16, 16, 3, 3) / 12, w=randn(256, 10))
+    model = graph_file(CONV, k=randn(16, 16, 3, 3) / 12, w=randn(256, 16))
     batch = {"x": randn(8, 16, 8, 8)}
     result = check(model, batch, precision="int8")
     assert [layer["nodes"] for layer in result.layers] == [["make_y"]]
@@ -183,9 +183,9 @@ def test_only_what_this_tensorrt_gets_right_is_quantised(check, graph_file, tmp_
 
 
 def test_what_cannot_be_quantised_is_refused(check, mlp, tmp_path):
-    with pytest.raises(UsageError, match="Pass --inputs"):
+    with pytest.raises(UsageError, match="Pass `inputs`"):
         check(mlp, precision="int8")
-    with pytest.raises(UsageError, match="need --precision int8"):
+    with pytest.raises(UsageError, match="need `precision=.int8"):
         check(mlp, samples(1), calibration="max")
     labkit.quantize_onnx(mlp, file := tmp_path / "q.onnx", "int8", samples(1))
     with pytest.raises(PrecisionError, match="quantised already"):

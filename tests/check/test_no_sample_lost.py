@@ -153,9 +153,9 @@ def test_what_cannot_be_read_beside_pictures_is_refused(seen, data, name):
 @pytest.mark.parametrize("how", ["imagenet", "imagnet"])
 @pytest.mark.parametrize("inputs", [None, {"x": noise(1, 3, 8, 8)}], ids=["none", "arrays"])
 def test_preprocess_is_never_ignored(seen, check, inputs, how):
-    with pytest.raises(LabkitError, match="--preprocess"):
+    with pytest.raises(LabkitError, match="`preprocess`"):
         seen(PICTURE, inputs, preprocess=how)
-    with pytest.raises(LabkitError, match="--preprocess"):
+    with pytest.raises(LabkitError, match="`preprocess`"):
         check(torch.nn.ReLU().eval(), torch.ones(1, 3, 8, 8), preprocess=how)
 
 

@@ -54,7 +54,7 @@ def test_a_bundle_holds_no_tokens_and_its_stand_ins_suit_the_model(check):
 def test_where_nothing_can_stand_in_the_way_out_is_named(check, graph_file):
     text = "g (float[n] x) => (float[n] y) { a = Sub(x, far)  y = Log(a) }"
     model, inputs = graph_file(text, far=np.float32(1000)), {"x": noise(8) + 1002}
-    with pytest.raises(UsageError, match="--keep-samples"):
+    with pytest.raises(UsageError, match="`keep_samples`"):
         check(model, inputs)
     assert check(model, inputs, keep_samples=True).bundle
     assert check(model, {"x": noise(64) + 1002}).bundle
@@ -153,7 +153,7 @@ def test_new_weights_take_one_build_with_the_earlier_recipe(
     recipe = read_manifest(first.bundle).recipe
     assert first.status == "repaired" and {"make_up", "make_down"} <= set(recipe["fp32"])
     builds, ask = [], refusals.ask_whole
-    monkeypatch.setattr(refusals, "ask_whole", lambda *given: builds.append(1) or ask(*given))
+    monkeypatch.setattr(refusals, "ask_whole", lambda *a, **k: builds.append(1) or ask(*a, **k))
     second = check(searched_for(graph_file, gain=1.1), like=first.bundle)
     assert second and second.applied == "fp16" and len(builds) == 1
     assert read_manifest(second.bundle).recipe["fp32"] == recipe["fp32"]

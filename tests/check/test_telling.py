@@ -6,12 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+import labkit
 from labkit.base.advice import errors_for_the_caller
 from labkit.base.progress import announce
 from labkit.base.records.check import CheckResult, Finding
+from labkit.check.search.history import Timed
+from labkit.check.ship.profile import profile_rows
+from labkit.check.ship.tables import timing_rows
 from labkit.check.ship.told import with_a_true_fix
 from labkit.check.ship.verdict import _keep_the_original
+from labkit.engine.measure.timings import Stats, Timing, Timings
 from labkit.errors import UsageError
+from labkit.graph.model_file import load_model
+from labkit.graph.recipe import Recipe
 from labkit.graph.rules.registry import RULES
 from labkit.workbook.report.pages import render
 
@@ -35,7 +42,7 @@ def test_a_hybrid_is_told_by_its_modules_and_leaves_out_no_node(check):
     result = check(Net(), torch.randn(1, 1, 11, 11))
     (outside,) = (found for found in result.findings if found.outside)
     rewritten = [found for found in result.findings if not found.outside]
-    assert [found.module for found in rewritten] == [f"model.blocks.{n}" for n in range(7)]
+    assert [found.module for found in rewritten] == [f"blocks.{n}" for n in range(7)]
     assert all(
         "test_telling.py:" in found.source and "interpolate" in found.source for found in rewritten
     )
@@ -64,6 +71,28 @@ def timings(speedup):
     rival = row | {"name": "torch + graph", "end_to_end_ms": speedup}
     ours = row | {"name": "engine", "end_to_end_ms": 1.0, "speedup": speedup, "over": rival["name"]}
     return [ours, rival]
+
+
+def test_on_a_disturbed_gpu_the_speed_is_that_of_the_fastest_calls(tmp_path):
+    def timing(*ms):
+        return Timing(labkit.compare(1.0, 1.0), dict.fromkeys(("gpu", "end_to_end"), Stats.of(ms)))
+
+    ways = {"engine": timing(3, 3, 3), "engine + graph": timing(1, 9, 9), "torch": timing(2, 2, 2)}
+    for warnings, speedup in (((), 2 / 3), (("The GPU is shared.",), 2)):
+        rows = timing_rows(Timed(Recipe(), Timings(ways, warnings), {}, None, []), "a GPU")
+        result = CheckResult("m", "fp32", tmp_path, "passed", files=["bundle"], timings=rows)
+        assert result.speed["speedup"] == speedup and result.recommended == (speedup > 1)
+
+
+def test_the_profile_counts_like_layers_of_all_blocks_together(graph_file):
+    graph = load_model(
+        graph_file("g (float[2,2] x) => (float[2,2] y) { a = MatMul(x, x) y = Relu(a) }")
+    )
+    modules = {"make_a": "blocks.0.mlp.1", "make_y": "blocks.7.mlp.1"}
+    layers = [(("make_a/Reshape_0", "make_a"), 3.0), (("make_y",), 3.0), ((), 1.0)]
+    timed = Timed(Recipe(), Timings({}, ()), {}, 3.0, layers)
+    shares = {row["module"]: row["share"] for row in profile_rows(timed, graph, modules)}
+    assert shares == {"blocks.*.mlp.1": 0.6, "outside TensorRT": 0.3, "conversions and guards": 0.1}
 
 
 @pytest.mark.parametrize("speedup", [0.2, 2.0])

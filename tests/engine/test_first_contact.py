@@ -10,12 +10,17 @@ import pytest
 import labkit
 from labkit.base.files import cache_dir
 from labkit.base.machine.gpu import Gpu
+from labkit.base.records.engine import read_record
 from labkit.base.worker import Heartbeat, child_environment
 from labkit.engine import store
 from labkit.engine.backend import Backend
 from labkit.engine.caches import timing_cache_on
 from labkit.engine.inquiry import ask
 from labkit.errors import EngineRefusedError
+from labkit.graph.analysis import flatten
+from labkit.graph.lowering import lower
+from labkit.graph.model_file import save_model
+from labkit.graph.recipe import SPLITTING, Recipe
 
 pytestmark = pytest.mark.tensorrt
 WATCH = """
@@ -74,7 +79,7 @@ def test_every_build_shares_one_timing_cache(graph, tmp_path, monkeypatch):
         lambda config, file: files.append(file.path) or real(config, None),
     )
     labkit.build_engine(graph)
-    ask(graph, {}, {}, tmp_path / "the check's.plan")
+    ask(graph, {}, {}, tmp_path / "the check's.plan", draft=False)
     labkit.build_engine(graph, cache=False, timing_cache=tmp_path / "own")
     assert files == [files[0], files[0], tmp_path / "own"] and files[0].is_relative_to(cache_dir())
 
@@ -92,3 +97,18 @@ def test_an_agx_orins_engine_is_refused_on_a_nano(graph, tmp_path, monkeypatch):
         assert read(label) == label
     with pytest.raises(EngineRefusedError, match="16 SMs, and this machine has .* 8 SMs"):
         read(Gpu("Orin", "8.7", 61.4, 16).label)
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize("needless", [False, True])
+def test_true_fp32_clears_the_flag_where_that_works(graph_file, tmp_path, needless):
+    text = "g (float[8,8] x) => (float[8,8] y) { y = MatMul(x, x) }"
+    flatten(model := labkit.load_model(graph_file(text)))
+    recipe = Recipe(
+        exact=frozenset(["make_y"]), needless=frozenset([SPLITTING] if needless else [])
+    )
+    lowered = lower(model, recipe)
+    assert [node.op_type for node in lowered.graph].count("MatMul") == (1 if needless else 3)
+    answer = ask(save_model(lowered, tmp_path / "a.onnx"), {}, {}, tmp_path / "a.plan", True)
+    assert read_record(tmp_path / "a.plan").options["tf32"] != needless
+    assert answer.draft == (labkit.backend().flavour == "TensorRT")

@@ -32,7 +32,8 @@ def test_a_function_body_repairs_a_node_at_any_size_and_the_check_verifies_it(ch
     (repair,) = labkit.build_engine(path, profiles=sizes, repair=True).record.repairs
     assert repair.startswith("function body: spelled out the LayerNormalization 'make_y'")
     result = check(path, shapes=sizes)
-    assert found(result) == [("parser-refused", "make_y")] and result.changes == [repair]
+    assert found(result) == [("parser-refused", "make_y")]
+    assert [move["adds"] for move in result.moves] == [{"rewrites": ["function body"]}]
 
 
 def test_what_a_rewrite_needs_in_fp32_stays_there(check, graph_file):

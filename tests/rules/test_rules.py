@@ -8,9 +8,11 @@ import torch
 from checking import abort_on_softsign
 
 import labkit
+from labkit.base.advice import for_the_caller
 from labkit.base.files import ROOT
 from labkit.base.machine.gpu import Gpu
 from labkit.check.search import judges, refusals
+from labkit.check.ship.told import with_a_true_fix
 from labkit.errors import PrecisionError
 from labkit.graph.rules.__main__ import page
 from labkit.graph.rules.registry import RULES, explain
@@ -74,7 +76,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(
     if rule.code == "gpu-unusable":
         broken = replace(this_board.torch, launched=False)
         board = replace(this_board, gpu=Gpu("A GPU", "9.0", 80), torch=broken)
-        monkeypatch.setattr("labkit.check.model_check.describe_board_in", lambda _: board)
+        monkeypatch.setattr("labkit.check.problem.workdir.describe_board_in", lambda _: board)
     if rule.code in MODULES:
         model, inputs = MODULES[rule.code](), torch.randn(4)
     else:
@@ -89,7 +91,12 @@ def test_a_rules_example_shows_it_and_its_repair_holds(
         pytest.skip("this TensorRT does not have the fault")
     assert ours, result.findings
     assert all(finding.message and finding.fix for finding in ours)
-    assert all(finding.fix == rule.fix or "stay in fp32" in finding.fix for finding in ours)
+    for finding in ours:
+        own = [with_a_true_fix(replace(finding, fix=rule.fix), to) for to in ("the bundle", None)]
+        assert (
+            finding.fix in [for_the_caller(each.fix) for each in own]
+            or "stay in fp32" in finding.fix
+        )
     if rule.repair or rule.formula:
         assert result.status == "repaired", result.verdict
     elif (

@@ -38,7 +38,7 @@ def one_worker():
 @pytest.fixture
 def check(tmp_path, monkeypatch, one_worker, this_board):
     monkeypatch.setattr("labkit.check.problem.workdir.Worker", lambda: one_worker)
-    monkeypatch.setattr("labkit.check.model_check.describe_board_in", lambda _: this_board)
+    monkeypatch.setattr("labkit.check.problem.workdir.describe_board_in", lambda _: this_board)
 
     def run(model, inputs=None, **options):
         result = labkit.check_model(model, inputs, **{"out": tmp_path / "out", **options})

@@ -132,8 +132,8 @@ def current_gpu() -> Gpu | None:
     return Gpu(device.name, f"{device.major}.{device.minor}", memory, device.multi_processor_count)
 
 
-def disturbances(uuid: str) -> set[str]:
-    """What is distorting timings on this GPU right now."""
+def disturbances(uuid: str, helpers: int = 0) -> set[str]:
+    """What is distorting timings on this GPU right now. `helpers` are idle processes of ours."""
     handle = _handle(f"GPU-{uuid}")
     if handle is None:
         return describe_disturbances(None, None)
@@ -143,7 +143,7 @@ def disturbances(uuid: str) -> set[str]:
     ]
     pids = {process.pid for found in lists for process in found or ()}
     return describe_disturbances(
-        None if lists[0] is None else len(pids),
+        None if lists[0] is None else len(pids) - helpers,
         _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle),
     )
 

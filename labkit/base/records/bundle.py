@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from labkit.base.comparing import Tolerance
-from labkit.base.files import StrPath, digest, sha256, strict_json, user_path
+from labkit.base.files import StrPath, cache_dir, digest, sha256, strict_json, user_path
 from labkit.base.records.stored import NewerFormatError, Row, from_known_keys, require_format
 from labkit.errors import EngineRefusedError, UsageError
 
 FORMAT = 1
 BUNDLE, MANIFEST, GRAPH, ENGINE = "bundle", "manifest.json", "model.onnx", "model.plan"
+KERNELS = "kernels"
+"""What TensorRT-RTX has compiled, which a check hands on to the first load."""
 ALARM = "labkit_alarm"
 """The output by which a guarded graph tells that it must not be believed."""
 _SIDES = "inputs/", "outputs/", "between/"
@@ -90,6 +92,11 @@ def read_manifest(bundle: StrPath) -> Manifest:
         if sha256(folder / name) != expected:
             raise _damaged(folder, f"{name} is damaged: its bytes are not those that were checked")
     return manifest
+
+
+def home_of(checksum: str, tensorrt: str, gpu: str | None) -> Path:
+    """Where a board keeps what it has built and compiled for a bundle."""
+    return cache_dir() / "bundles" / digest([checksum, (tensorrt, gpu)])[:32]
 
 
 def parts_in(folder: Path | None) -> list[Path]:

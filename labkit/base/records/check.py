@@ -11,13 +11,14 @@ from labkit.base.records.stored import Row, from_known_keys, reading
 
 FORMAT = 1
 EIGHT_BITS = ("int8", "fp8")
-PRECISIONS = ("fp32", "fp16", "bf16", *EIGHT_BITS)
+AUTO = "auto"
+PRECISIONS = ("fp32", "fp16", "bf16", *EIGHT_BITS, AUTO)
 CALIBRATIONS = ("max", "percentile", "entropy", "weight-only")
 QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 FAIL_ON = ("finding", "unrepaired", "unproven")
 Status = Literal["passed", "partial", "repaired", "hybrid", "failed"]
 TIME_BUDGET = 600
-"""The seconds that a check may spend on searching for a right and fast engine."""
+"""The seconds after which a check settles for the best engine that it has."""
 
 
 def final_metrics(rows: list[Row]) -> list[Row]:
@@ -130,6 +131,10 @@ class CheckResult:
     fail_on: list[str] = field(default_factory=list)
     moves: list[Row] = field(default_factory=list)
     """Each `move` of the search, the `evidence` for it, and what it `adds` to the recipe."""
+    profile: list[Row] = field(default_factory=list)
+    """Each `module` that takes much of a call, with its `share` of the time."""
+    to_cut: list[str] = field(default_factory=list)
+    """What would make a call faster."""
 
     @classmethod
     def load(cls, folder: Path) -> "CheckResult":
@@ -161,7 +166,9 @@ class CheckResult:
     def speed(self) -> Row | None:
         """The row of `timings` for the fastest way to call the engine."""
         ours = [r for r in self.timings if r["name"].startswith("engine") and r["end_to_end_ms"]]
-        return min(ours, key=lambda row: row["end_to_end_ms"], default=None)
+        return min(
+            ours, key=lambda row: (-(row.get("speedup") or 0), row["end_to_end_ms"]), default=None
+        )
 
     @property
     def slower(self) -> bool:

@@ -14,6 +14,7 @@ from labkit.graph.rules.rule import Failure, Stage
 # The dynamo exporter writes a Python traceback, and the older one "file(line): function".
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _OLD_FRAME = re.compile(r"^(.+?\.py)\((\d+)\): ()", re.MULTILINE)
+_WRAPPER = re.compile(r"'labkit\.(?:check|engine)\.")
 _NOT_THE_MODEL = re.compile(r"[/\\](torch|labkit[/\\](check|engine))[/\\]")
 _INSTALLED = re.compile(r"-packages[/\\]")
 
@@ -49,7 +50,8 @@ def findings_of(stage: Stage, evidence: object, node: ir.Node | None) -> list[Fi
 def module_of(node: ir.Node) -> str | None:
     """The torch module that the node came from, such as blocks.0.qkv, if the exporter tells."""
     scopes = re.findall(r"'(.*?)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
-    return "".join(scopes[-2:-1]).removeprefix("model.") or None  # labkit's own wrapper.
+    wrappers = _WRAPPER.findall(node.metadata_props.get("pkg.torch.onnx.class_hierarchy", ""))
+    return ".".join("".join(scopes[-2:-1]).split(".")[len(wrappers) :]) or None
 
 
 def source_line(node: ir.Node) -> str | None:

@@ -43,6 +43,7 @@ from labkit.graph.noise import is_random, noise_as_inputs
 from labkit.graph.quantize import OPSET, prepare, require_quantizable
 from labkit.graph.rules.registry import explain
 
+_SLOW_SECONDS = 0.05
 _MODELS = "Give an ONNX file, or module:function for a torch model."
 # How ONNX Runtime speaks of a node that it has and could not run, unlike one that it lacks.
 _BAD_DATA = re.compile(r"Non-zero status code returned while running|ShapeInferenceError")
@@ -205,9 +206,13 @@ def _open_torch(
         feeds = reading.read(all_alike(module, samples), declared, asked, sizes, None)
     _require_inside(feeds, asked, values)
     _require_something_in(feeds, {})
+    module.watch.patience = _SLOW_SECONDS if workdir.has_gpu else None
     module.answer(feeds)
     path = workdir.folder / "export" / "exported.onnx"
-    module.export(feeds, asked, path)
+    with workdir.warming_up():
+        if workdir.has_gpu:
+            module.copy_to_gpu(feeds)
+        module.export(feeds, asked, path)
     notes += module.advice(asked)
     problem = open_file(path, workdir, label)
     return replace(

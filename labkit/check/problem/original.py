@@ -39,7 +39,9 @@ if TYPE_CHECKING:
 _OUT_OF_MEMORY = ("allocate", "bad_alloc")
 _SWEEP_SECONDS = 5
 _LOUD, _MOST_LOUD = 1 << 14, 4
-_NO_SUM = "Sizes that do not add up as those in --shapes do: the export does not run on them."
+_NO_SUM = (
+    "Sizes that do not agree, or add up, as those in --shapes do: the export does not run on them."
+)
 
 
 @dataclass
@@ -134,7 +136,8 @@ class Original(Outcome):
 
     def _agrees(self, feeds: Feeds, exported: Feeds | None = None) -> bool:
         """A quick comparison with torch, which makes no allowance for ties."""
-        answer, exported = self._torch(feeds) or [], exported or self._run(feeds)
+        exported = exported or self._run(feeds)
+        answer = self._torch(feeds) or []
         outputs = dict(zip(exported, answer, strict=False))
         limit = tolerance_of(self.problem.model)
         return len(answer) == len(exported) and not faults(outputs, exported, limit)
@@ -152,13 +155,18 @@ class Original(Outcome):
     def _try(self, size: Size) -> None:
         problem, sizes = self.problem, spell_sizes(size.shapes)
         for feeds in problem.resized_feeds(size.shapes):
-            answer, fault = None, None
+            answer = None
+            fault: Exception | None = None
             try:
-                answer = self._torch(feeds)
                 reference = Reference.of(problem.model, feeds, problem.workdir)
-                break
-            except (UsageError, RunError) as error:
+            except RunError as error:
                 fault = error
+            try:
+                answer = self._torch(feeds, graph_ran=fault is None)
+            except UsageError as error:
+                fault = error
+            if fault is None:
+                break
         if fault is not None:
             self._failed(size, fault, torch_ran=answer is not None)
         elif reference.with_nan and not (answer and all(np.isfinite(a).all() for a in answer)):
@@ -187,7 +195,7 @@ class Original(Outcome):
         floats = {n: a for n, a in problem.feeds.items() if a.dtype.kind == "f" and a.ndim}
         feeds = problem.feeds | {name: np.flip(array) / 2 for name, array in floats.items()}
         with suppress(UsageError):  # The model itself may not take them.
-            answer, where = self._torch(feeds), "other values"
+            answer, where = self._torch(feeds, graph_ran=False), "other values"
             try:
                 reference = Reference.of(problem.model, feeds, problem.workdir)
             except RunError as error:
@@ -197,8 +205,9 @@ class Original(Outcome):
             else:
                 self._add(Sample(feeds, reference, BETWEEN, where), answer)
 
-    def _torch(self, feeds: Feeds) -> list[np.ndarray] | None:
-        return None if self.problem.torch is None else self.problem.torch.answer(feeds)
+    def _torch(self, feeds: Feeds, *, graph_ran: bool = True) -> list[np.ndarray] | None:
+        torch = self.problem.torch
+        return None if torch is None else torch.answer(feeds, graph_ran=graph_ran)
 
     def _add(self, sample: Sample, answer: list[np.ndarray] | None) -> None:
         """`answer` is torch's, if the model is a torch model."""

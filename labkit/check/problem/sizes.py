@@ -167,10 +167,13 @@ def sizes_to_try(ranges: Profile, axis_names: Mapping[str, Sequence[object]]) ->
 
 
 def breaks_a_sum(ranges: Profile, shapes: Mapping[str, Shape]) -> bool:
-    """Whether an axis is the sum of two others at min, opt and max, and is not in `shapes`.
+    """Whether an axis is the sum of others at min, opt and max, and is not in `shapes`.
 
-    A decoder's mask is as long as its cache and its tokens together.
+    A mask is as long as its tokens, and in a decoder as its cache and its tokens together.
     """
+    for one, other in itertools.combinations(shapes, 2):
+        if ranges[one] == ranges[other] and shapes[one] != shapes[other]:
+            return True
     axes = {
         (*axis, size)
         for name, shape in shapes.items()

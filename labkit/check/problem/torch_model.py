@@ -1,13 +1,16 @@
 """A torch model with its example inputs, in whichever form the user has them."""
 
+import copy
 import inspect
-from collections.abc import Mapping
-from contextlib import redirect_stderr, redirect_stdout
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -113,6 +116,8 @@ class TorchModel(torch.nn.Module):
         self.guards, self.watch = Guards(), Watch(model, self._bind, self._invoke)
         self.traced, self.repeatable = False, True
         """The latter is false if it draws noise in a way that `answer` cannot replace."""
+        self._twins: list[TorchModel] = []
+        self._is_slow = False
         self._outputs: list[str] = []
         self._exporting = False
         parameters = inspect.signature(model.forward).parameters.values()
@@ -137,6 +142,8 @@ class TorchModel(torch.nn.Module):
 
     def call(self, outputs: list[str]) -> Row:
         """How it is called and what it returns. `outputs` name the returned tensors in order."""
+        if self._is_slow and self.twin:
+            return self.twin.call(outputs)
         stored = {name: as_stored(described) for name, described in self.arguments.items()}
         call: Row = {"positions": self.positions, "arguments": stored}
         call["defaults"] = {n: freeze(x) for n, x in self._defaults.items() if n not in stored}
@@ -233,7 +240,42 @@ class TorchModel(torch.nn.Module):
     def tensors(self, feeds: Feeds) -> dict[str, torch.Tensor]:
         return {name: torch.tensor(feeds[name]).to(like) for name, like in self.example.items()}
 
-    def answer(self, feeds: Feeds, choices: list[np.ndarray] | None = None) -> list[np.ndarray]:
+    @property
+    def twin(self) -> "TorchModel | None":
+        """A copy on the GPU, once `copy_to_gpu` has made one that runs."""
+        return self._twins[0] if self._twins else None
+
+    def copy_to_gpu(self, feeds: Feeds) -> None:
+        """The model has run on `feeds`. If that was slow, the copy now looks for its state."""
+        self._is_slow, self.watch.patience = not self.watch.probed, None
+        with suppress(Exception):  # It cannot be copied, does not fit, or is tied to the CPU.
+            twin = _copy_of(self).cuda()
+            twin.example = {name: tensor.cuda() for name, tensor in self.example.items()}
+            self._twins = [twin]  # In a list, it is no part of this module.
+            with Snapshot({"self": self.model}, weights=False) as before:
+                if not self._twins_answer(feeds) or before.touched():  # By a hook of the copy's.
+                    self._twins = []
+        if self._is_slow and not self.twin:
+            self.answer(feeds)
+
+    def answer(self, feeds: Feeds, *, graph_ran: bool = False) -> list[np.ndarray]:
+        """A bad index would spoil this process's CUDA, so the twin gets only what a graph took."""
+        negative = any(a.dtype.kind == "i" and a.min(initial=0) < 0 for a in feeds.values())
+        safe = self._is_slow and graph_ran and not negative
+        return (self._twins_answer(feeds) if safe else None) or self._answer(feeds, None)
+
+    def _twins_answer(self, feeds: Feeds) -> list[np.ndarray] | None:
+        if twin := self.twin:
+            with suppress(UsageError), _in_true_fp32():
+                arrays = twin.answer(feeds)
+                if self._is_slow:
+                    self.watch.problem = self.watch.problem or twin.watch.problem
+                    self.constants.problem = self.constants.problem or twin.constants.problem
+                    self.repeatable &= twin.repeatable
+                return arrays
+        return None
+
+    def _answer(self, feeds: Feeds, choices: list[np.ndarray] | None) -> list[np.ndarray]:
         steering = _Steering(feeds, choices)
         needed = steering.noise or choices is not None
         try:
@@ -245,10 +287,19 @@ class TorchModel(torch.nn.Module):
         self.repeatable &= not steering.noise
         return list(map(to_numpy, result))
 
+    def in_half(self, feeds: Feeds) -> list[np.ndarray]:
+        """What a copy of the model gives after `.half()`. It raises whatever the model does."""
+        half = _copy_of(self).half().eval()
+        tensors = {
+            n: x.half() if x.is_floating_point() else x for n, x in self.tensors(feeds).items()
+        }
+        with torch.no_grad():
+            return list(map(to_numpy, pytree.tree_leaves(half(**tensors))))
+
     def choices(self, feeds: Feeds) -> list[np.ndarray]:
         """The indices that each topk, sort, argmax, argmin or pool gives, in running order."""
         recorded: list[np.ndarray] = []
-        self.answer(feeds, recorded)
+        self._answer(feeds, recorded)
         return recorded
 
     def export(self, feeds: Feeds, profile: Profile, path: Path) -> None:
@@ -301,6 +352,30 @@ class TorchModel(torch.nn.Module):
         if is_cache(value):  # One that no bundle could take is refused now.
             gather(described, value, name, {})
         return described
+
+
+def _copy_of(model: TorchModel) -> TorchModel:
+    """A pickle also copies closures, but takes no parametrised layer or context variable."""
+    with suppress(Exception):
+        return pickle.loads(cloudpickle.dumps(model))
+    return copy.deepcopy(model)
+
+
+@contextmanager
+def _in_true_fp32() -> Iterator[None]:
+    with products_in("highest"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@contextmanager
+def products_in(precision: str) -> Iterator[None]:
+    """torch's setting for fp32 matrix products, for the length of the block."""
+    usual = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(usual)
 
 
 def _by_name(result: Any, inputs: Tensors) -> Any:

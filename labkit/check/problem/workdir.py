@@ -3,7 +3,9 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,18 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.base.files import scratch_folder
+from labkit.base.machine.board import Board, describe_board_in
+from labkit.base.machine.gpu import cuda_starts
 from labkit.base.worker import Worker
-from labkit.errors import RunError
+from labkit.errors import LabkitError, RunError
 from labkit.graph.activation_ranges import Activations, trace_activations
-from labkit.graph.model_file import weights
-from labkit.graph.onnx_runtime import keep_open, run_kept
+from labkit.graph.model_file import weight_bytes, weights
 
 # Shapes and axes have to stay in the graph, where shape inference can read them.
 INLINE_BYTES = 1024
+_ON_GPU = "labkit.check.problem.on_gpu"  # By name, so that only the worker loads torch.
+_TF32_PROBE = "labkit.engine.tf32:flag_is_honoured"
+_LARGE_BYTES = 4 << 20
 Feeds = dict[str, np.ndarray]
 Run = Callable[[Feeds], Feeds]
 
@@ -26,7 +32,7 @@ Run = Callable[[Feeds], Feeds]
 class Workdir:
     """A scratch folder and a worker. Both go at `close()`, or with this object."""
 
-    def __init__(self, worker: Worker | None = None) -> None:
+    def __init__(self, worker: Worker | None = None, board: Board | None = None) -> None:
         held = ExitStack()
         self.folder = held.enter_context(scratch_folder())
         self.worker = worker or Worker()
@@ -35,6 +41,27 @@ class Workdir:
         self._numbers = itertools.count()
         self.builds: dict[str, tuple[Any, Path]] = {}
         """The latest plans, each with TensorRT's answer, by a hash of the graph."""
+        self._board = board
+        self.has_gpu = not board.lacks("gpu") if board else cuda_starts()
+        """Whether it seems so. Only the `board`, which takes seconds, is sure."""
+
+    @cached_property
+    def board(self) -> Board:
+        return self._board or describe_board_in(self.worker)
+
+    @cached_property
+    def honours_tf32_flag(self) -> bool:
+        with suppress(LabkitError):
+            return not self.board.lacks("gpu") and self.worker.call(_TF32_PROBE)
+        return False
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """The worker loads its libraries during the block, which must not call it."""
+        with ThreadPoolExecutor() as pool:
+            if self.has_gpu:
+                pool.submit(lambda: self.honours_tf32_flag)
+            yield
 
     def new_path(self, suffix: str) -> Path:
         return self.folder / f"{next(self._numbers)}{suffix}"
@@ -80,18 +107,39 @@ class Workdir:
             data.unlink(missing_ok=True)
 
     def run(self, model: ir.Model, feeds: Mapping[str, np.ndarray]) -> Activations:
-        """Run it on the CPU, with those of `feeds` that it takes, in the types that it takes."""
+        """Run it with those of `feeds` that it takes, in the types that it takes.
+
+        ONNX Runtime does that on the CPU. A large graph is tried in torch on the GPU first.
+        """
+        taken = _as_taken(model, feeds)
         with self.written(model) as path:
-            return self.worker.call(trace_activations, path, _as_taken(model, feeds))
+            if self._is_for_gpu(model, taken):
+                with suppress(RunError):
+                    return self.worker.call(f"{_ON_GPU}:trace_activations", path, taken)
+            return self.worker.call(trace_activations, path, taken)
 
     def runner(self, model: ir.Model) -> Run:
         """For the outputs alone, on many samples. It lasts until the next runner is made."""
+        where = _ON_GPU if self._is_for_gpu(model, {}) else "labkit.graph.onnx_runtime"
         try:
             with self.written(model) as path:
-                self.worker.call(keep_open, path)
+                self.worker.call(f"{where}:keep_open", path)
         except RunError:  # ONNX Runtime lacks a node, for which `run` has a stand-in.
             return lambda feeds: self.run(model, feeds).outputs
-        return lambda feeds: self.worker.call(run_kept, _as_taken(model, feeds))
+
+        def run(feeds: Feeds) -> Feeds:
+            try:
+                return self.worker.call(f"{where}:run_kept", _as_taken(model, feeds))
+            except RunError:
+                if where != _ON_GPU:
+                    raise
+                return self.run(model, feeds).outputs
+
+        return run
+
+    def _is_for_gpu(self, model: ir.Model, feeds: Feeds) -> bool:
+        size = weight_bytes(model) + sum(array.nbytes for array in feeds.values())
+        return size > _LARGE_BYTES and self.has_gpu and not self.board.lacks("gpu")
 
 
 def _as_taken(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> Feeds:

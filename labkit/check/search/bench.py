@@ -1,7 +1,6 @@
 """What the judges of one check share: the problem, its graph under each recipe, and the clock."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +9,15 @@ from functools import cache, lru_cache
 
 import onnx_ir as ir
 
+from labkit.base.progress import announce
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.reference import Reference
 from labkit.graph.activation_ranges import Activation
-from labkit.graph.lowering import lower, unrounded
+from labkit.graph.lowering import finished, lower, unrounded
 from labkit.graph.recipe import Recipe, Rewrite
 from labkit.graph.rewriting import with_rewrites
 
+_HANGS, _LEAST_PATIENCE = 5, 120
 Seen = dict[str, Activation]
 
 
@@ -24,28 +25,45 @@ class Bench:
     def __init__(self, problem: Problem, seconds: float) -> None:
         self.problem, self.samples, self.workdir = problem, problem.samples, problem.workdir
         self._left, self._deadline = seconds, math.inf
+        self._longest_trial = 0.0
         self._rewritten = cache(self._rewrite)
         self._activations = cache(self._trace)
-        self._lowered = lru_cache(2)(self._lower)  # Each has its own copy of the weights.
+        self._lowered = lru_cache(3)(self._lower)  # Each has its own copy of the weights.
 
     @contextmanager
     def clock(self) -> Iterator[None]:
         """The time budget is spent inside this, and not while a notebook's reader thinks."""
-        self._deadline = time.monotonic() + self._left
+        running = self._deadline < math.inf
+        self._deadline = self._deadline if running else time.monotonic() + self._left
         try:
             yield
         finally:
             self._left = self.seconds_left
+            self._deadline = self._deadline if running else math.inf
 
     @property
     def seconds_left(self) -> float:
-        return max(0, self._deadline - time.monotonic())
+        return min(self._left, max(0, self._deadline - time.monotonic()))
 
     def is_late(self) -> bool:
-        return not self.seconds_left
+        """Whether one more trial would not end in time."""
+        return self.seconds_left <= self._longest_trial
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """A build or a run. It hangs if it is silent for far longer than any before it took."""
+        started, worker = time.monotonic(), self.workdir.worker
+        usual = worker.timeout
+        patience = _HANGS * self._longest_trial or self.seconds_left
+        worker.timeout = min(usual, max(_LEAST_PATIENCE, patience))
+        try:
+            yield
+        finally:
+            worker.timeout = usual
+        self._longest_trial = max(self._longest_trial, time.monotonic() - started)
 
     def say(self, text: str) -> None:
-        print(f"  {text} ({self.seconds_left:.0f} s left)", file=sys.stderr)
+        announce(f"{text} ({self.seconds_left:.0f} s left)")
 
     def lowered(self, recipe: Recipe) -> ir.Model:
         """`lower` of the problem's graph. It is shared, so nothing may change it."""
@@ -74,6 +92,10 @@ class Bench:
         return found
 
     def _lower(self, recipe: Recipe) -> ir.Model:
+        if recipe.bounds or recipe.cuts:  # They come last, and the rest takes far longer.
+            return finished(
+                self.lowered(replace(recipe, bounds=(), cuts=frozenset())).clone(), recipe
+            )
         return lower(self._rewritten(recipe.rewrites), replace(recipe, rewrites=()))
 
     def _rewrite(self, rewrites: tuple[Rewrite, ...]) -> ir.Model:

@@ -6,6 +6,7 @@ from functools import cache
 
 import onnx_ir as ir
 
+from labkit.base.progress import announce
 from labkit.base.records.check import Finding
 from labkit.check.problem.findings import findings_of
 from labkit.check.search.bench import Bench
@@ -18,7 +19,7 @@ from labkit.graph.rules.registry import RULES
 from labkit.graph.rules.rule import Rule
 
 _HANGS = "recurrent-hang"
-_REMEMBERED = 3  # Each holds a graph in memory and its engine on disk.
+_REMEMBERED = 4  # Each holds a graph in memory and its engine on disk.
 
 
 class Builder:
@@ -35,8 +36,9 @@ class Builder:
         """Unless it has to be built `whole`, a large graph is built in pieces."""
         key = recipe.as_built()
         asked = self._known.pop(key, None)
-        if asked is None or (whole and asked.inquiry and asked.inquiry.in_pieces):
-            asked = self._judge(key, whole)
+        if asked is None or (whole and asked.inquiry and asked.inquiry.draft):
+            with self._bench.trial():
+                asked = self._judge(key, whole)
         self._known[key] = asked
         if len(self._known) > _REMEMBERED:
             oldest = self._known.pop(next(iter(self._known)))
@@ -57,6 +59,7 @@ class Builder:
             spared = {c for c in unconfirmed if RULES[c].rewrites and self._is_spared(c)}
             wrong, unconfirmed = [found for found in wrong if found.code not in spared], []
         if self._has_tensorrt:
+            announce(f"asking TensorRT to build {len(nodes):,} nodes in {recipe.precision}")
             inquiry, findings = self._ask(_safe_to_build(graph, wrong), recipe, whole)
         else:
             inquiry = None

@@ -12,16 +12,19 @@ from labkit.check.problem.tolerances import tolerance_of
 from labkit.check.problem.workdir import Feeds, Workdir
 from labkit.check.search.bench import Bench
 from labkit.check.search.history import Calibrated, History
+from labkit.check.search.judges import Gpu
 from labkit.check.search.loop import Case
 from labkit.check.search.loudness import guard
 from labkit.check.search.number_moves import fewest_by_harm
 from labkit.check.search.probes import engine_is_right, small_bench
+from labkit.check.search.racing import is_faster
 from labkit.check.search.refusals import ask_whole
 from labkit.errors import UsageError
 from labkit.graph.lowering import in_fp32
+from labkit.graph.placement import has_fast_kernel
 from labkit.graph.precision.convert import always_fp32
 from labkit.graph.quantize import Ranges, calibrate, products
-from labkit.graph.recipe import Recipe
+from labkit.graph.recipe import WIDE_CODES, Names, Recipe
 
 QUANTIZE = "quantise"
 # The shapes of a small example's input and weights.
@@ -29,7 +32,7 @@ _EXAMPLES = {
     "Conv": ((2, 32, 16, 16), (32, 32, 3, 3)),
     "ConvTranspose": ((2, 32, 16, 16), (32, 32, 2, 2)),
     "Gemm": ((32, 128), (128, 64)),
-    "MatMul": ((2, 32, 128), (128, 64)),
+    "MatMul": ((2, 32, 2048), (2048, 64)),  # Long enough for the codes' sums to overflow fp16.
 }
 
 
@@ -41,13 +44,17 @@ class Quantization:
     calibration: str | None = None
     smooth: bool | None = None
     operators: Collection[str] = ()
+    in_a_race: bool = False
+    """Whether it is one candidate of several, so that only its result matters."""
 
     def __post_init__(self) -> None:
         for given, choices in (([self.calibration], CALIBRATIONS), (self.operators, QUANTIZABLE)):
             if unknown := set(given) - {None, *choices}:
                 raise UsageError(f"{unknown.pop()!r} is none of: {', '.join(choices)}")
 
-    def works(self, op_type: str, workdir: Workdir, *, on_gpu: bool) -> bool:
+    def works(
+        self, op_type: str, workdir: Workdir, *, on_gpu: bool, needless: Names = frozenset()
+    ) -> bool:
         """Whether this TensorRT is seen to get a small example right.
 
         Without a GPU it may not even try. Then matrix products are trusted, and convolutions not.
@@ -62,7 +69,9 @@ class Quantization:
         bench = small_bench(proto, workdir)
         limits = {} if self.calibration == "weight-only" else {("x", False): 4.0}
         names = frozenset(node.name or "" for node in bench.problem.model.graph)
-        recipe = Recipe(self.precision, quantized=names, ranges=Ranges(limits, {}))
+        recipe = Recipe(
+            self.precision, quantized=names, ranges=Ranges(limits, {}), needless=needless
+        )
         if on_gpu:
             return engine_is_right(bench, recipe)
         answer = ask_whole(bench.lowered(recipe), bench.problem, {}, workdir.new_path(".plan"))
@@ -75,6 +84,8 @@ def quantize(case: Case, asked: Quantization) -> History:
     graph, on_gpu = bench.graph(floats), case.judge is not case.simulation
     wide = in_fp32(graph, floats) | always_fp32(graph)
     nodes = [node for node in products(graph, weighted=True) if node.name not in wide]
+    if asked.calibration != "weight-only":
+        nodes = [node for node in nodes if has_fast_kernel(node, asked.precision)]
     kinds = sorted({node.op_type for node in nodes} & {*(asked.operators or QUANTIZABLE)})
     failing = [kind for kind in kinds if not asked.works(kind, bench.workdir, on_gpu=on_gpu)]
     found = Calibrated(asked.precision, failing, forced=bool(failing and asked.operators))
@@ -87,14 +98,24 @@ def quantize(case: Case, asked: Quantization) -> History:
         return case.history.then(found)
     bench.say(f"calibrating {len(names)} layers")
     recipe = replace(floats, precision=asked.precision, quantized=frozenset(names))
+    needless = floats.needless | {WIDE_CODES}
+    if on_gpu and asked.works("MatMul", bench.workdir, on_gpu=True, needless=needless):
+        recipe = replace(recipe, needless=needless)
     recipe, harms = calibrated(bench, recipe, asked)
     recipe = guard(bench, recipe).recipe
+    if (
+        asked.in_a_race
+        and isinstance(case.judge, Gpu)
+        and not is_faster(case.judge, recipe, floats)
+    ):
+        return case.history
     step = fewest_by_harm(
         case,
         names,
         lambda left_out: replace(recipe, quantized=recipe.quantized - left_out),
         lambda layer: bench.unrounded(replace(recipe, quantized=frozenset(layer))),
         start=0,
+        rank=not asked.in_a_race,
     )
     if step.recipe.quantized:
         step = replace(step, recipe=with_its_tolerance(case, step.recipe))
@@ -114,8 +135,8 @@ def calibrated(
         outputs = target.outputs(workdir.runner(graph), target.calibrated, "calibrating")
         return (arrays for _, arrays in outputs)
 
-    # FP8's steps shrink with the value, so it has nothing to gain from clipping.
-    usual = ["max", "percentile"] if asked.precision == "int8" else ["max"]
+    # FP8's steps shrink with the value, so it gains nothing from clipping. A race has no time to.
+    usual = ["max", "percentile"] if asked.precision == "int8" and not asked.in_a_race else ["max"]
     methods = [asked.calibration] if asked.calibration else usual
     smoothing = [False, True] if asked.smooth is None else [asked.smooth]
     found = calibrate(bench.graph(recipe), recipe.quantized, run, methods, smoothing)

@@ -1,11 +1,8 @@
-"""The GPU's part of a check. All but `as_it_came` runs in the worker."""
+"""The GPU's part of a check. An engine runs in the worker until it is known not to crash."""
 
-import copy
-import pickle
-import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -16,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from labkit.base.comparing import Comparison, Tolerance, to_numpy, worst
-from labkit.base.records.bundle import ENGINE, parts_in
+from labkit.base.records.bundle import KERNELS, parts_in
 from labkit.check.problem.reference import Reference
 from labkit.check.problem.workdir import Feeds
 from labkit.engine.measure.contenders import (
@@ -30,13 +27,15 @@ from labkit.engine.measure.contenders import (
 from labkit.engine.measure.stopwatch import time_contenders
 from labkit.engine.measure.timings import Timings
 from labkit.engine.runtime.cuda_graph import CudaGraph
-from labkit.engine.runtime.program import OnnxPart, Program
-from labkit.engine.runtime.runner import cuda_device
-from labkit.engine.runtime.shape_set import RECURS, Replayer, Slot
-from labkit.errors import DataSizedError, RunError, TimingWarning, summary
+from labkit.engine.runtime.program import Program
+from labkit.engine.runtime.runner import Runner
+from labkit.engine.runtime.shape_set import RECURS, Replayer
+from labkit.errors import DataSizedError, LabkitError, RunError, TimingWarning, summary
+from labkit.graph.onnx_runtime import open_on_gpu
 
 _AUTOCAST = dict.fromkeys(("fp16", "int8", "fp8"), torch.float16) | {"bf16": torch.bfloat16}
-_SECONDS_A_CONTENDER = 2
+_SECONDS_A_CLOCK = 0.1
+LayerTime = tuple[tuple[str, ...], float]
 
 
 def judge_engine(
@@ -54,13 +53,16 @@ def run_engine(folder: Path, feeds: Feeds, settled: bool = True) -> Feeds:
 
 
 def replay_ms(folder: Path, feeds: Feeds) -> float:
-    (part,) = _program(folder).parts
-    assert isinstance(part, Replayer)
-    slot = Slot.capture(part.runner, {name: feeds[name] for name in part.inputs}, None)
+    replay = {"": Contender(_prepared(folder, feeds).capture().replay, None)}
+    return _timed(replay, 10, burst=4)[""].clocks["gpu"].least
+
+
+def _timed(contenders: dict[str, Contender], samples: int, burst: int = 1) -> Timings:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", TimingWarning)
-        timings = time_contenders({"": Contender(slot.graph.replay, None)}, samples=10, burst=4)
-    return timings[""].clocks["gpu"].median
+        warnings.simplefilter("ignore", TimingWarning)  # The timings carry them.
+        return time_contenders(
+            contenders, samples=samples, warm_up=samples // 10, burst=burst, helpers=1
+        )
 
 
 def race(
@@ -68,64 +70,89 @@ def race(
     feeds: Feeds,
     verified: Comparison | None,
     tolerance: Tolerance,
-    pickled: bytes | None,
+    twin: Any,
     for_torch: Reference | None,
     precision: str | None,
-) -> tuple[Timings, dict[str, str], float | None]:
-    """Time the engine, which has been `verified`, and the `pickled` TorchModel.
+) -> tuple[Timings, dict[str, str], float | None, list[LayerTime]]:
+    """Time the engine, which has been `verified`, and a TorchModel on the GPU.
 
-    Also gives what could not run, and a hybrid's milliseconds outside TensorRT.
+    Also gives what could not run, a hybrid's milliseconds outside TensorRT, and the layers' own.
     """
     engines, absent = _engine_contenders(folder, feeds, None)
     contenders = {name: Contender(each.work, verified) for name, each in engines.items()}
-    outside = None
-    if any(part.suffix == ".onnx" for part in parts_in(folder)):
-        program = _program(folder, settled=True)
-        outside = statistics.median(program.milliseconds_outside(feeds) for _ in range(5))
-    if pickled is not None:
+    if twin is not None:
         try:
-            model, half = pickle.loads(pickled), _AUTOCAST.get(precision or "")
-            _add_torch(contenders, absent, model, feeds, for_torch, tolerance, half)
+            half = _AUTOCAST.get(precision or "")
+            _add_torch(contenders, absent, twin, feeds, for_torch, tolerance, half)
         except Exception as error:  # The user's own code, on a device that it may never have seen.
             absent["torch"] = summary(error)
     started = time.perf_counter()
     for contender in contenders.values():
         contender.work()
     torch.cuda.synchronize()
-    each = (time.perf_counter() - started) / len(contenders)
-    samples = max(10, min(200, int(_SECONDS_A_CONTENDER / 2 / each)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", TimingWarning)  # The timings carry them.
-        return time_contenders(contenders, samples=samples, warm_up=samples // 10), absent, outside
+    samples = max(10, min(100, int(_SECONDS_A_CLOCK / (time.perf_counter() - started))))
+    found = _timed(contenders, samples), absent, *_where_time_goes(folder, feeds)
+    _program.cache_clear()  # It may be the user's process.
+    return found
+
+
+def _where_time_goes(folder: Path, feeds: Feeds) -> tuple[float | None, list[LayerTime]]:
+    from labkit.engine.runtime.inspector import profile_layers  # It loads pandas.
+
+    values, outside, layers = dict[str, Any](feeds), list[float](), list[LayerTime]()
+    for part in _program(folder, settled=True).opened:
+        given = {name: values[name] for name in part.inputs}
+        values |= (run := partial(part.run, given, convert=True))()
+        if not isinstance(part, Runner):
+            outside.append(_timed({"": Contender(run, None)}, 10)[""].clocks["gpu"].least)
+            continue
+        with suppress(LabkitError):  # Its sizes depend on the data, or it has no profiler.
+            for layer in profile_layers(part.prepare(given, convert=True), samples=3, warm_up=1):
+                layers.append((layer.nodes or (), layer.ms or 0))
+    return sum(outside) or None, layers
 
 
 def as_it_came(model: Any, onnx: Path, outputs: list[str]) -> Callable[..., dict[str, Any]]:
-    """A copy of the TorchModel on the GPU; or without one, the file on ONNX Runtime."""
+    """The TorchModel's copy on the GPU; or without one, the file on ONNX Runtime."""
     if model is None:
-        part = OnnxPart(onnx, cuda_device("cuda"))
-        return lambda inputs: part.run({name: inputs[name] for name in part.inputs})
-    on_gpu = torch.no_grad()(copy.deepcopy(model).cuda().eval().forward)
+        session = open_on_gpu(onnx, torch.cuda.current_device())
+
+        def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            arrays = {each.name: to_numpy(inputs[each.name]) for each in session.get_inputs()}
+            results = zip(outputs, session.run(None, arrays), strict=True)
+            return {name: torch.from_numpy(array).cuda() for name, array in results}
+
+        return run
+    on_gpu = torch.no_grad()(model.twin.eval().forward)
     return lambda inputs: dict(zip(outputs, pytree.tree_leaves(on_gpu(**inputs)), strict=True))
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=3)
 def _program(folder: Path, *, settled: bool = False) -> Program:
     """TensorRT-RTX starts a dynamic shape on stand-in kernels, unless it is to be `settled`."""
-    program = Program.open(parts_in(folder), runtime_cache=folder.with_name("kernels"))
-    for part in program.parts if settled else ():
-        if isinstance(part, Replayer):
-            part.runner.eager = True
+    program = Program(parts_in(folder), runtime_cache=folder.with_name(KERNELS))
+    for part in program.opened if settled else ():
+        if isinstance(part, Runner):
+            part.eager = True
     return program
 
 
-def _hybrid_contenders(folder: Path, feeds: Feeds, judge: Judge | None) -> dict[str, Contender]:
+def _prepared(folder: Path, feeds: Feeds) -> Any:
+    """Raises DataSizedError if its parts cannot be bound once and for all."""
+    first, *others = _program(folder, settled=True).parts
+    if others or not isinstance(first, Replayer):
+        raise DataSizedError("a part waits for the GPU")
+    return first.runner.prepare({name: feeds[name] for name in first.inputs}, convert=True)
+
+
+def _unbound_contenders(folder: Path, feeds: Feeds, judge: Judge | None) -> dict[str, Contender]:
     program, contenders = _program(folder, settled=True), {}
     on_gpu = {name: torch.tensor(array).cuda() for name, array in feeds.items()}
     for name, plain in (("engine", True), ("engine + graph", False)):
         work = partial(program.values, on_gpu, plain=plain)
         for _ in range(RECURS):
             started, _ = time.perf_counter(), work()
-        runs = int(np.clip(_SECONDS_A_CONTENDER / (time.perf_counter() - started), 3, RUNS))
+        runs = int(np.clip(1 / (time.perf_counter() - started), 3, RUNS))
         contenders[name] = Contender(work, judge and worst_of_runs(work, judge, runs=runs))
     engines = [part for part in program.parts if isinstance(part, Replayer)]
     return contenders if any(part.shapes for part in engines) else {"engine": contenders["engine"]}
@@ -134,23 +161,24 @@ def _hybrid_contenders(folder: Path, feeds: Feeds, judge: Judge | None) -> dict[
 def _engine_contenders(
     folder: Path, feeds: Feeds, judge: Judge | None
 ) -> tuple[dict[str, Contender], dict[str, str]]:
-    call = None
-    if (folder / ENGINE).exists():
-        (part,) = _program(folder).parts
-        assert isinstance(part, Replayer)
-        with suppress(DataSizedError):
-            call = part.runner.prepare({name: feeds[name] for name in part.inputs}, convert=True)
-    if call is None:
-        contenders = _hybrid_contenders(folder, feeds, judge)
-        return contenders, dict.fromkeys(
-            {"engine + graph"} - contenders.keys(), "no part can be captured"
-        )
-    contenders = {"engine": checked_call(call, judge) if judge else Contender(call.enqueue, None)}
+    try:
+        call = _prepared(folder, feeds)
+    except DataSizedError:
+        contenders = _unbound_contenders(folder, feeds, judge)
+        absent = {"engine + graph"} - contenders.keys()
+        return contenders, dict.fromkeys(absent, "no part can be captured")
+    passed_through = {name: x for name, x in feeds.items() if name not in call.outputs}
+
+    def judged(outputs: Mapping[str, Any]) -> Comparison:
+        assert judge is not None
+        return judge(passed_through | dict(outputs))
+
+    contenders = {"engine": checked_call(call, judged) if judge else Contender(call.enqueue, None)}
     try:
         graph = call.capture()
     except RunError as error:
         return contenders, {"engine + graph": str(error)}
-    replayed = checked_graph(graph, judge) if judge else Contender(graph.replay, None)
+    replayed = checked_graph(graph, judged) if judge else Contender(graph.replay, None)
     return contenders | {"engine + graph": replayed}, {}
 
 
@@ -164,10 +192,9 @@ def _add_torch(
     half: torch.dtype | None,
 ) -> None:
     """torch gets the engine's arithmetic: autocast for 16 bits if that is right, else TF32."""
-    model = model.cuda().eval()
+    model = model.eval()
     tensors = {name: tensor.cuda() for name, tensor in model.tensors(feeds).items()}
     names = list(reference.outputs) if reference else []
-    torch.set_float32_matmul_precision("high")
 
     def work() -> dict[str, torch.Tensor]:
         with torch.no_grad(), torch.autocast("cuda", half, half is not None, cache_enabled=False):

@@ -1,15 +1,20 @@
 """The moves for a graph that TensorRT does not take, or that overflows."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from labkit.check.search.history import Asked, Overflows, Step
 from labkit.check.search.loop import Case
-from labkit.errors import RewriteError
+from labkit.check.search.number_moves import AS_WRITTEN
+from labkit.errors import LabkitError, RewriteError
 from labkit.graph.analysis import nodes_inside
 from labkit.graph.partition import top_level_owners, widened
+from labkit.graph.precision.arithmetic import operations
 from labkit.graph.rewriting import Rewriter
 from labkit.graph.rules.registry import RULES
+
+_LARGE_WARP = 1 << 18  # Values in its largest tensor.
 
 
 def keep_overflows_wide(case: Case, found: Overflows) -> Iterator[Step]:
@@ -19,11 +24,25 @@ def keep_overflows_wide(case: Case, found: Overflows) -> Iterator[Step]:
 def keep_refused_wide(case: Case, asked: Asked) -> Iterator[Step]:
     """A node that TensorRT lacks in 16 bits gets a second try in fp32."""
     if asked.recipe.precision != "fp32":
+        if case.recipe.respelled or case.recipe.fp32_sums:
+            yield Step(AS_WRITTEN, replace(case.recipe, respelled=False, fp32_sums=False))
         nodes = [found.node for found in asked.findings]
         yield Step("keep a refused node in fp32", case.recipe.plus("fp32", nodes))
         raise RewriteError(
             f"TensorRT refuses the graph as it would be built in {case.recipe.floats}"
         )
+
+
+def leave_warps_to_the_kernel(case: Case, asked: Asked) -> Iterator[Step]:
+    """As gathers, a large 5D grid_sample takes minutes to build, and is slow."""
+    warps = {found.node for found in asked.findings if found.code == "grid-sample-5d"}
+    seen = case.bench.activations(case.recipe)[0] if case.bench.samples else {}
+    nodes = [node for node in case.bench.graph(case.recipe).graph if node.name in warps]
+    if any(operations(node, seen) > _LARGE_WARP for node in nodes):
+        if case.bench.workdir.has_gpu:
+            with suppress(LabkitError):  # Without nvcc, torch's own operator runs it.
+                case.bench.workdir.worker.call("labkit.engine.kernel.compile:build_kernel")
+        yield from go_outside(case, warps)
 
 
 def leave_out_what_has_no_rewrite(case: Case, asked: Asked) -> Iterator[Step]:

@@ -93,6 +93,8 @@ class Step:
     simulated: Scored | None = None
     """The metrics on the CPU, by which the layers were chosen."""
     late: bool = False
+    partial: bool = False
+    """Whether it is seen to remove much of the error, though perhaps not enough."""
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,17 @@ class Timed:
     timings: Timings
     absent: dict[str, str]
     outside_ms: float | None
+    layers: list[tuple[tuple[str, ...], float]]
+    """For each of the engine's layers, the nodes that it does work for and its milliseconds."""
     onnx_runtime: tuple[list[float], int, int] | None = None
     """Its times, how many nodes it ran on the CPU, and how many it has."""
+
+
+@dataclass(frozen=True)
+class Raced:
+    """The milliseconds of each candidate. None is for one that was wrong, or dropped early."""
+
+    candidates: dict[str, float | None]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from labkit.base.comparing import TOLERANCES, Comparison, Tolerance
 from labkit.base.metrics import Score
+from labkit.base.progress import announce
 from labkit.check.problem.reference import (
     Judged,
     Reference,
@@ -60,6 +61,8 @@ class Judge(ABC):
         # A sample stays alive in its own result, so its id is never reused.
         self._held: dict[tuple[Recipe, int, int | None], Judged | Failure] = {}
         self._scored: dict[Recipe, Scored] = {}
+        self.unseen: list[Sample] = []
+        """Inputs that were made up after a search, to see whether it had only been lucky."""
 
     @abstractmethod
     def hold(
@@ -87,7 +90,7 @@ class Judge(ABC):
 
     def __call__(self, recipe: Recipe) -> Compared:
         judged: list[Judged] = []
-        for sample in self.bench.samples:
+        for sample in (*self.bench.samples, *self.unseen):
             found = self.on(recipe, sample)
             if isinstance(found, Failure):
                 return Compared(recipe, self.what_ran, judged, found)
@@ -100,8 +103,11 @@ class Judge(ABC):
         """One sample. With `upto`, only so many of the first nodes, against their own reference."""
         key = recipe, id(sample), upto
         if key not in self._held:
+            if sample is self.bench.samples[0] and upto is None:
+                announce(f"comparing with the reference: {self.what_ran}")
             try:
-                self._held[key] = self._on(recipe, sample, upto)
+                with self.bench.trial():
+                    self._held[key] = self._on(recipe, sample, upto)
             except LabkitError as error:
                 self._held[key] = self.failure(error, sample.sizes)
         return self._held[key]
@@ -123,6 +129,7 @@ class Judge(ABC):
         target, key = self.problem.target, replace(recipe, tolerance=None)
         assert target is not None
         if key not in self._scored:
+            announce(f"measuring the metric: {self.what_ran}")
             ties = has_choices(self.problem.model) and not target.has_original
             try:
                 again = partial(self._allowing_for_ties, recipe) if ties else None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from labkit.base.progress import announce
 from labkit.check.problem.reference import Judged
 from labkit.check.search.bench import Bench
 from labkit.check.search.bisection import JUMP
@@ -51,6 +52,7 @@ def search(case: Case, judges: Sequence[Judging], moves: Moves) -> History:
             step = _first_that_helps(replace(case, history=history), evidence, moves)
             if not isinstance(step, Step):
                 return replace(history, stuck=evidence, cause=step)
+            announce(f"next move: {step.move}")
             history = history.then(replace(step, fault=evidence, late=case.bench.is_late()))
     return replace(history, stuck=evidence, cause=f"{MOST_STEPS} repairs were not enough")
 
@@ -70,7 +72,7 @@ def _first_that_helps(case: Case, fault: Evidence, moves: Moves) -> Step | str |
 
 def _helps(judge: Judge, fault: Evidence, step: Step) -> bool:
     """A wrong number has to be seen to go. Of any other step, the next round will tell."""
-    if not isinstance(fault, Compared):
+    if step.partial or not isinstance(fault, Compared):
         return True
     wrong = fault.judged[-1]
     after = judge.on(step.recipe, wrong.sample, step.upto)

@@ -24,8 +24,12 @@ from labkit.graph.recipe import Level, Recipe
 from labkit.graph.rules.rule import Failure
 
 CURE, WIDEN, REST_OUTSIDE = "cure a node", "widen the fewest nodes", "leave the rest outside"
+AS_WRITTEN = "spell it as written"
 MOST_CURES = 12
 _STRETCHES, MOST_RANKED = 16, 64
+_LIKE_TORCH, _WORST, _MOST_LIKE_TORCH = 1.5, 4, 0.03
+_CLEARLY = 1.02
+_BROKEN = 0.3  # No rounding explains so much.
 _WORTHWHILE = 0.8  # A change that leaves more of the error than this has missed its source.
 
 
@@ -36,6 +40,76 @@ def accept_by_metric(case: Case, fault: Compared) -> Iterator[Step]:
         return
     if wider := target.allowing(wrong, partial(case.judge.runner, case.recipe)):
         yield Step("accept what meets the metric", replace(case.recipe, tolerance=wider))
+
+
+def accept_like_torch(case: Case, fault: Compared) -> Iterator[Step]:
+    """An engine that is about as far off as torch's own `.half()` is as right as fp16 gets."""
+    torch, wrong = case.bench.problem.torch, _wrong(fault)
+    if not (torch and torch.twin and fault.what_ran == ENGINE and case.recipe.precision == "fp16"):
+        return
+    problem = case.bench.problem  # Noise and a selection differ in torch for other reasons.
+    if wrong is None or wrong.comparison.intermittent or problem.noise or problem.data_sized:
+        return
+    found, reference = wrong.comparison, wrong.sample.reference
+    try:
+        halves = dict(zip(reference.outputs, torch.twin.in_half(wrong.sample.feeds), strict=True))
+    except Exception:  # The user's own code, in a type that it may never have seen.
+        return
+    theirs = reference.judge(halves, found.tolerance).outputs
+    limits = {name: found.tolerance.of(name) for name in found.outputs}
+    for name in [name for name, each in found.outputs.items() if each.problem]:
+        ours, half = found.outputs[name], theirs[name]
+        allowed = max(limits[name], _LIKE_TORCH * (half.nrmse or 0))
+        if ours.nrmse is not None and ours.nrmse <= allowed:
+            # The worst single value varies far more between two right answers than nRMSE does.
+            needed = _LIKE_TORCH * (ours.least_tolerance or 0)
+            allowed = max(allowed, min(needed, _WORST * (half.least_tolerance or 0)))
+        limits[name] = max(limits[name], min(allowed, _MOST_LIKE_TORCH))
+        reason = (
+            f"On {name!r} torch's own .half() has an nRMSE of {half.nrmse or 0:.2g}, and the first "
+            f"engine {ours.nrmse or 0:.2g}. Near torch's is as right as fp16 gets, so the "
+            f"tolerance is {limits[name]:.2g}."
+        )
+    if any(limit > _CLEARLY * found.tolerance.of(name) for name, limit in limits.items()):
+        wider = found.tolerance.with_limits(limits, reason)
+        yield Step(
+            "accept the error of torch's half", replace(case.recipe, tolerance=wider), partial=True
+        )
+
+
+def avoid_tf32(case: Case, fault: Compared) -> Iterator[Step]:
+    """Beside 16 bits, fp32 was chosen for its digits. A broken engine is likely TF32's doing."""
+    if (wrong := _wrong(fault)) and _is_broken(wrong) and case.recipe.floats != "fp32":
+        recipe = _frozen(case, wrong)
+        if names := _in_tf32(case, recipe):
+            yield Step("avoid TF32", recipe.plus("exact", names))
+
+
+def respell(case: Case, fault: Compared) -> Iterator[Step]:
+    """Sums in fp32 cost almost nothing. And the plain spelling may be spared a wrong kernel."""
+    recipe, wrong = case.recipe, _wrong(fault)
+    if fault.what_ran != ENGINE or recipe.floats == "fp32":
+        return
+    if wrong is None or _is_broken(wrong):
+        plain = replace(recipe, respelled=False, fp32_sums=False)
+        after = case.judge(plain)
+        if after or (after.failure is None and not _is_broken(after.judged[-1])):
+            yield Step(AS_WRITTEN, plain, partial=True)
+    elif step := with_fp32_sums(case.judge, recipe, wrong):
+        yield step
+
+
+def with_fp32_sums(judge: Judge, recipe: Recipe, before: Judged) -> Step | None:
+    """If that brings this sample's error down."""
+    trial = replace(recipe, fp32_sums=True)
+    after = judge.on(trial, before.sample)
+    if isinstance(after, Failure) or _CLEARLY * _how_far(after) >= _how_far(before):
+        return None
+    return Step("sum in fp32", trial, partial=True)
+
+
+def _is_broken(wrong: Judged) -> bool:
+    return wrong.comparison.intermittent or _how_far(wrong) > _BROKEN
 
 
 def cure_the_node(case: Case, fault: Compared) -> Iterator[Step]:
@@ -115,12 +189,12 @@ def widen_in_order(case: Case, fault: Compared) -> Iterator[Step]:
 
 
 def leave_the_rest_outside(case: Case, fault: Compared) -> Iterator[Step]:
-    """The best that is known: what is right so far, and the rest in ONNX Runtime."""
+    """The best that is known: what is right so far, and the rest in torch."""
     if (wrong := _wrong(fault)) is None or fault.what_ran != ENGINE:
         return
     boundary = _boundary(case, wrong)
     for count in dict.fromkeys((boundary.good, boundary.good // 2, 0)):
-        case.bench.say(f"trying all after the first {count} nodes in ONNX Runtime")
+        case.bench.say(f"trying all after the first {count} nodes outside TensorRT")
         rest = [node.name for node in boundary.nodes[count:]]
         yield Step(REST_OUTSIDE, _frozen(case, wrong).plus("outside", rest), boundary=boundary)
 
@@ -146,13 +220,18 @@ def fewest_by_harm(
     without: Callable[[set[str]], Recipe],
     alone: Callable[[Layer], ir.Model],
     start: int,
+    *,
+    rank: bool = True,
 ) -> Step:
     """`without` keeps these nodes from the narrow type, and `alone` narrows one layer only.
 
-    The step has `simulated` only if some number of layers is seen to meet the metric.
+    The step has `simulated` only if some number of layers is seen to meet the metric. Unless
+    it has to `rank` the layers, it first tries with none.
     """
     bench, target = case.bench, case.bench.problem.target
     assert target is not None
+    if not rank and all(s.has_margin for s in case.judge.score(without(set())).scores):
+        return Step(WIDEN, without(set()))
     bench.say(f"ranking {min(len(names), MOST_RANKED)} layers by their harm")
     halfway = bench.seconds_left / 2
     harms = ranked(

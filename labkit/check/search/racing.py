@@ -1,25 +1,27 @@
 """Speed, once the numbers match: the engine beside the original, and static engines beside it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import cloudpickle
-
+from labkit.base.machine.board import Board
+from labkit.base.progress import announce
 from labkit.base.records.bundle import ENGINE
 from labkit.base.shapes import Profile
-from labkit.check.problem.definition import Problem
 from labkit.check.problem.reference import runnable
 from labkit.check.problem.tolerances import tolerance_of
-from labkit.check.search.history import History, Static, Step, Timed
+from labkit.check.search.history import History, Raced, Static, Step, Timed
 from labkit.check.search.judges import Gpu
 from labkit.check.search.refusals import ask_whole
-from labkit.errors import LabkitError, RunError
+from labkit.errors import DataSizedError, LabkitError, RunError
 from labkit.graph.analysis import coarsest_arithmetic
 from labkit.graph.onnx_runtime import time_session
+from labkit.graph.recipe import Recipe
 
 MOST_PLAN_BYTES = 128 << 20  # Each is another copy of the weights.
 WORTHWHILE = 0.93
+_CLEAR_LEAD, _CLEAR_GAIN = 1.25, 0.97
 
 
 def race(gpu: Gpu, history: History) -> Timed:
@@ -30,10 +32,25 @@ def race(gpu: Gpu, history: History) -> Timed:
     tolerance = verified.tolerance if verified else tolerance_of(graph)
     # On the GPU torch draws noise of its own, and selects by its own rounding.
     for_torch = None if problem.noise or problem.data_sized else problem.reference
-    rival = _pickled(problem), for_torch, coarsest_arithmetic(graph)
-    timed = Timed(
-        history.recipe, *gpu.call("race", folder, problem.feeds, verified, tolerance, *rival)
+    announce("timing the engine beside the original")
+    twin = problem.torch.twin if problem.torch else None
+    arguments = (
+        folder,
+        problem.feeds,
+        verified,
+        tolerance,
+        twin,
+        for_torch,
+        coarsest_arithmetic(graph),
     )
+    if twin:  # The worker would take seconds to import the model's libraries.
+        from labkit.check.problem.torch_model import products_in
+        from labkit.check.search import gpu_worker
+
+        with products_in("high"):
+            timed = Timed(history.recipe, *gpu_worker.race(*arguments))
+    else:
+        timed = Timed(history.recipe, *gpu.call("race", *arguments))
     if any(name.startswith("torch") for name in timed.timings.contenders):
         return timed
     exact = runnable(problem.model)
@@ -46,12 +63,47 @@ def race(gpu: Gpu, history: History) -> Timed:
         return replace(timed, absent=timed.absent | {"ONNX Runtime": str(error)})
 
 
-def _pickled(problem: Problem) -> bytes | None:
-    """None for an ONNX file, and for a model that cannot leave this process."""
-    if problem.torch is not None:
-        with suppress(Exception):
-            return cloudpickle.dumps(problem.torch)
-    return None
+def _milliseconds(history: History, whose: str) -> float | None:
+    """On the GPU, of the fastest contender whose name begins so."""
+    timed = history.last(Timed)
+    if timed is None or timed.recipe != history.recipe or history.stuck is not None:
+        return None
+    found = timed.timings.contenders.items()
+    times = [x.clocks["gpu"].least for name, x in found if name.startswith(whose) and x.clocks]
+    return min(times, default=None)
+
+
+def is_faster(gpu: Gpu, recipe: Recipe, other: Recipe) -> bool:
+    """A first look at two engines, before any time goes into making the one right."""
+    with suppress(DataSizedError):
+        ours, theirs = (
+            gpu.call("replay_ms", gpu.ready(r)[1], gpu.problem.feeds) for r in (recipe, other)
+        )
+        announce(f"{recipe.precision} takes {ours:.3g} ms, and {other.precision} {theirs:.3g}")
+        return ours < _CLEAR_GAIN * theirs
+    return True
+
+
+def is_in_doubt(history: History, board: Board) -> bool:
+    """Whether the plain spelling may be the faster, which takes another build to find out.
+
+    Full TensorRT times its kernels, and has ones for the plain spelling that TensorRT-RTX lacks.
+    """
+    ours, theirs = _milliseconds(history, "engine"), _milliseconds(history, "torch")
+    close = bool(ours and theirs and theirs < _CLEAR_LEAD * ours)
+    return close or board.tensorrt.flavour == "TensorRT"
+
+
+def fastest(first: History, others: Iterable[tuple[str, History | None]]) -> History:
+    """Another candidate has to be clearly faster than the first."""
+    best, times = first, {first.recipe.precision: _milliseconds(first, "engine")}
+    for name, other in others:
+        times[name] = (
+            _milliseconds(other, "engine") if other and other.recipe != first.recipe else None
+        )
+        if other and (times[name] or math.inf) < _CLEAR_GAIN * (_milliseconds(best, "engine") or 0):
+            best = other
+    return best.then(Raced(times)) if len(times) > 1 else best
 
 
 def with_static_engines(gpu: Gpu, history: History) -> History:

@@ -59,9 +59,9 @@ _INCONSISTENT = re.compile(
 
 
 def ask_in_parts(
-    graph: ir.Model, problem: Problem, profile: Profile, folder: Path | None
+    graph: ir.Model, problem: Problem, profile: Profile, folder: Path | None, *, draft: bool = False
 ) -> Answer:
-    """Without a `folder`, TensorRT only parses."""
+    """Without a `folder`, TensorRT only parses. A `draft` is not meant to be run."""
     if outside := marked(graph.graph, OUTSIDE):
         return _in_turns(graph, alternate(graph, outside), problem, profile, folder)
     if folder and problem.reference and (sized := marked(graph.graph, DATA_SIZED)):
@@ -72,18 +72,20 @@ def ask_in_parts(
                 return answer
             for file in list(folder.iterdir()):
                 file.unlink()
-    return ask_whole(graph, problem, profile, folder and folder / ENGINE)
+    return ask_whole(graph, problem, profile, folder and folder / ENGINE, draft=draft)
 
 
-def ask_whole(graph: ir.Model, problem: Problem, profile: Profile, plan: Path | None) -> Answer:
+def ask_whole(
+    graph: ir.Model, problem: Problem, profile: Profile, plan: Path | None, *, draft: bool = False
+) -> Answer:
     """A graph that was built lately is not built again."""
     workdir, builds = problem.workdir, problem.workdir.builds
     with workdir.written(without_provenance(graph)) as path:
         key = digest([sha256(*sorted(path.parent.glob(f"{path.stem}.*"))), profile])
-        if plan is None or key not in builds:
+        if plan is None or key not in builds or (builds[key][0].draft and not draft):
             own = plan and workdir.new_path(".plan")
             try:
-                answer: Answer = workdir.worker.call(ask, path, profile, problem.values, own)
+                answer: Answer = workdir.worker.call(ask, path, profile, problem.values, own, draft)
             except CrashError as error:
                 return Answer([Failure("crash", None, str(error))])
             except RunError as error:  # The bindings raise what they do not log.
@@ -157,7 +159,8 @@ class Inquiry:
     """The engine, or a hybrid's parts, if the whole graph built."""
     unbuilt: str | None = None
     """Why there is none, if nothing was refused."""
-    in_pieces: bool = False
+    draft: bool = False
+    """Whether it was built in pieces or in haste, so that an engine takes another build."""
     profile: Profile = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -170,9 +173,9 @@ class Inquiry:
         """Unless it has to be built `whole`, a large graph is first built in pieces."""
         if whole or (answer := self._in_pieces()) is None:
             folder = self.problem.workdir.new_folder()
-            answer = self.ask(self.model, self.problem.profile, folder)
+            answer = self.ask(self.model, self.problem.profile, folder, draft=not whole)
             self.folder = None if answer.refusals or answer.unbuilt else folder
-        self.profile, self.unbuilt = answer.profile, answer.unbuilt
+        self.profile, self.unbuilt, self.draft = answer.profile, answer.unbuilt, answer.draft
         self.warnings = [_NVIDIAS_SOURCE.sub("", warning) for warning in answer.warnings]
         graph = self.model
         for _ in range(MOST_ROUNDS):
@@ -197,15 +200,19 @@ class Inquiry:
     def found(self) -> list[Finding]:
         return list(self.findings.values())
 
-    def ask(self, graph: ir.Model, profile: Profile, folder: Path | None) -> Answer:
-        return ask_in_parts(graph, self.problem, profile, folder)
+    def ask(
+        self, graph: ir.Model, profile: Profile, folder: Path | None, *, draft: bool = True
+    ) -> Answer:
+        return ask_in_parts(graph, self.problem, profile, folder, draft=draft)
 
     def builds_as_one(self) -> bool:
         """Whether TensorRT takes the nodes that are marked as outside, the refused ones apart."""
         graph = without(self._pinned, self._refused, self._seen) if self._refused else self.model
         plan = self.problem.workdir.new_path(".plan")
         with suppress(LabkitError):
-            return not ask_whole(graph, self.problem, self.problem.profile, plan).refusals
+            return not ask_whole(
+                graph, self.problem, self.problem.profile, plan, draft=True
+            ).refusals
         return False
 
     def inconsistencies(self) -> list[Finding]:
@@ -249,8 +256,7 @@ class Inquiry:
             f"its {len(nodes):,} nodes parse and build in pieces of {PIECE}, and the whole, which "
             "takes far longer, is built only to be run or repaired"
         )
-        self.in_pieces = True
-        return replace(parsed, unbuilt=reason)
+        return replace(parsed, unbuilt=reason, draft=True)
 
     def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:
         """None if the part makes no fair question, as when it is given sizes without values."""

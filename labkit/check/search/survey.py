@@ -5,6 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from labkit.check.problem.definition import Problem
 from labkit.check.problem.findings import Outcome, findings_of
 from labkit.check.search.history import Asked
 from labkit.check.search.judges import Simulation
@@ -12,6 +13,7 @@ from labkit.errors import RunError
 from labkit.graph.analysis import constant, variable_nodes
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
 from labkit.graph.precision.convert import position_inputs
+from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Difference, Stage
 
 FP64 = ir.DataType.DOUBLE
@@ -32,6 +34,13 @@ def as_written(model: ir.Model, original: Outcome, asked: Asked) -> Outcome:
     order = {node.name: index for index, node in enumerate(nodes)}
     found.findings.sort(key=lambda each: order.get(each.node, -1))
     return found
+
+
+def has_known_traps(problem: Problem) -> bool:
+    """Whether some TensorRT would refuse a node, which is best told of the graph as written."""
+    nodes = list(problem.model.graph.all_nodes())
+    stages: tuple[Stage, ...] = ("graph", "refusal", "miscomputed")
+    return bool(problem.data_sized) or any(explain(s, node) for s in stages for node in nodes)
 
 
 def lost_digits(simulation: Simulation, precision: str) -> Outcome:

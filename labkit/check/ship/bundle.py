@@ -1,13 +1,26 @@
 """Writing a bundle: the graph, its engines, its recipe and the tests that prove them."""
 
+import json
 import math
 import shlex
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 
+from labkit.base.files import replacing
 from labkit.base.machine.board import Board
-from labkit.base.records.bundle import ENGINE, GRAPH, Manifest, parts_in, write_manifest, write_test
+from labkit.base.records.bundle import (
+    ENGINE,
+    GRAPH,
+    KERNELS,
+    MANIFEST,
+    Manifest,
+    home_of,
+    parts_in,
+    write_manifest,
+    write_test,
+)
 from labkit.base.records.check import CheckResult, final_metrics
 from labkit.base.records.engine import read_record
 from labkit.base.records.stored import Row
@@ -21,7 +34,7 @@ from labkit.check.ship.self_tests import MOST_BYTES, self_tests
 from labkit.engine.store import write_engine
 from labkit.engine.trtexec.command import trtexec_command
 from labkit.errors import LabkitError
-from labkit.graph.analysis import OUTSIDE, marked, without_provenance
+from labkit.graph.analysis import NO_TF32, OUTSIDE, marked, without_provenance
 from labkit.graph.model_file import save_whole
 
 SCRIPT = "run.py"
@@ -41,6 +54,11 @@ def write_bundle(
     alarms = [alarm(bound, result.applied) for bound in history.recipe.bounds]
     manifest = replace(manifest, precision=result.applied, alarms=alarms)
     write_manifest(folder, replace(manifest, metrics=metrics, samples=samples))
+    with suppress(OSError):  # There are none, or no cache: then the first load compiles them.
+        checksum = json.loads((folder / MANIFEST).read_bytes())["checksum"]
+        kernels = (problem.workdir.folder / KERNELS).read_bytes()
+        with replacing(home_of(checksum, manifest.tensorrt, manifest.gpu) / KERNELS) as file:
+            file.write_bytes(kernels)
 
 
 def write_engines(
@@ -132,6 +150,7 @@ def _trtexec(folder: Path, built: Inquiry, board: Board) -> str | None:
             folder / GRAPH,
             profiles=[built.profile] if built.profile else [],
             guard=False,
+            tf32=not marked(built.model.graph, NO_TF32),
             cuda_graph=True,
             release=(board.tensorrt.flavour or "", board.tensorrt.version or ""),
         )

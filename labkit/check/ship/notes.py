@@ -8,7 +8,16 @@ from labkit.base.comparing import TOLERANCES
 from labkit.base.shapes import spell_shape
 from labkit.check.problem.scoring import doubt
 from labkit.check.problem.sizes import spell_sizes
-from labkit.check.search.history import ROUNDED, Calibrated, Compared, Scored, Static, Step, Timed
+from labkit.check.search.history import (
+    ROUNDED,
+    Calibrated,
+    Compared,
+    Raced,
+    Scored,
+    Static,
+    Step,
+    Timed,
+)
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Stages
 from labkit.check.ship.tables import compared_in
@@ -19,7 +28,7 @@ from labkit.graph.precision.arithmetic import share_of
 from labkit.graph.precision.casts import HALVES, narrow_nodes
 from labkit.graph.precision.convert import always_fp32, fp32_nodes
 from labkit.graph.precision.tf32 import is_product
-from labkit.graph.recipe import Bound, Recipe
+from labkit.graph.recipe import SPLITTING, Bound, Recipe
 
 
 def precision_of(model: ir.Model, asked: str, repaired: ir.Model) -> str:
@@ -83,6 +92,14 @@ def notes(stages: Stages) -> Iterator[str]:
         yield from _on_eight_bits(calibration, stages)
     if timed := history.last(Timed):
         yield from timed.timings.warnings
+    if raced := history.last(Raced):
+        times = {
+            name: f"{ms:.3g} ms" if ms else "wrong or no faster"
+            for name, ms in raced.candidates.items()
+        }
+        yield f"The fastest of these ships: {'; '.join(map(', '.join, times.items()))}."
+    if history.recipe.fp32_sums:
+        yield "The bundle's products sum in fp32. A plain fp16 engine of this model is further off."
     for static in history.all(Static):
         sizes = spell_sizes({name: static.sample.feeds[name].shape for name in problem.profile})
         yield f"At {sizes} the bundle has a static engine, {static.gain:.2g}× as fast."
@@ -176,10 +193,13 @@ def changes(
         nodes = _by_module(rewrite.nodes, modules)
         yield f"{rewrite.means}: rewrote {nodes}." if nodes else str(rewrite)
     products = {node.name for node in graph.graph.all_nodes() if is_product(node)}
+    exact = "Split in three, so that TF32 loses nothing"
+    if SPLITTING in recipe.needless:
+        exact = "Built with the TF32 flag cleared"
     for done, names in {
         "Left outside TensorRT": recipe.outside,
         "Made outputs, so that TensorRT does not fuse them": recipe.cuts,
-        "Split in three, so that TF32 loses nothing": recipe.exact & products,
+        exact: recipe.exact & products,
         "Kept in fp32": set(fp32) - recipe.outside,
     }.items():
         if in_order := [node.name or "" for node in graph.graph.all_nodes() if node.name in names]:

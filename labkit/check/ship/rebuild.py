@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from labkit.base.comparing import TOLERANCES
-from labkit.base.machine.board import describe_board_in
 from labkit.base.records.bundle import GRAPH, Manifest, read_test, write_manifest
 from labkit.base.records.check import TIME_BUDGET
 from labkit.base.worker import Worker
@@ -65,5 +64,4 @@ def _stages(bundle: Path, manifest: Manifest, workdir: Workdir) -> Stages:
     tolerance = manifest.limits if manifest.tolerance > TOLERANCES["tf32"].nrmse else None
     start = Recipe(outside=frozenset(manifest.outside), tolerance=tolerance)
     problem = replace(problem, label=manifest.model, samples=samples)
-    bench, board = Bench(problem, TIME_BUDGET), describe_board_in(workdir.worker)
-    return Stages(bench, board, Original(problem), start)
+    return Stages(Bench(problem, TIME_BUDGET), Original(problem), start)

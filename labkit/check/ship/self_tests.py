@@ -107,10 +107,10 @@ def self_tests(stages: Stages, history: History, *, real: bool) -> Iterator[Self
             sample, tolerance = judged.sample, judged.comparison.tolerance
         reference = judged.forced if judged and judged.forced else sample.reference
         outputs, between = reference.outputs, {}
-        if stages.gpu and place and (reference.decisions or not (place / ENGINE).exists()):
+        if stages.gpu and place and (reference.decisions or stages.problem.data_sized):
             values: Feeds = stages.gpu.call("run_engine", place, sample.feeds)
             outputs = reference.settled(values, tolerance)
-            if not (place / ENGINE).exists():
+            if stages.problem.data_sized and not (place / ENGINE).exists():
                 between = {n: a for n, a in values.items() if n not in {*outputs, ALARM}}
         yield SelfTest(sample.feeds, outputs, between, tolerance)
 

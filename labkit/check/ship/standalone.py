@@ -37,6 +37,8 @@ def build() -> Any:
     if not parser.parse_from_file(str(HERE / "model.onnx")):
         sys.exit(f"TensorRT refuses model.onnx: {parser.get_error(0)}")
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    if b"labkit.no_tf32" in (HERE / "model.onnx").read_bytes():
+        config.clear_flag(trt.BuilderFlag.TF32)
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.name in MANIFEST["values"]:
             profile.set_shape_input(tensor.name, *MANIFEST["values"][tensor.name])

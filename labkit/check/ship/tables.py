@@ -98,7 +98,7 @@ def layer_rows(history: History, bench: Bench) -> list[Row]:
 
 def move_rows(history: History) -> list[Row]:
     """The recipe as it grew. A rewrite is given by its name, and a level by its nodes."""
-    rows, before = [], Recipe(history.recipe.precision).as_dict()
+    rows, before = [], Recipe(history.recipe.precision, needless=history.recipe.needless).as_dict()
     for step in history.all(Step):
         after, adds = step.recipe.as_dict(), {}
         for part, items in after.items():
@@ -139,10 +139,13 @@ def timing_rows(timed: Timed, gpu: str) -> list[Row]:
         clocks: dict[Clock, Stats] = {"end_to_end": Stats.of(times)}
         rows.append(_timing("ONNX Runtime", "CPU" if on_cpu == count else device, clocks, reason))
     ran = [row for row in rows if row["end_to_end_ms"]]
-    if others := [row for row in ran if not row["name"].startswith(ENGINE)]:
-        best = min(others, key=lambda row: row["end_to_end_ms"])
-        for row in (row for row in ran if row not in others):
-            row.update(speedup=best["end_to_end_ms"] / row["end_to_end_ms"], over=best["name"])
+    ms = {row["name"]: row["end_to_end_ms"] for row in ran}
+    if timed.timings.warnings:  # A median then measures the disturbance.
+        ms |= {name: x.clocks["end_to_end"].least for name, x in entries if name in ms and x.clocks}
+    if others := [name for name in ms if not name.startswith(ENGINE)]:
+        best = min(others, key=ms.__getitem__)
+        for row in (row for row in ran if row["name"] not in others):
+            row.update(speedup=ms[best] / ms[row["name"]], over=best)
     return rows
 
 

@@ -16,6 +16,7 @@ from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Repeat, Stages
 from labkit.check.ship import notes, tables, told
 from labkit.check.ship.output import EXPORTED, QUANTIZED, REPAIRED
+from labkit.check.ship.profile import profile_rows, ways_to_cut
 from labkit.graph.analysis import OUTSIDE, marked, narrow_floats, nodes_inside
 from labkit.graph.precision.arithmetic import operations, share_of
 from labkit.graph.precision.convert import LARGEST, fp32_nodes
@@ -181,6 +182,8 @@ class Verdict:
             return
         result.timings = tables.timing_rows(timed[-1], gpu.name)
         result.outside_ms = timed[-1].outside_ms
+        result.profile = profile_rows(timed[-1], self._source, self._modules)
+        result.to_cut = list(map(self._worded, ways_to_cut(timed[-1], result)))
         ours = tables.fastest_engine(result.timings)
         in_fp16 = tables.fastest_engine(tables.timing_rows(timed[0], gpu.name))
         if len(timed) > 1 and ours and in_fp16:

@@ -168,8 +168,10 @@ class Watch:
     """An argument that may change, because its new value is among the results."""
     problem: str | None = None
     """The state that has been found, as a sentence."""
+    patience: float | None = None
+    """If a call takes more seconds than this, the search for state is left to another's."""
     _harmless: set[str] = field(default_factory=set)
-    _probed: bool = False
+    probed: bool = False
     _writes_weights: bool = False
 
     @contextmanager
@@ -178,7 +180,7 @@ class Watch:
         if any(map(torch.nn.parameter.is_lazy, self.model.parameters())):
             raise UsageError("the model's lazy layers have no weights yet. Call it once first.")
         modes = {module: module.training for module in self.model.modules()}
-        weights = self._writes_weights or not self._probed
+        weights = self._writes_weights or not self.probed
         with Snapshot({"self": self.model}, weights=weights) as before:
             try:
                 self._evaluate()
@@ -192,14 +194,16 @@ class Watch:
         training = any(module.training for module in self.model.modules())
         with self.borrowed() as before:
             by_eval = before.touched() if training else set()
+            started = time.monotonic()
             result = self._run(tensors, within)
+            slow = self.patience is not None and time.monotonic() - started > self.patience
             touched = before.touched()
             self._writes_weights |= any("._parameters." in path for path in touched)
             touched -= by_eval
-            if not self.problem and (touched - self._harmless or not self._probed):
+            if not self.problem and (touched - self._harmless or not (self.probed or slow)):
                 self._probe(before, tensors, touched, None if within else result)
                 self._harmless |= touched
-            self._probed = True
+            self.probed |= not slow
         return result
 
     def fill(self, tensors: Tensors) -> None:

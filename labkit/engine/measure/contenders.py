@@ -9,8 +9,8 @@ import torch
 
 from labkit.base.comparing import Comparison, Tolerance, compare, worst
 from labkit.engine.runtime.call import Call, enqueue_for_outputs
+from labkit.engine.runtime.chain import ChainCall
 from labkit.engine.runtime.cuda_graph import CudaGraph
-from labkit.engine.runtime.hybrid import HybridCall
 
 # A fault that shows on one run in five slips through this many once in 7,500 tries.
 RUNS = 40
@@ -29,7 +29,7 @@ class Contender:
 
 def checked_contenders(
     name: str,
-    subject: Call | HybridCall | Callable[[], Any],
+    subject: Call | ChainCall | Callable[[], Any],
     reference: Any,
     precision: str | Tolerance,
 ) -> dict[str, Contender]:
@@ -39,7 +39,7 @@ def checked_contenders(
     are poisoned first, so that a run which does nothing cannot pass on an earlier result.
     """
     judge = partial(compare, reference=reference, precision=precision)
-    if isinstance(subject, Call | HybridCall):
+    if isinstance(subject, Call | ChainCall):
         plain, graph, callers = checked_call(subject, judge), subject.capture(), []
     else:
         plain, graph = Contender(subject, worst_of_runs(subject, judge)), CudaGraph(subject)
@@ -62,7 +62,7 @@ def repeated_in_graph(
     return replace(found, calls=calls)
 
 
-def checked_call(call: Call | HybridCall, judge: Judge) -> Contender:
+def checked_call(call: Call | ChainCall, judge: Judge) -> Contender:
     run = partial(enqueue_for_outputs, call)
     return Contender(call.enqueue, worst_of_runs(run, judge, _tensors(call.outputs)))
 

@@ -22,6 +22,7 @@ def time_contenders(
     warm_up: int = 30,
     cold: bool = False,
     burst: int = 1,
+    helpers: int = 0,
 ) -> Timings:
     """Time the contenders in short turns, so that a drifting clock speed hits all alike.
 
@@ -30,6 +31,7 @@ def time_contenders(
     With `cold`, other data is put through the L2 cache before each sample of the gpu clock.
     With `burst`, each such sample is the mean of that many calls in a row. That steadies the median
     of work which alternates between two speeds, and hides its tail.
+    `helpers` is how many idle processes of the caller's are on the GPU, and need no warning.
     """
     if not contenders or not all(isinstance(c, Contender) for c in contenders.values()):
         raise UsageError("give a dict from name to Contender(work, comparison)")
@@ -60,7 +62,7 @@ def time_contenders(
             for lap in order:
                 lap.take_turn(min(CALLS_A_TURN, samples - done), cycles_per_ms)
             order = order[1:] + order[:1]
-            notes |= disturbances(uuid)
+            notes |= disturbances(uuid, helpers)
     torch.cuda.synchronize()
 
     for name, lap in laps.items():

@@ -1,7 +1,7 @@
 """What a race's times show. It imports no torch, so that chapters and checks start without it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -24,11 +24,13 @@ class Stats:
     p99: float
     spread: float
     samples: int
+    least: float = field(default=0, compare=False)
+    """Another process on the GPU only ever adds time, so this is the figure that it spares."""
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Stats":
         low, median, high, p99 = map(float, np.percentile(samples, [25, 50, 75, 99]))
-        return cls(median, p99, high - low, len(samples))
+        return cls(median, p99, high - low, len(samples), min(samples))
 
 
 @dataclass(frozen=True)

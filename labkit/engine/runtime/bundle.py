@@ -66,17 +66,16 @@ class Bundle(torch.nn.Module):
         self._alarm = Alarm(manifest.alarms, device) if manifest.alarms else None
         parts, static = ([folder / n for n in each] for each in (manifest.parts, manifest.static))
         watch = self._alarm.watch if self._alarm else None
-        self.program = Program.open(
+        self.program = Program(
             parts, manifest.outputs, static=static, device=device, watch=watch, **options
         )
         self._count, self._returns = len(manifest.inputs), manifest.call["returns"]
         first_part, *others = self.program.parts
         self._only = first_part if isinstance(first_part, Replayer) and not others else None
         inputs = self._only.inputs if self._only else []
-        first = [
-            manifest.call["arguments"].get(n) for n in manifest.call["positions"][: len(inputs)]
-        ]
-        direct = first == [{"tensor": name} for name in inputs] and len(inputs) == self._count
+        direct = all(manifest.call["arguments"].get(name) == {"tensor": name} for name in inputs)
+        direct &= len(inputs) == self._count
+        self._names, self._positions = inputs, manifest.call["positions"]
         self._replay = (
             self._only.replay if self._only and direct and is_direct(manifest.call) else None
         )
@@ -88,9 +87,11 @@ class Bundle(torch.nn.Module):
     def forward(self, *given: Any, **named: Any) -> Any:
         if self._alarm:
             self._alarm.raise_for_earlier_calls()
-        usual = not named and not any(map(_needs_gradient, given))
-        if usual and self._replay and (replayed := self._replay(given, True)):
-            return assemble(self._returns, replayed)  # In the fewest steps.
+        if self._replay and len(given) + len(named) == self._count:  # In the fewest steps.
+            by_name = dict(zip(self._positions, given), **named)  # noqa: B905
+            inputs = list(map(by_name.get, self._names))
+            if not any(map(_needs_gradient, inputs)) and (replayed := self._replay(inputs, True)):
+                return assemble(self._returns, replayed)
         arguments, tensors = bind(self.manifest.call, given, named)
         if len(tensors) != self._count:
             self._complete(tensors)
@@ -126,7 +127,8 @@ class Bundle(torch.nn.Module):
             inputs, expected, between = read_test(self.folder / name)
             for _ in range(RECURS + 1):
                 values = self.program.values(inputs, between)
-                if found := faults(values, between | expected, self.manifest.limits):
+                handed_on = {name: x for name, x in between.items() if name in values}
+                if found := faults(values, handed_on | expected, self.manifest.limits):
                     raise EngineRefusedError(f"{self.folder} gets {name} wrong: {'; '.join(found)}")
         self.check_metrics()
 
@@ -153,14 +155,14 @@ class Bundle(torch.nn.Module):
 
     def extra_repr(self) -> str:
         route = " -> ".join(
-            "engine" if name.endswith(".plan") else "ONNX Runtime" for name in self.manifest.parts
+            "engine" if name.endswith(".plan") else "torch" for name in self.manifest.parts
         )
         return (
             f"{self.manifest.model} in {self.manifest.precision}: {route}, on {self.manifest.gpu}"
         )
 
     def _run(self, tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
-        if self._only is not None and len(self._only.inputs) == self._count:
+        if self._only and not self.manifest.outside and len(self._only.inputs) == self._count:
             values = self._only.run(tensors, convert=True)  # An engine checks its own range.
         else:
             self._require_in_range(tensors)

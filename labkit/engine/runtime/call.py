@@ -244,6 +244,6 @@ class Call:
 
 
 def enqueue_for_outputs(call: Any) -> Tensors:
-    """A Call or a HybridCall as a function, which is what a capture and a comparison take."""
+    """A Call or a ChainCall as a function, which is what a capture and a comparison take."""
     call.enqueue()
     return call.outputs

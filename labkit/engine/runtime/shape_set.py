@@ -14,6 +14,7 @@ from labkit.base.comparing import faults, tolerance_for
 from labkit.base.shapes import Shape, require_names
 from labkit.engine.runtime.binding import conform_all
 from labkit.engine.runtime.call import Call
+from labkit.engine.runtime.chain import Chain, ChainCall
 from labkit.engine.runtime.cuda_graph import EDITABLE, CudaGraph, FedGraph
 from labkit.engine.runtime.runner import Runner
 from labkit.errors import RunError, UsageError
@@ -29,14 +30,14 @@ _CONTEXT_BYTES = 4 << 20  # An allowance for what TensorRT and the driver hold f
 
 @dataclass(frozen=True)
 class Slot:
-    runner: Runner
-    call: Call
+    runner: Runner | Chain
+    call: Call | ChainCall
     graph: CudaGraph
 
     @classmethod
     def capture(
         cls,
-        runner: Runner,
+        runner: Runner | Chain,
         example: Mapping[str, Any],
         scratch: torch.Tensor | None,
         profile: int | None = None,
@@ -66,7 +67,7 @@ class ShapeSet:
 
     def add(self, slot: Slot) -> None:
         buffers = [slot.call.inputs[name] for name in self.inputs]
-        outputs = [x for x in slot.call.outputs.items() if x[0] in (self._wanted or x[:1])]
+        outputs = [x for x in slot.graph.outputs.items() if x[0] in (self._wanted or x[:1])]
         fed = None
         # CUDA will not nest a graph that allocates or branches. Its inputs are copied beforehand.
         with torch.cuda.device(self.device), suppress(RunError):
@@ -74,7 +75,7 @@ class ShapeSet:
         types = [x.dtype for x in buffers]
         self._slots[tuple(x.shape for x in buffers)] = slot, types, fed, outputs
         self.shapes.append(shapes_of(slot.call.inputs))
-        self._memory += slot.call.tensors
+        self._memory += [*slot.call.tensors, *slot.graph.outputs.values()]
         self._handle = None
 
     def run(self, inputs: Mapping[str, Any], *, convert: bool = False) -> dict[str, torch.Tensor]:
@@ -155,7 +156,7 @@ class Replayer(ShapeSet):
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Runner | Chain,
         memory: Memory,
         wanted: Collection[str] | None = None,
         static: Sequence[Runner] = (),
@@ -190,7 +191,7 @@ class Replayer(ShapeSet):
                 )
         return {name: x for name, x in outputs.items() if name in (self._wanted or outputs)}
 
-    def _capture(self, runner: Runner, inputs: Mapping[str, Any], size: int) -> None:
+    def _capture(self, runner: Runner | Chain, inputs: Mapping[str, Any], size: int) -> None:
         """A graph is kept only if it gives what a plain run does."""
         if not self._budget.take(size + _CONTEXT_BYTES):
             return
@@ -202,9 +203,9 @@ class Replayer(ShapeSet):
             self.captures = False
             return
         plain = slot.call.results()
-        for tensor in slot.call.outputs.values():
+        for tensor in slot.graph.outputs.values():
             tensor.view(-1).view(torch.uint8).bitwise_not_()  # So that doing nothing cannot pass.
         slot.graph.replay()
         limit = tolerance_for(runner.record.precision if runner.record else "fp16").nrmse
-        if not faults(slot.call.outputs, plain, limit):
+        if not faults(slot.graph.outputs, plain, limit):
             self.add(slot)

@@ -117,7 +117,9 @@ def convert_to_fp16(
     return fp32_nodes(model)
 
 
-def halve(model: ir.Model, precision: str, keep: Collection[str]) -> None:
+def halve(
+    model: ir.Model, precision: str, keep: Collection[str], *, wide_codes: bool = True
+) -> None:
     """In place. The opset stays, so a bf16 graph below opset 22 is for TensorRT alone."""
     flatten(model)
     give_initial_states(model)
@@ -125,8 +127,8 @@ def halve(model: ir.Model, precision: str, keep: Collection[str]) -> None:
     nodes = list(model.graph.all_nodes())
     named = {*keep, *marked(nodes, WIDE)}
     kept = _coordinate_nodes(nodes) | {node for node in nodes if node.name in named}
-    # TensorRT-RTX would hold the sums of their codes in 16 bits.
-    kept |= {each for node in nodes for each in with_quantizers(node)}
+    if wide_codes:  # TensorRT-RTX 1.4 would hold the sums of their codes in 16 bits.
+        kept |= {each for node in nodes for each in with_quantizers(node)}
     _Converter(model.opset_imports.get("", 1), kept, HALVES[precision]).convert(model.graph)
     store_by_rows(nodes)
     remove_dead_nodes(model)

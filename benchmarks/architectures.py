@@ -26,8 +26,6 @@ from labkit.base.records.check import TIME_BUDGET, CheckResult
 from labkit.engine.runtime.structure import assemble, describe, tensors_in
 from labkit.errors import summary
 
-COMPILED = ("resnet18", "vit_b_32", "bert")
-
 
 def check(out: Path, seconds: float, name: str) -> dict[str, Any]:
     row: dict[str, Any] = {"model": name}
@@ -42,7 +40,7 @@ def check(out: Path, seconds: float, name: str) -> dict[str, Any]:
             )
     except labkit.LabkitError as error:
         return row | {"status": "error", "reason": summary(error)}
-    print(f"{name}: {result.verdict}", flush=True)
+    print(f"{name}, {result.seconds} s: {result.verdict}", flush=True)
     figures = {key: getattr(result, key) for key in ("status", "fp32_share", "outside_share")}
     codes = sorted({found.code for found in result.findings})
     return row | figures | {"findings": codes, "check_seconds": result.seconds}
@@ -77,8 +75,6 @@ def measure(out: Path, row: dict[str, Any]) -> dict[str, Any]:
             return row | {"status": "error", "reason": summary(error)}
         half = copy.deepcopy(model).cuda().half()
         rivals: dict[str, Any] = {"bundle": (bundle, torch.float32), "eager": (half, torch.float16)}
-        if row["model"] in COMPILED:
-            rivals["compiled"] = torch.compile(half, mode="reduce-overhead"), torch.float16
         contenders = {}
         for name, (rival, dtype) in rivals.items():
             work = caller(rival, example, device="cuda", dtype=dtype)
@@ -91,7 +87,10 @@ def measure(out: Path, row: dict[str, Any]) -> dict[str, Any]:
             contenders[name] = labkit.Contender(work, None)
         fcntl.flock(lock, fcntl.LOCK_EX)
         timed = labkit.time_contenders(contenders, samples=10, warm_up=3).contenders
-    parts = ["engine" if part.endswith("plan") else "ORT" for part in bundle.manifest.parts]
+    parts = ["engine" if part.endswith("plan") else "torch" for part in bundle.manifest.parts]
+    row["nodes_in_onnx_runtime"] = sum(
+        getattr(p, "in_onnx_runtime", 0) for p in bundle.program.opened
+    )
     times = {f"{name}_ms": each.clocks["end_to_end"].median for name, each in timed.items()}
     return row | {"route": ", ".join(parts)} | times
 

@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import cache
+from statistics import geometric_mean
 from typing import Any
 
 import pandas as pd
@@ -74,6 +75,34 @@ def precisions() -> pd.DataFrame:
     return table.replace({name: {0.0: "no", 1.0: "yes"} for name in ("builds", "usable")})
 
 
+def race(figure: str) -> pd.DataFrame:
+    """A row for each model, and a column for each way."""
+    stored = json.loads((REFERENCE.parent / "benchmarks" / "race.json").read_bytes())
+    return pd.DataFrame(stored["rows"]).pivot_table(figure, "row", "way", sort=False)
+
+
+def lead_over_the_best_peer() -> pd.Series:
+    times = race("ms")
+    return times.drop(columns=["labkit", "labkit auto"]).min(axis=1) / times["labkit"]
+
+
+def race_times() -> pd.DataFrame:
+    table = (race("ms") * 1000).add_suffix(", µs")
+    table["lead"], table["labkit's nRMSE"] = lead_over_the_best_peer(), race("nrmse")["labkit"]
+    table["Torch-TensorRT's"] = race("nrmse")["Torch-TensorRT"]
+    return table.reset_index()
+
+
+def race_summary() -> str:
+    lead, seconds = lead_over_the_best_peer(), race("seconds")
+    wait = (seconds["labkit"] / seconds["Torch-TensorRT"]).dropna()
+    return (
+        f"Over {len(lead)} models it is {geometric_mean(lead):.2f}× as fast as the best peer, as a "
+        f"geometric mean, from {lead.min():.2f}× to {lead.max():.2f}×. Checking and loading take "
+        f"{geometric_mean(wait):.1f} times Torch-TensorRT's compile."
+    )
+
+
 TABLES: dict[str, Callable[[], pd.DataFrame | str]] = {
     "board": board,
     "headlines": speedups,
@@ -105,16 +134,20 @@ TABLES: dict[str, Callable[[], pd.DataFrame | str]] = {
         "08", "name == 'gpu_time' and subject in ['digits', 'large']", "subject", "contender"
     ),
     "operators": lambda: pivot("10", "name == 'node_tests'", "side", "outcome").fillna(0),
+    "race summary": race_summary,
+    "race": race_times,
+    "race seconds": lambda: race("seconds").drop(columns="eager graph").reset_index(),
     "architectures": lambda: benchmark(
         "architectures",
         "models",
         {
             "model": "model",
             "status": "status",
+            "fp32_share": "share in fp32",
+            "check_seconds": "check, s",
             "bundle_nrmse": "nRMSE",
             "bundle_ms": "bundle, ms",
             "eager_ms": "eager, ms",
-            "compiled_ms": "torch.compile, ms",
         },
     ),
 }

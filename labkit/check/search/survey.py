@@ -65,7 +65,7 @@ def lost_digits(simulation: Simulation, precision: str) -> Outcome:
             judged = (simulation.hold(graph, None, model, sample, None) for sample in samples)
             wrong = next((each for each in judged if not each), None)
         except RunError as error:
-            found.gaps.append(f"Rounding on the CPU: {error}")
+            found.gaps.append(f"Simulated rounding: {error}")
             continue
         if wrong is not None:
             node = places[0][0]

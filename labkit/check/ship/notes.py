@@ -147,7 +147,7 @@ def gaps(stages: Stages, built: Inquiry | None) -> Iterator[str]:
     yield from (*stages.as_written.gaps, *stages.lost_digits.gaps)
     for compared in history.all(Compared):
         if compared.failure and compared.what_ran == ROUNDED:
-            yield f"Rounding on the CPU: {compared.failure.message}"
+            yield f"Simulated rounding: {compared.failure.message}"
     timed, scored, calibration = history.last(Timed), history.last(Scored), history.last(Calibrated)
     if timed and "engine + graph" in timed.absent:
         yield f"The engine under a CUDA graph: {timed.absent['engine + graph']}"

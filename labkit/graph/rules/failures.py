@@ -25,7 +25,7 @@ DATA_DEPENDENT_SHAPE = Rule(
     code="data-dependent-shape",
     meaning="""A size that depends on the data, as after NonZero, Unique, Compress or
     NonMaxSuppression, on a TensorRT that does not build that. TensorRT-RTX is one. The check leaves
-    the nodes of such sizes to ONNX Runtime, and builds the rest.""",
+    the nodes of such sizes to torch, and builds the rest.""",
     stage="data-sized",
     message="The size of this {node.op_type}'s result depends on the data, "
     "and TensorRT refuses it.",

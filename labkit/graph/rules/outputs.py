@@ -42,7 +42,7 @@ EXPORT_MISMATCH = Rule(
     code="engine-mismatch",
     meaning="""On the GPU the engine is out of tolerance, on every run or on some. The node is where
     bisecting shows the error to jump. The check tries a cut in the fusion there, then fp32, and at
-    last ONNX Runtime.""",
+    last a place outside TensorRT.""",
     stage="engine",
     fix="Use the bundle, if the check wrote one, and no engine of the original graph. Otherwise "
     "try another precision, or write the step in another way.",

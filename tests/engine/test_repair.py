@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 from checking import found, noise
+from examples import EXAMPLES
 from rewriting import assert_engine
 from rounding import halved, run
 
 import labkit
 from labkit.errors import BuildError, ParseError
-from labkit.graph.rules.registry import RULES
 
 pytestmark = pytest.mark.tensorrt
 
@@ -93,7 +93,7 @@ def test_keep_fp32_covers_what_takes_a_nodes_place(graph_file):
 
 @pytest.mark.parametrize("code", ["roi-align", "fused-operator"])
 def test_a_node_with_no_fp16_form_is_built_in_fp16_once_it_is_rewritten(graph_file, code):
-    path = graph_file(RULES[code].example)
+    path = graph_file(EXAMPLES[code])
     assert labkit.build_engine(path, precision="fp16", repair=True).precision == "fp16"
 
 

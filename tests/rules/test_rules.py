@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from checking import abort_on_softsign
+from examples import EXAMPLES
 
 import labkit
 from labkit.base.advice import for_the_caller
@@ -80,7 +81,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(
     if rule.code in MODULES:
         model, inputs = MODULES[rule.code](), torch.randn(4)
     else:
-        model, inputs = graph_file(rule.example or HARMLESS), None
+        model, inputs = graph_file(EXAMPLES.get(rule.code, HARMLESS)), None
     if rule.stage == "guard":
         return assert_guarded(rule, model)
     options = {"precision": "fp32"} | OPTIONS.get(rule.code, {})

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 from commands import broken_stack, records, snapshot, write_chapter
+from examples import EXAMPLES
 from jupyter import opened_in_lab
 
 import labkit
 from labkit.base.files import ROOT
-from labkit.graph.rules.registry import RULES
 
 
 @pytest.mark.slow
@@ -41,7 +41,7 @@ def test_chapter_09_shows_a_finding_with_its_fix_and_says_where_it_sought_a_mode
 ):
     if not labkit.backend().label.startswith("TensorRT-RTX 1.4"):
         pytest.skip("other releases refuse other things")
-    graph_file(RULES["build-failed"].example, name="up.onnx")
+    graph_file(EXAMPLES["build-failed"], name="up.onnx")
     shutil.copy(ROOT / "notebooks/09_your_model.ipynb", tmp_path)
     with opened_in_lab(tmp_path, "09_your_model.ipynb") as notebook:
         first, opening = notebook.find('precision = "fp16"'), notebook.find("check.inputs()")

@@ -30,7 +30,6 @@ MISREAD = Rule(
     message=Misreading.message,
     fix="Write in the model what TensorRT understood, if that will do, or write the step in "
     "another way. Otherwise the engine differs from the file.",
-    example="g (double[4] x) => (double[4] y) { y = Neg(x) }",
 )
 
 

@@ -152,14 +152,6 @@ def _numbers(node: ir.Node, slot: int) -> list[int] | None:
     repair=repair,
     fix="Give both branches one rank. torch writes such an If for squeeze(dim) on a dynamic axis: "
     "index or reshape in its place, or fix that axis with --shapes.",
-    example="""g (float[n,4] x) => (float[m] y)
-        <int64[1] one = {1}, int64[1] zero = {0}, int64[1] flat = {-1}> {
-        rows = Shape<end=1>(x)
-        single = Equal(rows, one)
-        z = If(single) <then_branch = a () => (float[4] p) { p = Squeeze(x, zero) },
-                        else_branch = b () => (float[n,4] q) { q = Identity(x) }>
-        y = Reshape(z, flat)
-    }""",
 )
 def if_rank_mismatch(node: ir.Node) -> str | None:
     if is_standard(node, "Squeeze") and (owner := _owner(node)):
@@ -293,8 +285,6 @@ def _number(value: ir.Value) -> int:
     from the start, and the length.""",
     repair=as_tensors,
     fix="Use the repaired model, or keep the items in one tensor, as torch.stack does.",
-    example="""g (float[2,3] x) => (float[2,3] y) { none = SequenceEmpty()
-        one = SequenceInsert(none, x)  y = ConcatFromSequence<axis=0>(one) }""",
 )
 def sequence(node: ir.Node) -> str | None:
     named = is_standard(node) and "Sequence" in node.op_type and node.op_type != "ReverseSequence"

@@ -13,7 +13,6 @@ from labkit.graph.rules.rule import OUTSIDE_TENSORRT, Failure, Rule
     code="unknown-operator",
     meaning="An operator from outside ONNX, for which TensorRT has no plugin.",
     fix=f"Write it with other operators, or supply a plugin. {OUTSIDE_TENSORRT}",
-    example="g (float[4] x) => (float[4] y) { y = local.Mine(x) }",
 )
 def unknown_operator(node: ir.Node) -> str | None:
     if is_standard(node) and onnx.defs.has(node.op_type):
@@ -31,7 +30,6 @@ DATA_DEPENDENT_SHAPE = Rule(
     "and TensorRT refuses it.",
     fix="Use the bundle. For a single engine, keep sizes fixed: use torch.where or a topk with a "
     "mask in place of nonzero, unique and boolean indexing, or do this step after the model.",
-    example="g (float[4] x) => (int64[1,n] y) { y = NonZero(x) }",
 )
 
 
@@ -49,7 +47,6 @@ PARSER_REFUSED = Rule(
     stage="failure",
     message=partial(_failed, "parser", "TensorRT's parser refuses {place}"),
     fix=f"Write the step in another way, or try a newer TensorRT. {OUTSIDE_TENSORRT}",
-    example="g (float[2,3,3] x) => (float[2] y) { y = Det(x) }",
 )
 
 
@@ -60,8 +57,6 @@ BUILD_FAILED = Rule(
     stage="failure",
     message=partial(_failed, "builder", "TensorRT cannot build {place}"),
     fix=f"Write the step in another way, or try other shapes or types. {OUTSIDE_TENSORRT}",
-    example="""g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[1,2,10,10] y)
-        { y = ConvTranspose(x, w) }""",
 )
 
 
@@ -111,7 +106,6 @@ _SUBJECTS = {
     stage="failure",
     fix="Narrow --shapes to what the model takes, or take the size from the input: write "
     "x.shape[0] or -1 in place of a number, and export with that axis dynamic.",
-    example="g (float[n,3,4] x) => (float[n,12] y) <int64[2] to = {2, 12}> { y = Reshape(x, to) }",
 )
 def fails_in_range(found: Failure) -> str | None:
     beginning = _SUBJECTS[found.subject].format(at=found.at, place=found.place)

@@ -179,7 +179,6 @@ DFT: Rule = Rule(
     repair=lambda model: replace_chain(model, DFT.match, _dft),
     fix="Use the repaired model. Export with a fixed length: one that varies costs its square in "
     "time and memory, and is slow past a few hundred samples.",
-    example="g (float[2,8,1] x) => (float[2,5,2] y) { y = DFT<onesided=1>(x) }",
 )
 
 
@@ -210,6 +209,4 @@ STFT = Rule(
     message="TensorRT's STFT takes only a real fp32 signal, with a constant window and step.",
     formula=_stft,
     fix="Use the repaired model, or keep the window as a buffer and the signal in fp32.",
-    example="""g (float[1,32,1] x, float[8] window) => (float[1,7,5,2] y)
-        <int64 step = {4}> { y = STFT(x, step, window) }""",
 )

@@ -277,5 +277,4 @@ FUSED_OPERATOR = Rule(
     opset=1,  # The repair converts the graph itself, since ONNX's converter needs help with it.
     fix="Use the repaired model, or the one from before ONNX Runtime optimised it. TensorRT does "
     "its own fusing.",
-    example="g (float[2,8] x, float[8] b) => (float[2,8] y) { y = com.microsoft.BiasGelu(x, b) }",
 )

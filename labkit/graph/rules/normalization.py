@@ -33,8 +33,6 @@ BATCHNORM_TRAINING = Rule(
     formula=_batch_norm,
     fix="Call model.eval() before the export. Clearing the flag in the file is no repair, as the "
     "running statistics give other results.",
-    example="""g (float[4,2,8] x) => (float[4,2,8] y) <float[2] one = {1, 1}>
-        { y, mean, var = BatchNormalization<training_mode=1>(x, one, one, one, one) }""",
 )
 
 

@@ -8,7 +8,6 @@ from labkit.graph.rules.rule import KEEP_FP32, Difference, Rule
     meaning="The fp32 reference itself has NaN. The node is the one that makes it.",
     stage="reference",
     fix="Look at this node's inputs, and at the model's: an engine cannot be checked against NaN.",
-    example="g (float[4] x) => (float[4] y) { size = Abs(x)  below = Neg(size)  y = Log(below) }",
 )
 def non_finite_output(found: Difference) -> str:
     origin = f" It arises at this {found.node.op_type}." if found.node else ""
@@ -46,9 +45,6 @@ EXPORT_MISMATCH = Rule(
     stage="engine",
     fix="Use the bundle, if the check wrote one, and no engine of the original graph. Otherwise "
     "try another precision, or write the step in another way.",
-    example="""g (float[3,2,4] x, float[1,32,4] w, float[1,32,8] r, float[1,2,8] state)
-        => (float[3,1,2,8] y)
-        { y = LSTM<hidden_size=8, clip=0.3>(x, w, r, "", "", state, state) }""",
 )
 def engine_mismatch(found: Difference) -> str:
     wrong = f"The engine is wrong{found.where}: {found.problem}."
@@ -67,6 +63,4 @@ METRIC_MISSED = Rule(
     repair=KEEP_FP32,
     fix="Use a wider precision, or a looser --tolerance. If the file was converted or quantised "
     "before, check the original with --precision, which searches for layers to leave out.",
-    example="""g (float[64,2] x) => (float[64,2] y) <float offset = {1000}>
-        { y = Add(x, offset) }""",
 )

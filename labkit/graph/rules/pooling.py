@@ -223,8 +223,6 @@ MAX_POOL_INDICES = Rule(
     message="TensorRT's MaxPool does not give the indices of its maxima.",
     formula=pool,
     fix="Use the repaired model, or leave out return_indices if nothing needs them.",
-    example="""g (float[1,2,4,4] x) => (float[1,2,2,2] y, int64[1,2,2,2] at)
-        { y, at = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) }""",
 )
 
 
@@ -240,8 +238,6 @@ _TOO_MANY_PIXELS = {1: 100_000, 2: 100_000, 3: 100_000_000}
     on=POOLS,
     formula=pool,
     fix="Use the repaired model. It is slow for windows that overlap and are over 16 pixels long.",
-    example="""g (float[1,2,6,6] x) => (float[1,2,4,4] y)
-        { y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x) }""",
 )
 def pool_options(node: ir.Node) -> str | None:
     axes, norm = windows(node), node.op_type == "LpPool"
@@ -290,8 +286,6 @@ MAX_UNPOOL = Rule(
     message="TensorRT has no MaxUnpool.",
     formula=_unpool,
     fix="Use the repaired model, or write the unpooling as a scatter into zeros.",
-    example="""g (float[1,1,2,2] x) => (float[1,1,4,4] y) <int64[1,1,2,2] at = {5, 2, 8, 15}>
-        { y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(x, at) }""",
 )
 
 

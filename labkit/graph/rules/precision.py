@@ -16,7 +16,6 @@ from labkit.graph.rules.rule import KEEP_FP32, Difference, Rule
     on=("Mul",),
     fix="Export again from the fp32 model, and check that file with --precision fp16. The "
     "constant's true value is lost from this one.",
-    example="g (float[4] x) => (float[4] y) <float low = {-inf}> { y = Mul(x, low) }",
 )
 def infinite_constant(node: ir.Node) -> str | None:
     for value in filter(None, node.inputs):
@@ -36,8 +35,6 @@ def infinite_constant(node: ir.Node) -> str | None:
     stage="overflow",
     repair=KEEP_FP32,
     fix="Keep the nodes that it passes through in fp32 (kept_fp32 in check.json).",
-    example="""g (float[64] x) => (float[64] y) <float gain = {1000}>
-        { loud = Mul(x, gain)  square = Mul(loud, loud)  y = Sqrt(square) }""",
 )
 def fp16_overflow(found: Overflow) -> str | None:
     other_way = " bf16 has the range for them." if found.converted else ""
@@ -52,9 +49,6 @@ FP16_CONSTANT_OVERFLOW = Rule(
     message=lambda found: f"The constant {found.reach()}" if found.is_constant else None,
     repair=KEEP_FP32,
     fix=f"{fp16_overflow.fix} For a mask, -1e4 in the model's source does as well.",
-    example="""g (float16[1,4] x, float16[1,4] mask) => (float16[1,4] y) <float low = {-1e12}>
-        { narrow = Cast<to=10>(low)  hidden = Mul(mask, narrow)  scores = Add(x, hidden)
-          y = Softmax(scores) }""",
 )
 
 
@@ -64,9 +58,6 @@ FP16_CONSTANT_OVERFLOW = Rule(
     stage="fp64",
     fix="Write the step so that fp32 is enough, as by subtracting a large offset first, or do it "
     "outside the engine.",
-    example="""g (float[64] x) => (float[64] y) <double offset = {1e7}>
-        { wide = Cast<to=11>(x)  high = Add(wide, offset)  low = Sub(high, offset)
-          y = Cast<to=1>(low) }""",
 )
 def fp64_needed(found: Difference) -> str:
     return (
@@ -82,8 +73,6 @@ def fp64_needed(found: Difference) -> str:
     repair=KEEP_FP32,
     fix="Keep the coordinates and the arithmetic that makes them in fp32. labkit.build_engine "
     "does; a builder flag or another converter may not.",
-    example="""g (float[1,1,512,512] x, float[1,8,8,2] grid) => (float[1,1,8,8] y)
-        { y = GridSample(x, grid) }""",
 )
 def coordinates_rounded(found: Difference) -> str | None:
     if found.node is None:
@@ -101,8 +90,6 @@ def coordinates_rounded(found: Difference) -> str | None:
     stage="rounded graph",
     repair=KEEP_FP32,
     fix="Keep this node and those that feed it in fp32, or use a wider precision.",
-    example="""g (float[64] x) => (float[64] y) <float offset = {3000}>
-        { high = Add(x, offset)  y = Sub(high, offset) }""",
 )
 def precision_loss(found: Difference) -> str:
     where = f" at this {found.node.op_type}" if found.node else ""
@@ -116,5 +103,4 @@ TF32_IGNORED = Rule(
     on=(*PRODUCTS, "Attention", "GRU", "LSTM", "RNN"),
     message="{node.op_type} may round to TF32.",
     fix="Accept TF32 with tf32=True, or leave the product to torch with build_hybrid.",
-    example="g (float[64,64] a, float[64,64] b) => (float[64,64] y) { y = MatMul(a, b) }",
 )

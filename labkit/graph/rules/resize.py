@@ -323,8 +323,6 @@ RESIZE_ANTIALIAS = Rule(
     formula=resize,
     fix="Use the repaired model, or resize before the engine. An export with antialias=False has "
     "another filter, so its accuracy has to be measured again.",
-    example="""g (float[1,1,8,8] x) => (float[1,1,4,4] y) <float[4] scales = {1, 1, 0.5, 0.5}>
-        { y = Resize<antialias=1, mode="linear">(x, "", scales) }""",
 )
 
 
@@ -349,8 +347,6 @@ def _changed_axes(node: ir.Node, x: ir.Value) -> list[int]:
     on=("Resize",),
     formula=resize,
     fix="Use the repaired model, or resize floats along their last axes to sizes that you give.",
-    example="""g (float[1,1,4,6] x) => (float[1,1,6,9] y) <int64[2] sizes = {9, 9}>
-        { y = Resize<axes=[2,3], keep_aspect_ratio_policy="not_larger">(x, "", "", sizes) }""",
 )
 def resize_options(node: ir.Node) -> str | None:
     if (x := node.inputs[0]) is None:

@@ -71,7 +71,7 @@ class Rule:
     """What the rewrite is written in. An older graph is converted first."""
     fix: str
     example: str = ""
-    """A graph in ONNX's text syntax. A fault of a torch model or of the machine has none."""
+    """A graph in ONNX's text syntax. With it, a check probes for a "miscomputed" fault."""
     once: bool = False
     """Whether the verdict tells of all its nodes in one finding."""
     layer: LayerCheck | None = None

@@ -157,7 +157,6 @@ def _shifted(x: Term, by: Term, dtype: ir.DataType, left: bool) -> Term:
     repair=repair,
     fix="Use the repaired model, which takes about four times as long as torch on two variable "
     "operands, or write masks and shifts as remainders, products and quotients.",
-    example="g (int32[4] x, int32[4] mask) => (int32[4] y) { y = BitwiseAnd(x, mask) }",
 )
 def bit_operation(node: ir.Node) -> str | None:
     if is_standard(node, *_OPERATORS):

@@ -133,8 +133,6 @@ def _product(sizes: Sequence[int | None]) -> int | None:
     formula=_scatter,
     fix="Use the repaired model. It sorts indices that come at run time, which takes about five "
     "times as long as torch's atomic updates: where the graph is fixed, make them constants.",
-    example="""g (float[4] x, float[2] more) => (float[4] y) <int64[2,1] at = {1, 1}>
-        { y = ScatterND<reduction="add">(x, at, more) }""",
 )
 def scatter_reduction(node: ir.Node) -> str | None:
     reduction = node.attributes.get_string("reduction", "none")

@@ -58,7 +58,6 @@ def _top(node: ir.Node, x: Term, k: Term) -> tuple[Term, Term]:
     formula=_top,
     fix=f"Ask for {MOST} values or fewer, or use the repaired model. It sorts the whole axis, "
     "which takes about seven times as long as torch's topk.",
-    example="g (float[1,5000] x) => (float[1,4000] y) <int64[1] k = {4000}> { y, i = TopK(x, k) }",
 )
 def topk_too_large(node: ir.Node) -> str | None:
     if (k := _most_asked(node)) is not None and k <= MOST:

@@ -217,8 +217,6 @@ def _repair_zero_points(model: ir.Model) -> None:
     repair=_repair_zero_points,
     fix="The repaired model does the same arithmetic in floats, so it gains no speed from 8 bits. "
     "The float model is the better start: build it in fp16, or quantise it to symmetric int8.",
-    example="""g (float[4,8] x) => (float[4,8] y) <float scale = {0.02}, int8 zero = {-20}> {
-        codes = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(codes, scale, zero) }""",
 )
 def zero_point(node: ir.Node) -> str | None:
     if (dtype := code_type(node)) is None:
@@ -238,11 +236,6 @@ def zero_point(node: ir.Node) -> str | None:
     once=True,
     fix="The repaired model does the same arithmetic in floats, so it gains no speed from 8 bits. "
     "Check the float model with --precision int8, which quantises only what works here.",
-    example="""g (float[1,16,8,8] x, float[16,16,3,3] w) => (float[1,16,6,6] y)
-        <float scale = {0.03125}, int8 zero = {0}> {
-        p = QuantizeLinear(x, scale, zero)  a = DequantizeLinear(p, scale, zero)
-        q = QuantizeLinear(w, scale, zero)  b = DequantizeLinear(q, scale, zero)
-        y = Conv(a, b) }""",
 )
 def int8_convolution(node: ir.Node) -> str | None:
     sources = (value and value.producer() for value in node.inputs[:2])
@@ -260,9 +253,6 @@ INTEGER_OPERATOR = Rule(
     repair=in_floats,
     fix="The repaired model does the same arithmetic in floats, so it is slower and less accurate "
     "than the model that it was quantised from. That float model is the better start.",
-    example="""g (float[4,2] x) => (float[4,2] y) <int8[2,2] w = {3, -50, 20, 7}> {
-        codes, scale, zero = DynamicQuantizeLinear(x)  sums = MatMulInteger(codes, w, zero)
-        floats = Cast<to=1>(sums)  y = Mul(floats, scale) }""",
 )
 
 

@@ -94,5 +94,4 @@ UINT8_INSIDE = Rule(
     repair=repair,
     opset=1,
     fix="Cast a uint8 input to float before anything else, and cast to uint8 last.",
-    example="g (uint8[2,3] x) => (float[3,2] y) { turned = Transpose(x)  y = Cast<to=1>(turned) }",
 )

@@ -76,8 +76,6 @@ GRID_SAMPLE_MISREAD = Rule(
     opset=1,
     fix="Export at opset 19 or lower, or build with labkit.build_engine, which sets the layer "
     "right.",
-    example="""g (float[1,2,8,8] x, float[1,6,6,2] grid) => (float[1,2,6,6] y)
-        { y = GridSample<mode="linear">(x, grid) }""",
 )
 
 
@@ -104,6 +102,4 @@ AFFINE_GRID = Rule(
     message="TensorRT has no AffineGrid.",
     formula=_grid,
     fix="Use the repaired model, or multiply a constant grid by the affine maps.",
-    example="""g (float[1,2,3] theta) => (float[1,4,5,2] grid) <int64[4] size = {1, 1, 4, 5}>
-        { grid = AffineGrid(theta, size) }""",
 )

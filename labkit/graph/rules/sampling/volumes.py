@@ -111,8 +111,6 @@ def _reflect(position: Term, extent: Term, align_corners: bool) -> Term:
     opset=1,
     fix="Rewrite it as gathers with labkit.rewrite_grid_sample_5d, or use labkit's plugin, or a "
     "TensorRT that has it (11.2, or TensorRT-RTX 1.6).",
-    example="""g (float[1,2,4,4,4] x, float[1,3,3,3,3] grid) => (float[1,2,3,3,3] y)
-        { y = GridSample(x, grid) }""",
 )
 def grid_sample_5d(node: ir.Node) -> str | None:
     volume = node.inputs[0] if node.inputs else None

@@ -78,8 +78,6 @@ COL2IM = Rule(
     message="TensorRT has no Col2Im, which adds blocks into an image.",
     formula=_fold,
     fix="Use the repaired model, or write the fold as a transposed convolution.",
-    example="""g (float[1,18,16] x) => (float[1,2,6,6] y)
-        <int64[2] image = {6, 6}, int64[2] block = {3, 3}> { y = Col2Im(x, image, block) }""",
 )
 
 
@@ -194,9 +192,6 @@ ROI_ALIGN = Rule(
     formula=_align,
     fix="Use the repaired model. With a sampling_ratio of 0 or over 4 it is several times slower "
     "than torchvision; a ratio of 2 is fast, but its accuracy has to be measured again.",
-    example="""g (float[1,2,8,8] x) => (float[1,2,2,2] y)
-        <float[1,4] boxes = {1, 1.5, 6, 7}, int64[1] images = {0}>
-        { y = RoiAlign<output_height=2, output_width=2, sampling_ratio=2>(x, boxes, images) }""",
 )
 
 
@@ -253,6 +248,4 @@ DEFORM_CONV = Rule(
     message="This TensorRT has no DeformConv.",
     formula=_convolve,
     fix="Use the repaired model, or write the layer as a grid_sample and a 1×1 convolution.",
-    example="""g (float[1,2,5,5] x, float[3,2,2,2] w, float[1,8,4,4] offsets) => (float[1,3,4,4] y)
-        { y = DeformConv(x, w, offsets) }""",
 )

@@ -43,6 +43,8 @@ def check(out: Path, seconds: float, name: str) -> dict[str, Any]:
     print(f"{name}, {result.seconds} s: {result.verdict}", flush=True)
     figures = {key: getattr(result, key) for key in ("status", "fp32_share", "outside_share")}
     codes = sorted({found.code for found in result.findings})
+    graphed = (each["gpu_ms"] for each in result.timings if each["name"] == "engine + graph")
+    figures["check_gpu_ms"] = next(graphed, None)
     return row | figures | {"findings": codes, "check_seconds": result.seconds}
 
 

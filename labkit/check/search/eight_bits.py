@@ -99,7 +99,8 @@ def quantize(case: Case, asked: Quantization) -> History:
     bench.say(f"calibrating {len(names)} layers")
     recipe = replace(floats, precision=asked.precision, quantized=frozenset(names))
     needless = floats.needless | {WIDE_CODES}
-    if on_gpu and asked.works("MatMul", bench.workdir, on_gpu=True, needless=needless):
+    is_full = on_gpu and bench.workdir.board.tensorrt.flavour == "TensorRT"
+    if is_full and asked.works("MatMul", bench.workdir, on_gpu=True, needless=needless):
         recipe = replace(recipe, needless=needless)
     recipe, harms = calibrated(bench, recipe, asked)
     recipe = guard(bench, recipe).recipe

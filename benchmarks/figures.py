@@ -145,6 +145,7 @@ TABLES: dict[str, Callable[[], pd.DataFrame | str]] = {
             "status": "status",
             "fp32_share": "share in fp32",
             "check_seconds": "check, s",
+            "check_gpu_ms": "on the GPU, ms",
             "bundle_nrmse": "nRMSE",
             "bundle_ms": "bundle, ms",
             "eager_ms": "eager, ms",

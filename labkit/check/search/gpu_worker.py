@@ -216,7 +216,9 @@ def _add_torch(
     verdict = judge(work())
     contenders[name] = Contender(work, verdict)
     try:
-        graph = CudaGraph(work)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # After a failed capture.
+            graph = CudaGraph(work)
     except RunError as error:
         absent[f"{name} + graph"] = str(error)
     else:

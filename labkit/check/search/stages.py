@@ -172,7 +172,11 @@ class Stages:
     def _candidates(self, first: History) -> Iterator[tuple[str, History | None]]:
         """Each is made only when its turn comes, and while there is time."""
         recipe, others = first.recipe, dict[str, Callable[[], History | None]]()
-        if recipe.respelled and not recipe.quantized and is_in_doubt(first, self.board):
+        if (
+            recipe.respelled
+            and not (recipe.quantized or recipe.outside)
+            and is_in_doubt(first, self.board)
+        ):
             others["fp16 as written"] = partial(self._variant, replace(self.start, respelled=False))
         for each in () if self.quantization else self._quantizations:
             others[each.precision] = partial(self._quantized, first, each)

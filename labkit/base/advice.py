@@ -12,7 +12,7 @@ _FLAG = re.compile(
     r"(?<![^ (])--(inputs|preprocess|precision|metric|tolerance|reference|calibration|smooth"
     r"|operators|shapes|out|like|keep-samples|fail-on|time-budget)(?![\w=/-])"
     # A value is told from the next word of the sentence by a digit, a colon or an equals sign.
-    r"(?: ([\w*./-]*[\d:=][\w*./:=@-]*?(?:\.\.\.)?)(?=[.,]?(?: |$)))?"
+    r"(?: (auto|[\w*./-]*[\d:=][\w*./:=@-]*?(?:\.\.\.)?)(?=[.,]?(?: |$)))?"
 )
 
 

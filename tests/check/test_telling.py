@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.base.advice import errors_for_the_caller
+from labkit.base.advice import errors_for_the_caller, for_the_caller
 from labkit.base.progress import announce
 from labkit.base.records.check import CheckResult, Finding
 from labkit.check.search.history import Timed
@@ -86,13 +86,17 @@ def test_on_a_disturbed_gpu_the_speed_is_that_of_the_fastest_calls(tmp_path):
 
 def test_the_profile_counts_like_layers_of_all_blocks_together(graph_file):
     graph = load_model(
-        graph_file("g (float[2,2] x) => (float[2,2] y) { a = MatMul(x, x) y = Relu(a) }")
+        graph_file("g (float[2,2] x) => (float[2,2] y) { a = MatMul(x, x) y = MatMul(a, x) }")
     )
     modules = {"make_a": "blocks.0.mlp.1", "make_y": "blocks.7.mlp.1"}
     layers = [(("make_a/Reshape_0", "make_a"), 3.0), (("make_y",), 3.0), ((), 1.0)]
     timed = Timed(Recipe(), Timings({}, ()), {}, 3.0, layers)
     shares = {row["module"]: row["share"] for row in profile_rows(timed, graph, modules)}
-    assert shares == {"blocks.*.mlp.1": 0.6, "outside TensorRT": 0.3, "conversions and guards": 0.1}
+    assert shares == {
+        "blocks.*.mlp.1 (MatMul)": 0.6,
+        "outside TensorRT": 0.3,
+        "conversions and guards": 0.1,
+    }
 
 
 @pytest.mark.parametrize("speedup", [0.2, 2.0])
@@ -119,6 +123,7 @@ def test_python_is_told_of_parameters_and_a_path_stays_as_it_is():
     with pytest.raises(UsageError) as raised, errors_for_the_caller():
         raise UsageError("a/--out b: pass --time-budget, or --shapes x:1x3.")
     assert str(raised.value) == 'a/--out b: pass `time_budget`, or `shapes="x:1x3"`.'
+    assert for_the_caller("try --precision auto, too") == 'try `precision="auto"`, too'
 
 
 def test_progress_goes_to_stderr_unless_its_logger_is_turned_down(capsys, caplog):

@@ -51,6 +51,7 @@ def judged(before, after):
         (["failed", "a"], ["failed", "a", "b"], [("worse", "b")]),
         (["failed", "a", "b"], ["failed", "c"], [("worse", "c")]),
         (["failed", "a", "b"], ["failed", "b", "a"], []),
+        (["failed", "node_TopK_3"], ["failed", "node_TopK_1"], []),
         (["passed"], ["partial"], []),
         (["partial"], ["passed"], []),
         (["failed", "a", "b"], ["failed", "a"], [("better",)]),

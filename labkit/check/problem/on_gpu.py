@@ -13,6 +13,7 @@ from labkit.base.files import sha256
 from labkit.check.problem.workdir import Feeds
 from labkit.engine.runtime.runner import cuda_device
 from labkit.engine.runtime.torch_graph import TorchGraph
+from labkit.errors import RunError
 from labkit.graph.activation_ranges import FEW, Activation, Activations
 from labkit.graph.model_file import load_model
 
@@ -33,7 +34,10 @@ def _leaving_cuda_sound() -> Iterator[None]:
 
 
 def _open(path: Path) -> TorchGraph:
-    return TorchGraph(load_model(path), cuda_device("cuda"), stand_in=lambda _: None)
+    graph = TorchGraph(load_model(path), cuda_device("cuda"), stand_in=lambda _: None)
+    if graph.is_opaque:
+        raise RunError("torch cannot show the values inside this graph")
+    return graph
 
 
 @_leaving_cuda_sound()

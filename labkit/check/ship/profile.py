@@ -24,7 +24,9 @@ def profile_rows(timed: Timed, graph: ir.Model, modules: Mapping[str, str | None
         known = [name if name in kinds else name.rpartition("/")[0] for name in nodes]
         known = [name for name in known if name in kinds]
         main = next((name for name in known if kinds[name] in PRODUCTS), known[0] if known else "")
-        name = modules.get(main) or kinds.get(main) or "conversions and guards"
+        name = kinds.get(main) or "conversions and guards"
+        if module := modules.get(main):
+            name = f"{module} ({name})"
         spent[re.sub(r"(?<![^.])\d+(?=\.)", "*", name)] += ms  # type: ignore[assignment]
     spent["outside TensorRT"] += timed.outside_ms or 0  # type: ignore[assignment]
     total = sum(spent.values())
@@ -40,7 +42,7 @@ def ways_to_cut(timed: Timed, result: CheckResult) -> Iterator[str]:
     if sum(ms for _, ms in timed.layers if ms < _SHORT_MS) > total * 0.6:
         yield "Most kernels are too short to fill this GPU, so a larger batch costs little more."
     elif result.applied == "fp16":
-        yield "The GPU is busy. Give a --metric, and --precision auto tries eight bits too."
+        yield "The GPU is busy. Eight bits may be faster: try --precision auto, with a --metric."
     if result.applied == "fp32":
         yield "It is all in fp32: try --precision fp16."
     elif (result.fp32_share or 0) > _MUCH:

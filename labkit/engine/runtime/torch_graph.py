@@ -90,7 +90,9 @@ class TorchGraph:
         nodes = _working(graph)
         values = {value for node in graph.all_nodes() for value in values_of(node)}
         values |= {value for each in model.graphs() for value in each.outputs}
-        if any(is_sequence(value) or value.dtype in _LACKING for value in values):
+        self.is_opaque = any(is_sequence(value) or value.dtype in _LACKING for value in values)
+        """Whether it holds a type that torch lacks, and so runs in ONNX Runtime as a whole."""
+        if self.is_opaque:
             self._steps, values = [_Step(model, list(graph), None, device.index)], set()
         else:
             self._steps = [_step_for(model, node, stand_in, device.index) for node in nodes]

@@ -141,6 +141,10 @@ def _reshape(x: Tensor, shape: Numbers, *, allowzero: int = 0) -> Tensor:
     return x.reshape([size if size or allowzero else x.shape[i] for i, size in enumerate(shape)])
 
 
+def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
 def _unsqueeze(x: Tensor, axes: Numbers | int) -> Tensor:
     listed = axes if isinstance(axes, list) else [axes]
     return reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(listed)) for axis in listed), x)
@@ -302,7 +306,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Einsum": lambda *parts, equation: torch.einsum(equation, *parts),
     "Equal": torch.eq,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, tuple(shape))),
+    "Flatten": _flatten,
     "Gather": _gather,
+    "GatherElements": lambda x, at, *, axis=0: x.gather(axis, at.long() + x.shape[axis] * (at < 0)),
     "GatherND": _gather_nd,
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "Gemm": _gemm,
@@ -324,6 +330,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Pad": _pad,
     "Pow": lambda x, exponent: x.pow(exponent).to(x.dtype),
     "QuantizeLinear": _quantize,
+    "Range": lambda *ends: torch.arange(*(x.item() for x in ends), dtype=ends[0].dtype),
     "ReduceL2": _reduction(torch.linalg.vector_norm),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMean": _reduction(torch.mean),

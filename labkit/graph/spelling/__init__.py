@@ -5,9 +5,11 @@ does the work keeps its name, so that a recipe and a profile can still speak of 
 """
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
+from labkit.errors import RewriteError
 from labkit.graph.analysis import flatten, is_standard, remove_dead_nodes
 from labkit.graph.precision.casts import FP32
 from labkit.graph.spelling.constants import fold_constants
@@ -28,6 +30,7 @@ _OPSET = 14
 def respell(model: ir.Model, spellings: Sequence[Spelling], spared: Collection[str]) -> None:
     for spelling in spellings if model.opset_imports.get("", 0) >= _OPSET else ():
         nodes = [node for node in model.graph if is_standard(node) and node.name not in spared]
-        spelling(model, [node for node in nodes if node.outputs[0].dtype == FP32])
+        with suppress(RewriteError):  # The nodes that it has not reached stay as they are.
+            spelling(model, [node for node in nodes if node.outputs[0].dtype == FP32])
         remove_dead_nodes(model)
     flatten(model)

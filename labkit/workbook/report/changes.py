@@ -3,6 +3,7 @@
 The margins come from sound runs on an H200. docs/reports.md has the figures.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -138,10 +139,15 @@ def _judge_metrics(old: Row, new: Row) -> Iterator[Difference]:
                 yield worse(what) if moved > 0 else Difference("better", what)
 
 
+def _place(finding: Row) -> tuple[str, str]:
+    """The exporter numbers its nodes anew whenever torch or the graph around them changes."""
+    return finding["code"], re.sub(r"^(node_\w+?)_\d+$", r"\1", finding["node"] or "")
+
+
 def _judge_findings(old: Row, new: Row, is_blind: bool) -> Iterator[Difference]:
     """A run that lacks A's GPU or TensorRT `is_blind` to some findings."""
-    known = {(found["code"], found["node"]) for found in old["findings"]}
-    fresh = [found for found in new["findings"] if (found["code"], found["node"]) not in known]
+    known = set(map(_place, old["findings"]))
+    fresh = [found for found in new["findings"] if _place(found) not in known]
     if any(found["code"] == UNRECORDED["code"] for found in (*old["findings"], *fresh)):
         fresh = []  # Only the counts can be compared.
     was, now = _faultiness(old), _faultiness(new)

@@ -80,6 +80,10 @@ class CrashError(RunError):
     """A child process died, or gave no answer in time."""
 
 
+class HangError(CrashError):
+    """It gave no answer in time."""
+
+
 class MismatchError(LabkitError):
     """An output is further from its reference than its precision allows."""
 

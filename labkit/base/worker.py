@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from labkit.base.files import IN_CHECKOUT, ROOT, WORKBOOK_VARIABLE, scratch_folder, workbook
 from labkit.base.redaction import hide
-from labkit.errors import CrashError, LabkitError, RunError, summary
+from labkit.errors import CrashError, HangError, LabkitError, RunError, summary
 
 _VARIABLE = "LABKIT_HEARTBEATS"
 Result = TypeVar("Result")
@@ -108,7 +108,7 @@ class Worker(AbstractContextManager["Worker"]):
             self._heartbeat.restart()
             while not self._line.poll(min(timeout, 1)):
                 if self._heartbeat.silent_for() >= timeout:
-                    raise CrashError(f"it gave no answer in {timeout:g} s, and made no progress")
+                    raise HangError(f"it gave no answer in {timeout:g} s, and made no progress")
             result, error = self._line.recv()
         except (EOFError, ConnectionError):
             code, said = process.wait(), last_line(self._log, earlier)

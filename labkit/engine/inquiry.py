@@ -28,6 +28,7 @@ class Answer:
     unbuilt: str | None = None
     """Why there is no plan, although nothing was refused."""
     warnings: list[str] = field(default_factory=list)
+    hung: bool = False
     draft: bool = False
     """Whether the plan was built in haste, and is too slow to ship."""
 

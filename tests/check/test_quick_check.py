@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from labkit.base.worker import Worker
 from labkit.check.problem.opening import open_model
 from labkit.check.problem.reference import Judged, Sample
 from labkit.check.problem.torch_model import TorchModel, _copy_of
@@ -16,6 +17,7 @@ from labkit.check.search.bench import Bench
 from labkit.check.search.history import ENGINE, Compared, History
 from labkit.check.search.number_moves import accept_like_torch
 from labkit.check.search.unseen import close_call, unseen_sample
+from labkit.engine.inquiry import ask
 from labkit.graph.recipe import Recipe
 
 FP16 = Recipe("fp16")
@@ -87,3 +89,21 @@ def test_no_trial_is_begun_that_would_overrun_and_a_hang_is_cut_short(graph_file
         with bench.trial():
             assert worker.timeout == 125
     assert worker.timeout == usual
+
+
+@pytest.mark.tensorrt
+def test_a_rewrite_on_which_the_builder_hangs_runs_outside(check, graph_file, monkeypatch):
+    """The worker is given a call that outlasts its patience whenever the rewrite is inside."""
+    call = Worker.call
+
+    def hanging(worker, function, *arguments, **options):
+        if function is ask and b"make_v/" in arguments[0].read_bytes():
+            return call(worker, time.sleep, 60, timeout=0.1)
+        return call(worker, function, *arguments, **options)
+
+    monkeypatch.setattr(Worker, "call", hanging)
+    text = """g (float[1,2,3] x) => (float[1,4,4,2] y) { r = Relu(x)
+        size = Constant <value_ints = [1, 1, 4, 4]> ()  v = AffineGrid(r, size)  y = Neg(v) }"""
+    result = check(graph_file(text))
+    assert result.status == "hybrid"
+    assert [row["move"] for row in result.moves] == ["rewrite", "go outside"]

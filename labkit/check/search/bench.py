@@ -60,7 +60,8 @@ class Bench:
             yield
         finally:
             worker.timeout = usual
-        self._longest_trial = max(self._longest_trial, time.monotonic() - started)
+        if (taken := time.monotonic() - started) < max(_LEAST_PATIENCE, patience):  # Not a hang.
+            self._longest_trial = max(self._longest_trial, taken)
 
     def say(self, text: str) -> None:
         announce(f"{text} ({self.seconds_left:.0f} s left)")

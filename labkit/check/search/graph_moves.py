@@ -9,6 +9,7 @@ from labkit.check.search.loop import Case
 from labkit.check.search.number_moves import AS_WRITTEN
 from labkit.errors import LabkitError, RewriteError
 from labkit.graph.analysis import nodes_inside
+from labkit.graph.lowering import heirs
 from labkit.graph.partition import top_level_owners, widened
 from labkit.graph.precision.arithmetic import operations
 from labkit.graph.rewriting import Rewriter
@@ -31,6 +32,13 @@ def keep_refused_wide(case: Case, asked: Asked) -> Iterator[Step]:
         raise RewriteError(
             f"TensorRT refuses the graph as it would be built in {case.recipe.floats}"
         )
+
+
+def leave_out_what_hangs(case: Case, asked: Asked) -> Iterator[Step]:
+    """A rewrite on which the builder hangs has failed, so its nodes run outside."""
+    if asked.inquiry and asked.inquiry.hung:
+        rewritten = [name for rewrite in case.recipe.rewrites for name in rewrite.nodes]
+        yield from go_outside(case, heirs(case.bench.graph(case.recipe), rewritten))
 
 
 def leave_warps_to_the_kernel(case: Case, asked: Asked) -> Iterator[Step]:

@@ -23,7 +23,7 @@ from labkit.check.problem.reference import runnable
 from labkit.check.problem.sizes import spell_sizes
 from labkit.check.search.bisection import first_wrong
 from labkit.engine.inquiry import Answer, ask
-from labkit.errors import CrashError, LabkitError, RunError
+from labkit.errors import CrashError, HangError, LabkitError, RunError
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import (
     DATA_SIZED,
@@ -87,7 +87,9 @@ def ask_whole(
             try:
                 answer: Answer = workdir.worker.call(ask, path, profile, problem.values, own, draft)
             except CrashError as error:
-                return Answer([Failure("crash", None, str(error))])
+                return Answer(
+                    [Failure("crash", None, str(error))], hung=isinstance(error, HangError)
+                )
             except RunError as error:  # The bindings raise what they do not log.
                 return Answer([Failure("builder", None, str(error))])
             if plan is None or own is None or not own.exists():
@@ -119,7 +121,7 @@ def _in_turns(
             all_.misreadings.extend(one.misreadings)
             all_.warnings.extend(one.warnings)
             all_.profile.update({n: x for n, x in one.profile.items() if n not in ranges})
-            all_ = replace(all_, unbuilt=all_.unbuilt or one.unbuilt)
+            all_ = replace(all_, unbuilt=all_.unbuilt or one.unbuilt, hung=all_.hung or one.hung)
     return all_
 
 
@@ -159,6 +161,7 @@ class Inquiry:
     """The engine, or a hybrid's parts, if the whole graph built."""
     unbuilt: str | None = None
     """Why there is none, if nothing was refused."""
+    hung: bool = False
     draft: bool = False
     """Whether it was built in pieces or in haste, so that an engine takes another build."""
     profile: Profile = field(default_factory=dict)
@@ -179,6 +182,10 @@ class Inquiry:
         self.warnings = [_NVIDIAS_SOURCE.sub("", warning) for warning in answer.warnings]
         graph = self.model
         for _ in range(MOST_ROUNDS):
+            if answer.hung:  # Every step of a bisection could take as long again.
+                self.hung = True
+                self._note(answer.refusals[0])
+                return self
             for misreading in answer.misreadings:
                 self._note_misreading(misreading)
             if not answer.refusals or not self._note_refusals(answer.refusals, graph):

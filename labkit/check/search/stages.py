@@ -38,6 +38,7 @@ FIRST_MOVES = (number_moves.accept_by_metric, number_moves.accept_like_torch, nu
 # For each kind of evidence against a recipe, the moves to try, the cheapest first.
 MOVES: Moves = {
     Asked: (
+        graph_moves.leave_out_what_hangs,
         graph_moves.keep_refused_wide,
         graph_moves.leave_warps_to_the_kernel,
         graph_moves.leave_out_what_has_no_rewrite,

@@ -330,7 +330,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Pad": _pad,
     "Pow": lambda x, exponent: x.pow(exponent).to(x.dtype),
     "QuantizeLinear": _quantize,
-    "Range": lambda *ends: torch.arange(*(x.item() for x in ends), dtype=ends[0].dtype),
+    "Range": lambda *three: torch.arange(*(x.item() for x in three), dtype=three[0].dtype),
     "ReduceL2": _reduction(torch.linalg.vector_norm),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMean": _reduction(torch.mean),

@@ -300,7 +300,7 @@ def precision_of(model: torch.nn.Module, others: Iterable[torch.Tensor]) -> str:
 
 def _other_values(tensors: Tensors) -> Iterator[Tensors]:
     flipped = {name: x.flip(list(range(x.dim()))) for name, x in tensors.items()}
-    floats = {name: x * 64 + 1 for name, x in flipped.items() if x.is_floating_point()}
+    floats = {name: x * 1024 + 1 for name, x in flipped.items() if x.is_floating_point()}
     indices = {name: x // 2 for name, x in flipped.items() if x.dtype in (torch.int32, torch.int64)}
     yield flipped | floats | indices
     yield flipped

@@ -49,7 +49,7 @@ def test_chapter_09_shows_a_finding_with_its_fix_and_says_where_it_sought_a_mode
         others += '\nmetric = tolerance = reference = preprocess = ""'
         notebook.edit(first, f'model = "upp.onnx"\n{others}')
         notebook.run_from(0)
-        _progress, said = notebook.output(opening).strip().splitlines()
+        _progress, said = filter(str.strip, notebook.output(opening).splitlines())
         assert f"{tmp_path}/upp.onnx is not a file" in said
 
         notebook.edit(first, f'model = "up.onnx"\n{others}')

@@ -4,16 +4,12 @@ python benchmarks/grid_sample_cold.py [RESULT.json]
 """
 
 import itertools
-import statistics
-import sys
 from functools import partial
-from pathlib import Path
 
-import pandas as pd
+import speedups
 import torch
 
 import labkit
-from labkit.base.files import strict_json, write_text
 from labkit.models import Warp, random_grid, smooth_grid
 
 CASES = {
@@ -42,18 +38,11 @@ def cold_microseconds(volume: torch.Tensor, grid: torch.Tensor) -> dict[str, flo
 
 def main() -> None:
     torch.manual_seed(0)
-    rows, gains = [], []
+    timed = []
     for (case, shape), kind in itertools.product(CASES.items(), GRIDS):
         times = cold_microseconds(torch.randn(shape, device="cuda"), GRIDS[kind](shape, "cuda"))
-        gains.append(times["torch"] / times["labkit"])
-        shown = {f"{name}_us": round(us, 2) for name, us in times.items()}
-        rows.append({"case": case, "grid": kind, **shown, "speedup": round(gains[-1], 3)})
-    mean = statistics.geometric_mean(gains)
-    print(pd.DataFrame(rows).to_string(index=False))
-    print(f"Geometric mean {mean:.2f}×; the least is {min(gains):.2f}×.")
-    if len(sys.argv) > 1:
-        found = {"board": labkit.describe_board().caption, "geomean_speedup_vs_torch_cold": mean}
-        write_text(Path(sys.argv[1]), strict_json(found | {"rows": rows}))
+        timed.append(({"case": case, "grid": kind}, times))
+    speedups.report(timed, "geomean_speedup_vs_torch_cold")
 
 
 if __name__ == "__main__":

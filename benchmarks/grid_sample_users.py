@@ -4,17 +4,14 @@ python benchmarks/grid_sample_users.py [RESULT.json]
 """
 
 import statistics
-import sys
 import timeit
 from functools import partial
-from pathlib import Path
 
-import pandas as pd
+import speedups
 import torch
 from torch.nn import functional
 
 import labkit
-from labkit.base.files import strict_json, write_text
 from labkit.warps import WORK, time_users_work
 
 
@@ -36,20 +33,13 @@ def eager_microseconds(calls: int = 1000, rounds: int = 15) -> dict[str, float]:
 
 
 def main() -> None:
-    eager, rows, gains = eager_microseconds(), [], []
-    for work, form, timings in time_users_work():
-        times = timings.microseconds()
-        gains.append(times["torch"] / times["labkit"])
-        shown = {f"{name}_us": round(us, 2) for name, us in times.items()}
-        rows.append({"work": work, "form": form, **shown, "speedup": round(gains[-1], 3)})
-    mean = statistics.geometric_mean(gains)
-    print(pd.DataFrame(rows).to_string(index=False))
-    print(f"Geometric mean {mean:.2f}×; the least is {min(gains):.2f}×. Eager, in µs: {eager}")
-    if len(sys.argv) > 1:
-        found = {"users_geomean_speedup_vs_torch": mean, "eager_us": eager, "rows": rows}
-        write_text(
-            Path(sys.argv[1]), strict_json({"board": labkit.describe_board().caption} | found)
-        )
+    eager = eager_microseconds()
+    timed = [
+        ({"work": work, "form": form}, timings.microseconds())
+        for work, form, timings in time_users_work()
+    ]
+    speedups.report(timed, "users_geomean_speedup_vs_torch", eager_us=eager)
+    print(f"Eager, in µs: {eager}")
 
 
 if __name__ == "__main__":

@@ -143,6 +143,11 @@ def fingerprint(path: StrPath, model: ir.Model | None = None) -> str:
     return sha256(user_path(path), *weight_files(model))
 
 
+def written_hash(path: Path) -> str:
+    """A hash of a scratch graph and the weights that were written beside it. Nothing is parsed."""
+    return sha256(*sorted(path.parent.glob(f"{path.stem}.*")))
+
+
 def weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
     values = (value for graph in model.graphs() for value in graph.initializers.values())
     return {value: value.const_value for value in values if value.const_value is not None}

@@ -22,7 +22,7 @@ from labkit.graph.analysis import (
 )
 from labkit.graph.precision.arithmetic import operations
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # In nanoseconds. They only have to be in proportion.
 _COPY, _BYTES_A_NANOSECOND = 20_000, 2_000
 _NODE, _OPERATIONS_A_NANOSECOND = 2_000, 50
@@ -94,7 +94,7 @@ def _postpone(graph: ir.Graph, stage: dict[ir.Value, int], repeatable: set[ir.Va
 def _repeatable(graph: ir.Graph, excluded: Collection[str]) -> set[ir.Value]:
     found: set[ir.Value] = set(graph.initializers.values())
     for node in graph:
-        pure = is_standard(node) and not node.op_type.startswith(_RANDOM)
+        pure = is_standard(node) and not node.op_type.startswith(RANDOM)
         fixed = pure and found.issuperset(reads(node))
         if node.name not in excluded and (fixed or is_standard(node, "Shape", "Size")):
             found.update(node.outputs)

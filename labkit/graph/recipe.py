@@ -98,6 +98,10 @@ class Recipe:
             added |= self.by_data
         return replace(self, **{level: added})
 
+    def plainly_spelled(self) -> "Recipe":
+        """With no spelling that was chosen for speed or for its sums."""
+        return replace(self, respelled=False, fp32_sums=False)
+
     def as_written(self) -> "Recipe":
         """Its rewrites and its cut, with the types that the graph came in."""
         return Recipe(rewrites=self.rewrites, outside=self.outside, by_data=self.by_data)

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from labkit.base.comparing import to_numpy
-from labkit.base.files import sha256
 from labkit.check.problem.workdir import Feeds
 from labkit.engine.runtime.runner import cuda_device
 from labkit.engine.runtime.torch_graph import TorchGraph
 from labkit.errors import RunError
 from labkit.graph.activation_ranges import FEW, Activation, Activations
-from labkit.graph.model_file import load_model
+from labkit.graph.model_file import load_model, written_hash
 
 _traced: dict[str, TorchGraph] = {}
 _kept: list[TorchGraph] = []
@@ -42,7 +41,7 @@ def _open(path: Path) -> TorchGraph:
 
 @_leaving_cuda_sound()
 def trace_activations(path: Path, inputs: Feeds) -> Activations:
-    if (key := sha256(*sorted(path.parent.glob(f"{path.stem}.*")))) not in _traced:
+    if (key := written_hash(path)) not in _traced:
         _traced.clear()
         _traced[key] = _open(path)
     graph, outputs, seen = _traced[key], {}, {}

@@ -54,13 +54,13 @@ class Bench:
         """A build or a run. It hangs if it is silent for far longer than any before it took."""
         started, worker = time.monotonic(), self.workdir.worker
         usual = worker.timeout
-        patience = _HANGS * self._longest_trial or self.seconds_left
-        worker.timeout = min(usual, max(_LEAST_PATIENCE, patience))
+        patience = max(_LEAST_PATIENCE, _HANGS * self._longest_trial or self.seconds_left)
+        worker.timeout = min(usual, patience)
         try:
             yield
         finally:
             worker.timeout = usual
-        if (taken := time.monotonic() - started) < max(_LEAST_PATIENCE, patience):  # Not a hang.
+        if (taken := time.monotonic() - started) < patience:  # Not a hang.
             self._longest_trial = max(self._longest_trial, taken)
 
     def say(self, text: str) -> None:

@@ -26,7 +26,7 @@ def keep_refused_wide(case: Case, asked: Asked) -> Iterator[Step]:
     """A node that TensorRT lacks in 16 bits gets a second try in fp32."""
     if asked.recipe.precision != "fp32":
         if case.recipe.respelled or case.recipe.fp32_sums:
-            yield Step(AS_WRITTEN, replace(case.recipe, respelled=False, fp32_sums=False))
+            yield Step(AS_WRITTEN, case.recipe.plainly_spelled())
         nodes = [found.node for found in asked.findings]
         yield Step("keep a refused node in fp32", case.recipe.plus("fp32", nodes))
         raise RewriteError(

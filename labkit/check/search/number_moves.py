@@ -91,7 +91,7 @@ def respell(case: Case, fault: Compared) -> Iterator[Step]:
     if fault.what_ran != ENGINE or recipe.floats == "fp32":
         return
     if wrong is None or _is_broken(wrong):
-        plain = replace(recipe, respelled=False, fp32_sums=False)
+        plain = recipe.plainly_spelled()
         after = case.judge(plain)
         if after or (after.failure is None and not _is_broken(after.judged[-1])):
             yield Step(AS_WRITTEN, plain, partial=True)

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx_ir as ir
 
-from labkit.base.files import digest, sha256
+from labkit.base.files import digest
 from labkit.base.records.bundle import ENGINE
 from labkit.base.records.check import Finding
 from labkit.base.records.engine import record_path
@@ -35,7 +35,7 @@ from labkit.graph.analysis import (
     variable_nodes,
     without_provenance,
 )
-from labkit.graph.model_file import save_whole
+from labkit.graph.model_file import save_whole, written_hash
 from labkit.graph.partition import alternate
 from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Failure, Misreading
@@ -81,7 +81,7 @@ def ask_whole(
     """A graph that was built lately is not built again."""
     workdir, builds = problem.workdir, problem.workdir.builds
     with workdir.written(without_provenance(graph)) as path:
-        key = digest([sha256(*sorted(path.parent.glob(f"{path.stem}.*"))), profile])
+        key = digest([written_hash(path), profile])
         if plan is None or key not in builds or (builds[key][0].draft and not draft):
             own = plan and workdir.new_path(".plan")
             try:

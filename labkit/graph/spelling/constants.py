@@ -9,11 +9,11 @@ from labkit.graph.analysis import constant, depends_on_data, reads, static_shape
 from labkit.graph.expressions import constant_input
 from labkit.graph.model_file import as_file
 from labkit.graph.onnx_runtime import run_onnx
-from labkit.graph.partition import extracted
+from labkit.graph.partition import RANDOM, extracted
 from labkit.graph.precision.casts import FP32, add_constant
 
 _MOST_VALUES = 1 << 22
-_NOT_FIXED = ("Random", "Bernoulli", "Multinomial", "Dropout", "Quantize", "Dequantize")
+_NOT_FIXED = (*RANDOM, "Quantize", "Dequantize")
 
 
 def fold_constants(model: ir.Model, nodes: list[ir.Node]) -> None:
@@ -22,16 +22,20 @@ def fold_constants(model: ir.Model, nodes: list[ir.Node]) -> None:
         known = all(value in fixed or constant(value) is not None for value in reads(node))
         if known and not (node.op_type.startswith(_NOT_FIXED) or subgraphs(node)):
             fixed |= dict.fromkeys(node.outputs)
-    ends = [value for value in fixed if constant(value) is None and _is_worth_storing(value)]
-    with suppress(Exception):  # ONNX Runtime lacks a node, which then stays as it is.
-        with as_file(extracted(model, [], ends)) as file:
-            arrays = run_onnx(file, {}) if ends else {}
-        for value in ends:
-            stored = add_constant(model.graph, f"{value.name}_folded", arrays[value.name or ""])
-            value.replace_all_uses_with(stored)
+    if ends := [value for value in fixed if constant(value) is None and _is_worth_storing(value)]:
+        _store(model, ends)
     for node in nodes:
         if node.op_type in ("Add", "Pad") and _adds_nothing(node):
             node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
+
+
+def _store(model: ir.Model, values: list[ir.Value]) -> None:
+    with suppress(Exception):  # ONNX Runtime lacks a node, which then stays as it is.
+        with as_file(extracted(model, [], values)) as file:
+            arrays = run_onnx(file, {})
+        for value in values:
+            stored = add_constant(model.graph, f"{value.name}_folded", arrays[value.name or ""])
+            value.replace_all_uses_with(stored)
 
 
 def _is_worth_storing(value: ir.Value) -> bool:

@@ -144,7 +144,8 @@ class ModelCheck:
             announce("reading the model and computing its reference")
             if worker is None and self._workdir.has_gpu:
                 self._workdir.worker.start(WORKER, "labkit.engine.inquiry")
-            problem = open_model(model, inputs, shapes, self._workdir, preprocess, coarsest)
+            call = earlier.call if earlier else None
+            problem = open_model(model, inputs, shapes, self._workdir, preprocess, coarsest, call)
             problem = with_target(problem, coarsest, metrics, limits, reference)
             if self._out:
                 require_free(self._out, problem.files)

@@ -44,7 +44,7 @@ from labkit.cli.terminal import printable
 @click.option(
     "--operators", default="", metavar="A,B", help="To quantise. Default: those that work here."
 )
-@click.option("--shapes", metavar="SPEC", help="x:1x3x224x224, or a range: x:MIN/OPT/MAX.")
+@click.option("--shapes", metavar="SPEC", help="x:1x3x224x224, x:MIN/OPT/MAX or batch=1/8/32.")
 @click.option("--out", type=PATH, metavar="DIR", help="Default: results/checks/<time>.")
 @click.option("--like", type=PATH, metavar="BUNDLE", help="For new weights: try its recipe first.")
 @click.option("--keep-samples", is_flag=True, help="Store your inputs in the bundle, as its tests.")

@@ -42,6 +42,7 @@ class Manifest:
     outside: list[str]
     tests: list[str]
     trtexec: str | None
+    tensors: dict[str, Row] = field(default_factory=dict)
     metrics: list[Row] = field(default_factory=list)
     samples: list[str] = field(default_factory=list)
     output_tolerances: dict[str, float] = field(default_factory=dict)

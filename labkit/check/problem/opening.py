@@ -13,6 +13,7 @@ import onnx_ir as ir
 from labkit.base.comparing import to_numpy
 from labkit.base.files import StrPath, user_path
 from labkit.base.records.check import EIGHT_BITS
+from labkit.base.records.stored import Row
 from labkit.base.shapes import Profile, ProfileSpec, Shape, ShapeRange, within
 from labkit.check.problem import limits
 from labkit.check.problem.data.data_set import DataSet
@@ -33,7 +34,7 @@ from labkit.check.problem.generated_inputs import (
 )
 from labkit.check.problem.inputs import spell_declared
 from labkit.check.problem.reference import Reference
-from labkit.check.problem.sizes import read_ranges, spell
+from labkit.check.problem.sizes import axes_of, named_axes, read_ranges, spell
 from labkit.check.problem.user_function import names_a_function
 from labkit.check.problem.workdir import Feeds, Workdir
 from labkit.errors import CrashError, RunError, UsageError, summary
@@ -57,14 +58,16 @@ def open_model(
     workdir: Workdir,
     preprocess: Any = None,
     precision: str = "fp32",
+    like: Row | None = None,
 ) -> Problem:
+    """`like` is how an earlier bundle is called. A torch model's tensors keep its names."""
     if preprocess and (inputs is None or not isinstance(model, str | os.PathLike)):
         raise UsageError(NO_PICTURES)
     reading = _Reading(workdir, preprocess, halves=precision in EIGHT_BITS)
     if is_file(model):
         problem = open_file(model, workdir)
         declared = fed_inputs(problem.model.graph)
-        asked, values = read_ranges(shapes, declared)
+        asked, values = read_ranges(shapes, declared, axes_of(declared), {})
         if inputs is None and precision in EIGHT_BITS:
             raise UsageError(f"{precision} is calibrated and judged on real inputs. Pass --inputs.")
         if inputs is None:
@@ -73,7 +76,7 @@ def open_model(
         feeds = reading.read(samples, declared, asked, {}, problem.model)
         problem = replace(problem, feeds=feeds, asked=asked, asked_values=values)
     else:
-        problem = _open_torch(model, inputs, shapes, reading)
+        problem = _open_torch(model, inputs, shapes, reading, like)
     notes = reading.notes + problem.notes
     if precision in EIGHT_BITS:
         require_quantizable(problem.model, precision, None)
@@ -165,7 +168,7 @@ def _name_the_function(path: Path, label: str) -> str:
 
 
 def _open_torch(
-    model: Any, inputs: Any, shapes: str | ProfileSpec | None, reading: _Reading
+    model: Any, inputs: Any, shapes: str | ProfileSpec | None, reading: _Reading, like: Row | None
 ) -> Problem:
     # Here, because a check of an ONNX file need not wait for torch to load.
     from labkit.check.problem.torch_model import TorchModel
@@ -190,12 +193,14 @@ def _open_torch(
     else:
         label, first = type(model).__name__, read_samples(inputs, (), reading.notes)
         module, samples = from_samples(model, first)
+    if like:
+        module.name_as(like)
     declared, notes = module.declared_inputs(), []
     if any(part.training for part in module.modules()):
         notes.append("The model was in training mode, and was checked in eval mode.")
-    asked, values = read_ranges(shapes, declared)
     feeds = {name: to_numpy(tensor) for name, tensor in module.example.items()}
     sizes = {name: array.shape for name, array in feeds.items()}
+    asked, values = read_ranges(shapes, declared, module.axes, sizes)
     if inputs is None:
         _require_something_in(feeds, {})
         best = {name: three[1] for name, three in (asked | values).items()}
@@ -212,7 +217,7 @@ def _open_torch(
     with workdir.warming_up():
         if workdir.has_gpu:
             module.copy_to_gpu(feeds)
-        module.export(feeds, asked, path)
+        module.export(feeds, asked, path, named_axes(shapes, feeds))
     notes += module.advice(asked)
     problem = open_file(path, workdir, label)
     return replace(

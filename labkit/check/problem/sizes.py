@@ -7,7 +7,9 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from labkit.base.shapes import (
@@ -24,20 +26,99 @@ from labkit.check.problem.limits import MOST_INPUT_BYTES, require_size
 from labkit.errors import UsageError
 from labkit.graph.analysis import declared_shape
 
-_HOW = "Write NAME:1x3x224x224, or NAME:MIN/OPT/MAX for a range, with commas between inputs"
+_HOW = "Write NAME:1x3x224x224, NAME:MIN/OPT/MAX or AXIS=1/8/32, with commas between them"
 _FLAG = re.compile(r"(?:^|[\s;,])-{0,2}(?:(min|opt|max)(?:Shapes)?|shapes)[= ]\s*")
 SMALLEST, LARGEST, BETWEEN = "smallest shapes", "largest shapes", "shapes between"
 Axis = tuple[int, int, int]
 """Its min, opt and max."""
+Axes = Mapping[str, Sequence[int | str]]
+"""Each input's axes: a size, or a name, which may be a sum such as past+tokens."""
+_BY_NAME = re.compile(r"(?:^|,)\s*([^-:=,][^:=,]*?)\s*=([^:,]*)(?=,|$)")
+_FOR_TOKENS = ("sequence", "length", "time", "frames", "samples")
 
 
-def read_ranges(spec: str | ProfileSpec | None, inputs: list[ir.Value]) -> tuple[Profile, Profile]:
+def named_axes(spec: str | ProfileSpec | None, inputs: Collection[str] = ()) -> dict[str, Axis]:
+    """The entries such as batch=1/8/32. In a dict, the name of one of the `inputs` is no axis."""
+    given: list[tuple[str, Any]]
+    if isinstance(spec, str):
+        given = [(name, re.split(r"/|\.\.", text)) for name, text in _BY_NAME.findall(spec)]
+    else:
+        given = [(n, x) for n, x in (spec or {}).items() if n not in inputs and "*" not in n]
+        given = [(n, np.ravel(x).tolist()) for n, x in given if _is_one_axis(x)]
+    axes = {}
+    for name, sizes in given:
+        numbers = [int(size) for size in sizes if re.fullmatch(r"\s*\d{1,12}\s*", str(size))]
+        whole = len(numbers) == len(sizes) and len(sizes) in (1, 3)
+        if name in axes or not whole or numbers != sorted(numbers):
+            raise UsageError(
+                f"cannot read the axis {name!r} in --shapes. Give it once, with one size or with "
+                f"min, opt and max in rising order, as in {name}=1/8/32."
+            )
+        axes[name] = numbers[0], numbers[len(numbers) // 2], numbers[-1]
+    return axes
+
+
+def _is_one_axis(sizes: Any) -> bool:
+    return np.isscalar(sizes) or (len(sizes) in (1, 3) and all(map(np.isscalar, sizes)))
+
+
+def _by_axes(
+    named: Mapping[str, Axis], axes: Axes, given: Collection[str], example: Mapping[str, Shape]
+) -> Profile:
+    """The range of each input that has one of the `named` axes, and was not `given` its own."""
+    terms = {n: [re.split(r"\s*\+\s*", str(axis)) for axis in each] for n, each in axes.items()}
+    has = {name: {term for axis in each for term in axis} for name, each in terms.items()}
+    known = sorted(term for term in set().union(*has.values()) if not term.isdigit())
+    named = {"tokens" if n in _FOR_TOKENS and n not in known else n: x for n, x in named.items()}
+    if unknown := [name for name in named if name not in known]:
+        raise UsageError(
+            f"--shapes names {unknown[0]!r}, but the inputs are {list(axes)}, and their axes "
+            f"{known or 'have no names'}"
+        )
+    ranges = dict(named)
+    for name, shape in example.items():  # An axis that is left out keeps the example's size.
+        ranges = {str(a): (n, n, n) for a, n in zip(axes[name], shape, strict=True)} | ranges
+    profile = {}
+    for name in (name for name in axes if name not in given and has[name] & named.keys()):
+        if missing := sorted(t for t in has[name] if t not in ranges and not t.isdigit()):
+            raise UsageError(
+                f"{name!r} also has the axis {missing[0]!r}. Give that a size in --shapes too."
+            )
+        profile[name] = [
+            [sum(int(t) if t.isdigit() else ranges[t][end] for t in axis) for axis in terms[name]]
+            for end in range(3)
+        ]
+    return read_profile(profile)
+
+
+def axes_of(inputs: list[ir.Value]) -> Axes:
+    """An ONNX file's own names. A dynamic axis that has none is named as x.0 is."""
+    return {
+        value.name or "": [
+            size if size != -1 else getattr(axis, "value", None) or f"{value.name}.{index}"
+            for index, (size, axis) in enumerate(
+                zip(declared_shape(value) or (), value.shape or (), strict=True)
+            )
+        ]
+        for value in inputs
+    }
+
+
+def read_ranges(
+    spec: str | ProfileSpec | None, inputs: list[ir.Value], axes: Axes, example: Mapping[str, Shape]
+) -> tuple[Profile, Profile]:
     """The ranges of shapes, and those of values: as in trtexec, for an input that holds sizes."""
     by_name = {value.name or "": value for value in inputs}
+    named = named_axes(spec, by_name)
+    if isinstance(spec, str):
+        spec = _BY_NAME.sub("", spec).strip(", ")
+    elif spec:
+        spec = {name: sizes for name, sizes in spec.items() if name not in named}
     asked = read_shapes(spec, by_name) if spec else {}
     values = {
         name: asked.pop(name) for name in list(asked) if _bounds_values(asked[name], by_name[name])
     }
+    asked |= _by_axes(named, axes, asked | values, example)
     for index in range(3):
         shapes = {name: three[index] for name, three in asked.items()}
         require_shapes(shapes, inputs, "--shapes gives")

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,10 @@ from labkit.base.comparing import to_numpy
 from labkit.base.records.stored import Row
 from labkit.base.shapes import Profile, spell_shape
 from labkit.check.problem.inputs import resized
+from labkit.check.problem.names import find_axes, input_names, output_names, tensor_names
+from labkit.check.problem.sizes import Axes, Axis
 from labkit.check.problem.workdir import Feeds
-from labkit.engine.export.from_torch import ByName, name_outputs, write_export
+from labkit.engine.export.from_torch import ByName, write_export
 from labkit.engine.export.guards import Guards
 from labkit.engine.export.state import Snapshot, Tensors, Watch
 from labkit.engine.runtime.caches import PAST_THE_WINDOW, is_cache
@@ -45,6 +48,13 @@ _VARIES = (
     "Return it as a tensor"
 )
 HOW = "It should return the model and its example inputs: return model, {'x': x}"
+# What Hugging Face's models take from their config, with the value for one that has none.
+_SWITCHES = {
+    "return_dict": True,
+    "use_cache": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+}
 _CHOOSING = {"topk", "sort", "argmax", "argmin", "max", "min"}
 _POOLING = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}  # The axes of a plane.
 _DRAWING = {"rand", "rand_like", "randn", "randn_like"}
@@ -112,13 +122,13 @@ class TorchModel(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, example: Any) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self.example: dict[str, torch.Tensor] = {}
         self.guards, self.watch = Guards(), Watch(model, self._bind, self._invoke)
         self.traced, self.repeatable = False, True
         """The latter is false if it draws noise in a way that `answer` cannot replace."""
         self._twins: list[TorchModel] = []
         self._is_slow = False
         self._outputs: list[str] = []
+        self._earlier_names: dict[str, str] = {}
         self._exporting = False
         parameters = inspect.signature(model.forward).parameters.values()
         self.positions = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -128,7 +138,12 @@ class TorchModel(torch.nn.Module):
             values = list(example) if isinstance(example, tuple | list) else [example]
             self.positions += [f"input{i}" for i in range(len(self.positions), len(values))]
             example = dict(zip(self.positions, values, strict=False))
-        self.arguments = {name: self._describe(name, value) for name, value in example.items()}
+        self.arguments = {name: describe(value, lambda _: "") for name, value in example.items()}
+        tensors = [torch.as_tensor(tensor).detach() for tensor in tensors_in(example)]
+        self._name_inputs(input_names(self.arguments), tensors)
+        for name, value in example.items():
+            if is_cache(value):  # One that no bundle could take is refused now.
+                gather(self.arguments[name], value, name, {})
         leaves = pytree.tree_leaves(dict(example))
         self.constants = Constants([leaf for leaf in leaves if isinstance(leaf, str) and leaf])
         if not self.example:
@@ -138,7 +153,20 @@ class TorchModel(torch.nn.Module):
         result = self._result(self._bind(tensors))
         if self._exporting and not torch.compiler.is_dynamo_compiling():
             self.constants.store(result)
-        return _by_name(result, tensors)
+        return tensors_in(result)
+
+    def name_as(self, call: Row) -> None:
+        """Take an earlier bundle's names, by which its recipe and its clients know the tensors."""
+        own, earlier = input_names(call["arguments"]), tensor_names(*call["arguments"].values())
+        if own == list(self.example):
+            self._name_inputs(earlier, list(self.example.values()))
+        pairs = output_names(call["returns"], self.example), tensor_names(call["returns"])
+        self._earlier_names = dict(zip(*pairs, strict=True))
+
+    @property
+    def axes(self) -> Axes:
+        caches = [each for each in self.arguments.values() if "cache" in each.get("kind", "")]
+        return find_axes(self.model, self.example, tensor_names(*caches))
 
     def call(self, outputs: list[str]) -> Row:
         """How it is called and what it returns. `outputs` name the returned tensors in order."""
@@ -147,10 +175,12 @@ class TorchModel(torch.nn.Module):
         stored = {name: as_stored(described) for name, described in self.arguments.items()}
         call: Row = {"positions": self.positions, "arguments": stored}
         call["defaults"] = {n: freeze(x) for n, x in self._defaults.items() if n not in stored}
+        call["in_effect"] = self._in_effect()
+        unsaid = self._defaults | call["in_effect"]
         call["required"] = [
             name
             for name, described in stored.items()
-            if "value" in described and not is_same(described, self._defaults.get(name))
+            if "value" in described and not is_same(described, unsaid.get(name))
         ]
         given = self._bind({name: x.clone() for name, x in self.example.items()})
         with torch.no_grad(), self.watch.borrowed(), Snapshot(given, weights=False):
@@ -163,6 +193,34 @@ class TorchModel(torch.nn.Module):
             if "seen" in part:
                 part["tokens"], call["counts_tokens"] = self._token_axes(part.pop("seen")), True
         return call
+
+    def _in_effect(self) -> dict[str, bool]:
+        """The switches whose value changes nothing, whether it is said or not."""
+        parameters = inspect.signature(self.model.forward).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        config = getattr(self.model, "config", None)
+        names = [n for n, default in self._defaults.items() if default is None]
+        names += [name for name in _SWITCHES if takes_any and name not in parameters]
+        values = {name: getattr(config, name, _SWITCHES.get(name)) for name in names}
+        values = {name: value for name, value in values.items() if isinstance(value, bool)}
+
+        @lru_cache
+        def result(name: str, value: bool | None) -> tuple[Row, list[torch.Tensor]]:
+            given = self._bind({n: x.clone() for n, x in self.example.items()})
+            leading = [] if self.by_name else [given.pop(n) for n in list(given)]
+            given.pop(name, None)
+            with torch.no_grad(), self.watch.borrowed(), torch.random.fork_rng([]):
+                got = self.model(*leading, **given, **({} if value is None else {name: value}))
+            return as_stored(describe(got, lambda _: ""), constant), tensors_in(got)
+
+        found = {}
+        for name, value in values.items():
+            with suppress(Exception):  # It need not take them.
+                said = result(name, value)
+                unsaid = result(name if name in self.arguments else "", None)
+                if said[0] == unsaid[0] and self.watch.same(said[1], unsaid[1]):
+                    found[name] = value
+        return found
 
     def require_alike(self, where: str, sample: Any) -> None:
         """A sample is one more call of the same export."""
@@ -210,10 +268,13 @@ class TorchModel(torch.nn.Module):
         tensors = tensors_in(result)
         self.constants.see(result)
         if not self._outputs:
-            named = _by_name(result, self.example)
-            self._outputs = name_outputs(named, tensors, None, self.example)
-            for name, cache in given.items():  # Hugging Face's models extend theirs in place.
-                if is_cache(cache) and set(map(id, tensors)) >= set(map(id, tensors_in(cache))):
+            if not tensors:
+                raise ExportError("forward must return a tensor, or a tuple or dict of tensors")
+            own = output_names(describe(result, lambda _: ""), self.example)
+            same = own == list(self._earlier_names)
+            self._outputs = list(self._earlier_names.values()) if same else own
+            for name, past in given.items():  # Hugging Face's models extend theirs in place.
+                if is_cache(past) and set(map(id, tensors)) >= set(map(id, tensors_in(past))):
                     self.watch.extended = name
         return tensors
 
@@ -302,14 +363,18 @@ class TorchModel(torch.nn.Module):
         self._answer(feeds, recorded)
         return recorded
 
-    def export(self, feeds: Feeds, profile: Profile, path: Path) -> None:
+    def export(self, feeds: Feeds, profile: Profile, path: Path, named: Mapping[str, Axis]) -> None:
         """Axes that have a range are dynamic. The exporter finds which of them must be equal."""
         dynamic: dict[str, dict[int, str]] = {}
-        example = dict(feeds)
+        example, axis_names = dict(feeds), self.axes
         for name, three in profile.items():
             axes = list(zip(*three, strict=True))
             if varying := {i: sizes for i, sizes in enumerate(axes) if sizes[0] != sizes[2]}:
-                dynamic[name] = {axis: f"size_{len(dynamic)}_{axis}" for axis in varying}
+                own = {i: str(axis_names[name][i]) for i in varying}
+                dynamic[name] = {
+                    i: own[i] if named.get(own[i]) == sizes else f"size_{len(dynamic)}_{i}"
+                    for i, sizes in varying.items()
+                }
                 # The exporter takes an axis of size 1 for a fixed one.
                 shape = [max(best, 2) if i in varying else best for i, best in enumerate(three[1])]
                 example[name] = resized(feeds[name], shape)
@@ -339,19 +404,11 @@ class TorchModel(torch.nn.Module):
                             f"{three[2][2]}. {PAST_THE_WINDOW}"
                         )
 
-    def _describe(self, name: str, value: Any) -> Row:
-        count = len(tensors_in(value))
-        names = iter([name] if count == 1 else [f"{name}_{index}" for index in range(count)])
-
-        def keep(tensor: Any) -> str:
-            own = next(names)
-            self.example[own] = torch.as_tensor(tensor).detach()
-            return own
-
-        described = describe(value, keep)
-        if is_cache(value):  # One that no bundle could take is refused now.
-            gather(described, value, name, {})
-        return described
+    def _name_inputs(self, names: list[str], tensors: list[torch.Tensor]) -> None:
+        self.example = dict(zip(names, tensors, strict=True))
+        parts = (p for each in self.arguments.values() for p in parts_of(each) if "tensor" in p)
+        for part, name in zip(parts, names, strict=True):
+            part["tensor"] = name
 
 
 def _copy_of(model: TorchModel) -> TorchModel:
@@ -376,9 +433,3 @@ def products_in(precision: str) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(usual)
-
-
-def _by_name(result: Any, inputs: Tensors) -> Any:
-    """The result's tensors, under their own names if it is a dict of them."""
-    named = isinstance(result, Mapping) and all(map(torch.is_tensor, result.values()))
-    return dict(result) if named and not result.keys() & inputs.keys() else tensors_in(result)

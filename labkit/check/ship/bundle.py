@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 
+import onnx_ir as ir
+
 from labkit.base.files import replacing
 from labkit.base.machine.board import Board
 from labkit.base.records.bundle import (
@@ -26,6 +28,7 @@ from labkit.base.records.engine import read_record
 from labkit.base.records.stored import Row
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.scoring import Target
+from labkit.check.problem.sizes import axes_of
 from labkit.check.search.history import History, Static
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Stages
@@ -34,7 +37,7 @@ from labkit.check.ship.self_tests import MOST_BYTES, self_tests
 from labkit.engine.store import write_engine
 from labkit.engine.trtexec.command import trtexec_command
 from labkit.errors import LabkitError
-from labkit.graph.analysis import NO_TF32, OUTSIDE, marked, without_provenance
+from labkit.graph.analysis import NO_TF32, OUTSIDE, fed_inputs, marked, without_provenance
 from labkit.graph.model_file import save_whole
 
 SCRIPT = "run.py"
@@ -94,6 +97,7 @@ def write_engines(
             n: list(map(list, x)) for n, x in built.profile.items() if n not in problem.profile
         },
         outputs=outputs,
+        tensors=_tensors(built.model.graph),
         noise=problem.noise,
         call=_call(problem, outputs),
         parts=parts,
@@ -127,6 +131,20 @@ def _copy(part: Path, to: Path) -> str:
         for file in part.parent.glob(f"{part.name}*"):
             shutil.copyfile(file, to.with_name(file.name))
     return to.name
+
+
+def _tensors(graph: ir.Graph) -> dict[str, Row]:
+    """The type and the axes of each input and output, for a client in another language."""
+    values = [*fed_inputs(graph), *graph.outputs]
+    axes = axes_of(values)
+    return {
+        name: {
+            "dtype": value.dtype.numpy().name,
+            "shape": axes[name] if value.shape is not None else None,
+        }
+        for value in values
+        if value.dtype and (name := value.name)
+    }
 
 
 def _call(problem: Problem, outputs: list[str]) -> Row:

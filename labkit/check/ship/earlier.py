@@ -9,6 +9,7 @@ from labkit.base.files import StrPath
 from labkit.base.metrics import BUILT_IN
 from labkit.base.records.bundle import read_manifest
 from labkit.base.records.check import PRECISIONS
+from labkit.base.records.stored import Row
 from labkit.errors import EngineRefusedError, UsageError
 from labkit.graph.recipe import Recipe
 
@@ -22,6 +23,7 @@ class Earlier:
     shapes: dict[str, Any]
     metrics: dict[str, str]
     limits: dict[str, float]
+    call: Row
 
     @classmethod
     def read(cls, bundle: StrPath) -> "Earlier":
@@ -39,4 +41,5 @@ class Earlier:
             shapes={name: three for name, three in ranges if three[0] != three[2]},
             metrics={row["output"]: row["metric"] for row in rows},
             limits={row["output"]: row["limit"] for row in rows},
+            call=manifest.call,
         )

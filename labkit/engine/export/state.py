@@ -236,7 +236,7 @@ class Watch:
                     self._found(stored)
                 self._rewind(before)
                 early = self._run(other, draws=1) if touched else late
-                if not (self._same(early, late) and self._same(first, self._run(tensors))):
+                if not (self.same(early, late) and self.same(first, self._run(tensors))):
                     self._found(touched)
                 break
 
@@ -244,7 +244,7 @@ class Watch:
         """No snapshot sees a counter in a closure or a global, which may show only after a time."""
         deadline = time.monotonic() + _REPEAT_SECONDS
         for _ in range(most):
-            if not self._same(first, self._run(tensors)):
+            if not self.same(first, self._run(tensors)):
                 return False
             if time.monotonic() > deadline:
                 break
@@ -272,7 +272,7 @@ class Watch:
         before.restore()
         self._evaluate()
 
-    def _same(self, ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
+    def same(self, ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
         """On a GPU, sums may come in another order each time."""
         precision = precision_of(self.model, ours) if any(x.is_cuda for x in ours) else "fp32"
         one, other = ({str(i): x for i, x in enumerate(side)} for side in (ours, theirs))

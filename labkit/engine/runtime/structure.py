@@ -70,6 +70,20 @@ def parts_of(described: Row) -> Iterator[Row]:
         yield from parts_of(item)
 
 
+def paths_in(described: Row, stem: str) -> list[str]:
+    """A name for each tensor: its path through dicts and records, and in a list its number."""
+    parts = list(parts_of(described))
+    if all(isinstance(key, int) for part in parts for key in part.get("keys", ())):
+        count = sum("tensor" in part for part in parts)
+        return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+    pairs = zip(described["keys"], described["items"], strict=True)
+    return [
+        path
+        for key, item in pairs
+        for path in paths_in(item, f"{stem}.{key}" if stem else f"{key}")
+    ]
+
+
 def as_stored(described: Row, store: Callable[[Any], Row] = freeze) -> Row:
     """Without the user's objects. `store` describes each value that holds no tensor."""
     if "value" in described:
@@ -189,6 +203,8 @@ def bind(call: Row, given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Row
     for name, value in arguments.items():
         if (described := call["arguments"].get(name)) is not None:
             gather(described, value, name, tensors)
+        elif value is call.get("in_effect", {}).get(name, _NONE):
+            continue
         elif not is_same(call.get("defaults", {}).get(name, _NONE), value):
             raise UsageError(
                 f"{name} was not among the example's arguments, {list(call['arguments'])}. "

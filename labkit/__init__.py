@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from labkit.base.records.input_contract import InputContract
     from labkit.base.records.operators import describe_operators
     from labkit.base.records.runs import load_runs
+    from labkit.base.records.schema import Problem
     from labkit.base.threads import side_by_side
+    from labkit.check.audit import audit
     from labkit.check.loading import load
     from labkit.check.model_check import ModelCheck, check_model
     from labkit.engine.backend import backend

@@ -29,6 +29,7 @@ _COMMANDS = {
     "report": "report:report",
     "check": "check:check",
     "verify": "verify:verify",
+    "audit": "verify:audit",
     "trtexec": "trtexec:trtexec",
     "init": "tools:init",
     "test": "tools:test",

@@ -86,18 +86,23 @@ def _placement(model: StrPath | bytes, inputs: Mapping[str, Any], providers: lis
     ]
 
 
+def count_cpu_nodes(path: StrPath, inputs: Mapping[str, Any]) -> tuple[int, int]:
+    """How many nodes stay on the CPU when CUDA is asked for, and how many run in all."""
+    placed = {n["node"]: n["provider"] for n in _placement(path, inputs, usable_providers())}
+    return list(placed.values()).count(CPU), len(placed)
+
+
 def time_session(path: StrPath, inputs: Mapping[str, Any]) -> tuple[list[float], int, int]:
     """The milliseconds of each run, on CUDA if that works; the nodes on the CPU, and all."""
-    providers = usable_providers()
-    placed = {node["node"]: node["provider"] for node in _placement(path, inputs, providers)}
-    session = _session(path, providers, optimise=True)
+    on_cpu, nodes = count_cpu_nodes(path, inputs)
+    session = _session(path, usable_providers(), optimise=True)
     session.run(None, dict(inputs))
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 1 and len(times) < 200):
         started = time.perf_counter()
         session.run(None, dict(inputs))
         times.append(time.perf_counter() - started)
-    return [1e3 * each for each in times], list(placed.values()).count(CPU), len(placed)
+    return [1e3 * each for each in times], on_cpu, nodes
 
 
 def describe() -> dict[str, Any]:

@@ -173,7 +173,7 @@ def test_plain_papermill_runs_a_chapter(tmp_path):
     [
         (["run", "77"], "01_environment, 02_tinyblock"),
         (["run", "tinyblock", "-p", "sise", "3"], "size, channels"),
-        (["run", "1", "-p", "size", "3"], "01_environment: none"),
+        (["run", "1", "-p", "size", "3"], "01_environment: folder"),
         (["run", "02", "-p", "size", "big"], "like 256, not 'big'"),
         (["run", "--board", "../up"], "names a folder"),
         (["run", "--gpu", "99"], "there is no GPU '99'"),

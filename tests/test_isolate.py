@@ -18,13 +18,13 @@ from labkit.base.files import cache_dir, workbook
 from labkit.base.machine.gpu import find_nvcc
 from labkit.base.worker import Heartbeat, Worker, child_environment
 from labkit.errors import CrashError, ParseError, RunError
-from labkit.workbook.batch.template import Template
+from labkit.workbook.batch.preload import Fork
 
 
 @pytest.mark.parametrize("forked", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_worker_survives_a_crash_a_hang_and_an_error(forked, monkeypatch):
     if forked:
-        monkeypatch.setattr(Worker, "launcher", Template().launch)
+        monkeypatch.setattr(Worker, "launcher", Fork)
     with Worker() as worker:
         with pytest.raises(CrashError, match=r"took the process down \(Aborted\)"):
             worker.call("os:abort")

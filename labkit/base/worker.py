@@ -82,7 +82,7 @@ class Worker(AbstractContextManager["Worker"]):
     without progress, such as a step of a build.
     """
 
-    launcher: Callable[..., subprocess.Popen[bytes]] = staticmethod(launch)
+    launcher: Callable[..., Any] = staticmethod(launch)
 
     def __init__(self, variables: Mapping[str, str] | None = None, timeout: float = 3600) -> None:
         self.timeout, self._variables = timeout, variables or {}

@@ -1,17 +1,21 @@
 """What a kernel does while the chapter before its own still runs. It never touches the GPU."""
 
 import gc
+import multiprocessing.forkserver
 import os
 import re
+import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
 import labkit
 from labkit.base.machine.board import Board
-from labkit.base.worker import Worker
+from labkit.base.worker import Worker, serve
 from labkit.workbook.batch.catalogue import Notebook
-from labkit.workbook.batch.template import Template, import_everything
 
 LEAST_CORES = 4
 _USES_STACK = re.compile(r"^import (torch|onnx)\b", re.MULTILINE)
@@ -33,17 +37,52 @@ def _cores() -> int:
 
 
 def load_ipython_extension(_: object) -> None:
-    Worker.launcher = Template().launch
     gc.disable()  # Imports make a million objects that stay. Every collection would visit them all.
     with suppress(Exception):  # The cell that needs what is broken will report it.
         import torch
 
-        import_everything()
+        for name in dir(labkit):
+            getattr(labkit, name)
         # Two cores stay free for the next kernel, or all threads would wait for the one there.
         torch.set_num_threads(min(torch.get_num_threads(), max(1, _cores() - 2)))
         with tempfile.TemporaryDirectory() as scratch:  # The first export imports as much again.
             example, path = {"input": torch.ones(1)}, Path(scratch, "first.onnx")
             labkit.export_onnx(torch.nn.ReLU().eval(), example, path, check=False)
+        start_fork_server()
+        Worker.launcher = Fork
     gc.collect()
     gc.freeze()
     gc.enable()
+
+
+def start_fork_server() -> None:
+    """It imports what this process has of labkit, and never starts CUDA or loads TensorRT."""
+    multiprocessing.set_forkserver_preload([m for m in sys.modules if m.startswith("labkit.")])
+    here = Path.cwd()
+    os.chdir("/")  # A user's onnx.py in the current folder would hide the package.
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        os.chdir(here)
+
+
+class Fork(ForkServerProcess):
+    """A worker that is ready at once. It is for kernels only, since a script would be run again."""
+
+    def __init__(self, line: Connection, log: Path, variables: Mapping[str, str], *_: str) -> None:
+        super().__init__(target=_serve, args=(line, log, variables))
+        self.start()
+
+    def wait(self) -> int | None:
+        self.join()
+        return self.exitcode
+
+
+def _serve(line: Connection, log: Path, variables: Mapping[str, str]) -> None:
+    os.chdir(log.parent)
+    os.environ.update(variables)  # One that a library reads on import comes too late.
+    tempfile.tempdir = None
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    serve(line, os.getppid())

@@ -1,7 +1,6 @@
 """How a check tells its result: on one screen, in the model's terms, and with one way to use it."""
 
 import logging
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from labkit.base.records.check import CheckResult, Finding
 from labkit.check.search.history import Timed
 from labkit.check.ship.profile import profile_rows
 from labkit.check.ship.tables import timing_rows
-from labkit.check.ship.told import with_a_true_fix
 from labkit.check.ship.verdict import _keep_the_original
 from labkit.engine.measure.timings import Stats, Timing, Timings
 from labkit.errors import UsageError
@@ -112,11 +110,7 @@ def test_a_bundle_that_is_slower_than_the_original_is_not_offered(tmp_path, spee
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_no_fix_points_to_what_was_not_written(rule):
-    found = Finding(rule.code, None, "", rule.fix)
-    alone = with_a_true_fix(found, None).fix
-    assert alone and "bundle" not in alone and "repaired" not in alone
-    for each in (found, replace(found, outside=True)):
-        assert "repaired model" not in with_a_true_fix(each, "the bundle").fix
+    assert rule.fix and "bundle" not in rule.fix and "repaired" not in rule.fix
 
 
 def test_python_is_told_of_parameters_and_a_path_stays_as_it_is():

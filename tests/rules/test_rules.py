@@ -13,7 +13,6 @@ from labkit.base.advice import for_the_caller
 from labkit.base.files import ROOT
 from labkit.base.machine.gpu import Gpu
 from labkit.check.search import judges, refusals
-from labkit.check.ship.told import with_a_true_fix
 from labkit.errors import PrecisionError
 from labkit.graph.rules.__main__ import page
 from labkit.graph.rules.registry import RULES, explain
@@ -93,11 +92,7 @@ def test_a_rules_example_shows_it_and_its_repair_holds(
     assert ours, result.findings
     assert all(finding.message and finding.fix for finding in ours)
     for finding in ours:
-        own = [with_a_true_fix(replace(finding, fix=rule.fix), to) for to in ("the bundle", None)]
-        assert (
-            finding.fix in [for_the_caller(each.fix) for each in own]
-            or "stay in fp32" in finding.fix
-        )
+        assert finding.fix == for_the_caller(rule.fix) or "stay in fp32" in finding.fix
     if rule.repair or rule.formula:
         assert result.status == "repaired", result.verdict
     elif (

@@ -1,6 +1,5 @@
 """The findings of a history: for each step and for what is left, the rule that explains it."""
 
-import re
 from dataclasses import replace
 
 from labkit.base.comparing import Comparison
@@ -33,27 +32,6 @@ def findings_in(history: History, bench: Bench, applied: str) -> list[Finding]:
         elif isinstance(fault, Scored):
             told.findings += _missed(fault, step, bench, applied)
     return told.findings
-
-
-def with_a_true_fix(found: Finding, written: str | None) -> Finding:
-    """A rule's fix may point to its repair. `written` is the file or the bundle that holds it."""
-    if written and not found.outside:
-        fix = found.fix.replace("The repaired model", written.capitalize())
-        return replace(found, fix=fix.replace("the repaired model", written))
-    absent = re.compile("repaired model" if written else "repaired model|bundle")
-    if not absent.search(found.fix):
-        return found
-    kept, spoke_of_it = [], False
-    for sentence in re.split(r"(?<=\.) (?:Otherwise )?", found.fix):
-        if absent.search(sentence):
-            ways = re.split(r", or (?!labkit)", sentence.removesuffix("."))
-            if rest := [way for way in ways if not absent.search(way)]:
-                kept.append(f"{', or '.join(rest)}.")
-            spoke_of_it = True
-        elif not (spoke_of_it and sentence.startswith(("It ", "With "))):  # The repair's cost.
-            kept.append(sentence)
-    fix = " ".join(sentence[0].upper() + sentence[1:] for sentence in kept)
-    return replace(found, fix=fix or "Write the step in another way.")
 
 
 def _when_converted(found: Finding, bench: Bench, step: Step) -> Finding:

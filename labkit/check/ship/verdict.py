@@ -122,7 +122,7 @@ class Verdict:
         result.layers = tables.layer_rows(history, self.bench)
         self._add_precision(result)
         self._add_times(result)
-        result.findings = list(self._with_states(None if result.slower else self._product))
+        result.findings = list(self._with_states())
         if self.ships:
             self._add_repairs(result)
         result.status, outcome = self._outcome(result)
@@ -142,15 +142,14 @@ class Verdict:
         named = re.sub(r"(?<=')[^'\s]+(?=')", lambda at: self._modules.get(at[0]) or at[0], text)
         return for_the_caller(named)
 
-    def _with_states(self, to_use: str | None) -> Iterator[Finding]:
+    def _with_states(self) -> Iterator[Finding]:
         outside = {node.name for node in self._source.graph.all_nodes()}
         outside -= {node.name for node in nodes_inside(self._source)}
         if outside and outside.isdisjoint(found.node for found in self.findings):
             outside.add(None)  # So it is there for a fault of the whole model.
         for found in self.findings:
             worded = replace(found, message=self._worded(found.message), repaired=self.ships)
-            worded = replace(worded, outside=self.ships and found.node in outside)
-            yield told.with_a_true_fix(worded, to_use)
+            yield replace(worded, outside=self.ships and found.node in outside)
 
     def _add_precision(self, result: CheckResult) -> None:
         recipe, source, graph, asked = self.recipe, self._source, self.graph, self.recipe.floats

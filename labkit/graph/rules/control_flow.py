@@ -284,7 +284,7 @@ def _number(value: ir.Value) -> int:
     position that depends on the data. Of a split along a dynamic axis, it takes only items counted
     from the start, and the length.""",
     repair=as_tensors,
-    fix="Use the repaired model, or keep the items in one tensor, as torch.stack does.",
+    fix="Keep the items in one tensor, as torch.stack does.",
 )
 def sequence(node: ir.Node) -> str | None:
     named = is_standard(node) and "Sequence" in node.op_type and node.op_type != "ReverseSequence"

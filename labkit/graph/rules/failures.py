@@ -28,8 +28,8 @@ DATA_DEPENDENT_SHAPE = Rule(
     stage="data-sized",
     message="The size of this {node.op_type}'s result depends on the data, "
     "and TensorRT refuses it.",
-    fix="Use the bundle. For a single engine, keep sizes fixed: use torch.where or a topk with a "
-    "mask in place of nonzero, unique and boolean indexing, or do this step after the model.",
+    fix="For a single engine, keep sizes fixed: use torch.where or a topk with a mask "
+    "in place of nonzero, unique and boolean indexing, or do this step after the model.",
 )
 
 

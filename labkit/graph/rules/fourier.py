@@ -177,8 +177,8 @@ DFT: Rule = Rule(
     on=("DFT",),
     message="TensorRT has no DFT, the Fourier transform.",
     repair=lambda model: replace_chain(model, DFT.match, _dft),
-    fix="Use the repaired model. Export with a fixed length: one that varies costs its square in "
-    "time and memory, and is slow past a few hundred samples.",
+    fix="Export with a fixed length: in a rewrite, one that varies costs its square in time and "
+    "memory, and is slow past a few hundred samples.",
 )
 
 
@@ -208,5 +208,5 @@ STFT = Rule(
     on=("STFT",),  # Any, since a 16-bit build is refused for one that is fp32 in the file.
     message="TensorRT's STFT takes only a real fp32 signal, with a constant window and step.",
     formula=_stft,
-    fix="Use the repaired model, or keep the window as a buffer and the signal in fp32.",
+    fix="Keep the window as a buffer and the signal in fp32.",
 )

@@ -275,6 +275,5 @@ FUSED_OPERATOR = Rule(
     message="This {node.op_type} is ONNX Runtime's own fused operator, which TensorRT lacks.",
     repair=unfuse,
     opset=1,  # The repair converts the graph itself, since ONNX's converter needs help with it.
-    fix="Use the repaired model, or the one from before ONNX Runtime optimised it. TensorRT does "
-    "its own fusing.",
+    fix="Use the model from before ONNX Runtime optimised it. TensorRT does its own fusing.",
 )

@@ -66,7 +66,7 @@ LOG_SOFTMAX_UNDERFLOW = Rule(
     message="TensorRT gives -inf for this LogSoftmax wherever the probability rounds to 0.",
     formula=_log_softmax,
     opset=9,
-    fix="Use the repaired model, or build with labkit.build_engine, which rewrites it.",
+    fix="Build with labkit.build_engine, which rewrites it.",
     example="""g (float[4,16] x) => (float[4,16] y) <float sure = {200}>
         { scores = Mul(x, sure)  y = LogSoftmax(scores) }""",
 )

@@ -43,8 +43,8 @@ EXPORT_MISMATCH = Rule(
     bisecting shows the error to jump. The check tries a cut in the fusion there, then fp32, and at
     last a place outside TensorRT.""",
     stage="engine",
-    fix="Use the bundle, if the check wrote one, and no engine of the original graph. Otherwise "
-    "try another precision, or write the step in another way.",
+    fix="Use no engine of the original graph. Try another precision, or write the step in another "
+    "way.",
 )
 def engine_mismatch(found: Difference) -> str:
     wrong = f"The engine is wrong{found.where}: {found.problem}."

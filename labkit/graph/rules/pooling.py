@@ -222,7 +222,7 @@ MAX_POOL_INDICES = Rule(
     when=lambda node: len(node.outputs) > 1,
     message="TensorRT's MaxPool does not give the indices of its maxima.",
     formula=pool,
-    fix="Use the repaired model, or leave out return_indices if nothing needs them.",
+    fix="Leave out return_indices if nothing needs them.",
 )
 
 
@@ -237,7 +237,7 @@ _TOO_MANY_PIXELS = {1: 100_000, 2: 100_000, 3: 100_000_000}
     over 2^28 values.""",
     on=POOLS,
     formula=pool,
-    fix="Use the repaired model. It is slow for windows that overlap and are over 16 pixels long.",
+    fix="Pool without this option. A rewrite is slow for overlapping windows over 16 pixels long.",
 )
 def pool_options(node: ir.Node) -> str | None:
     axes, norm = windows(node), node.op_type == "LpPool"
@@ -285,7 +285,7 @@ MAX_UNPOOL = Rule(
     on=("MaxUnpool",),
     message="TensorRT has no MaxUnpool.",
     formula=_unpool,
-    fix="Use the repaired model, or write the unpooling as a scatter into zeros.",
+    fix="Write the unpooling as a scatter into zeros.",
 )
 
 
@@ -305,7 +305,7 @@ GLOBAL_LP_POOL = Rule(
     message="TensorRT sums this GlobalLpPool's powers with their signs.",
     formula=_norm,
     opset=13,
-    fix="Use the repaired model, or build with labkit.build_engine, which rewrites it.",
+    fix="Build with labkit.build_engine, which rewrites it.",
     example="""g (float[1,2,4,4] x) => (float[1,2,1,1] y) <float half = {0.5}>
         { signed = Sub(x, half)  y = GlobalLpPool<p=1>(signed) }""",
 )

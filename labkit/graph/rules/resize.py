@@ -321,8 +321,8 @@ RESIZE_ANTIALIAS = Rule(
     when=lambda node: node.attributes.get_int("antialias"),
     message="This Resize asks for antialiasing, which TensorRT lacks.",
     formula=resize,
-    fix="Use the repaired model, or resize before the engine. An export with antialias=False has "
-    "another filter, so its accuracy has to be measured again.",
+    fix="Resize before the engine. An export with antialias=False has another filter, "
+    "so its accuracy has to be measured again.",
 )
 
 
@@ -346,7 +346,7 @@ def _changed_axes(node: ir.Node, x: ir.Value) -> list[int]:
     declines to interpolate between integers.""",
     on=("Resize",),
     formula=resize,
-    fix="Use the repaired model, or resize floats along their last axes to sizes that you give.",
+    fix="Resize floats along their last axes to sizes that you give.",
 )
 def resize_options(node: ir.Node) -> str | None:
     if (x := node.inputs[0]) is None:

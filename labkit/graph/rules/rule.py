@@ -28,7 +28,7 @@ Stage = Literal[
 ]
 Subject = Literal["torch", "export", "graph", "profile"]
 KEEP_FP32: Literal["keep fp32"] = "keep fp32"
-OUTSIDE_TENSORRT = "A check's bundle, or labkit.build_hybrid, runs the node outside TensorRT."
+OUTSIDE_TENSORRT = "A hybrid can run the node outside TensorRT."
 # What TensorRT and ONNX Runtime put before a cause, and the signs of one that only they can read.
 _PREAMBLE = re.compile(
     r"^.*(Assertion failed: .*?: |Error Code \d+: [\w ]+\(|Status Message: |\[\w+Error\] )"
@@ -70,6 +70,7 @@ class Rule:
     opset: int = 18
     """What the rewrite is written in. An older graph is converted first."""
     fix: str
+    """What the model's author can do. It has to be true whether or not a repair is shipped."""
     example: str = ""
     """A graph in ONNX's text syntax. With it, a check probes for a "miscomputed" fault."""
     once: bool = False

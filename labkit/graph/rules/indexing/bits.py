@@ -155,8 +155,8 @@ def _shifted(x: Term, by: Term, dtype: ir.DataType, left: bool) -> Term:
     casts from and to signed types, as torch writes `<<` and `>>`. It declines the other types,
     which TensorRT cannot compute in.""",
     repair=repair,
-    fix="Use the repaired model, which takes about four times as long as torch on two variable "
-    "operands, or write masks and shifts as remainders, products and quotients.",
+    fix="Write masks and shifts as remainders, products and quotients. A rewrite takes about four "
+    "times as long as torch on two variable operands.",
 )
 def bit_operation(node: ir.Node) -> str | None:
     if is_standard(node, *_OPERATORS):

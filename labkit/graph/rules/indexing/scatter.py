@@ -131,8 +131,8 @@ def _product(sizes: Sequence[int | None]) -> int | None:
     features counts once.""",
     on=("ScatterND", "ScatterElements"),
     formula=_scatter,
-    fix="Use the repaired model. It sorts indices that come at run time, which takes about five "
-    "times as long as torch's atomic updates: where the graph is fixed, make them constants.",
+    fix="Where the graph is fixed, make the indices constants. A rewrite sorts those that come at "
+    "run time, which takes about five times as long as torch's atomic updates.",
 )
 def scatter_reduction(node: ir.Node) -> str | None:
     reduction = node.attributes.get_string("reduction", "none")

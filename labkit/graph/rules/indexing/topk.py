@@ -56,7 +56,7 @@ def _top(node: ir.Node, x: Term, k: Term) -> tuple[Term, Term]:
     million values in all.""",
     on=("TopK",),
     formula=_top,
-    fix=f"Ask for {MOST} values or fewer, or use the repaired model. It sorts the whole axis, "
+    fix=f"Ask for {MOST} values or fewer. A rewrite sorts the whole axis, "
     "which takes about seven times as long as torch's topk.",
 )
 def topk_too_large(node: ir.Node) -> str | None:

@@ -215,7 +215,7 @@ def _repair_zero_points(model: ir.Model) -> None:
     weights are at fault, such as int32 biases, the rest stays quantised. Otherwise the whole graph
     goes to floats.""",
     repair=_repair_zero_points,
-    fix="The repaired model does the same arithmetic in floats, so it gains no speed from 8 bits. "
+    fix="A rewrite does the same arithmetic in floats, so it gains no speed from 8 bits. "
     "The float model is the better start: build it in fp16, or quantise it to symmetric int8.",
 )
 def zero_point(node: ir.Node) -> str | None:
@@ -234,7 +234,7 @@ def zero_point(node: ir.Node) -> str | None:
     on=("Conv", "ConvTranspose"),
     repair=in_floats,
     once=True,
-    fix="The repaired model does the same arithmetic in floats, so it gains no speed from 8 bits. "
+    fix="A rewrite does the same arithmetic in floats, so it gains no speed from 8 bits. "
     "Check the float model with --precision int8, which quantises only what works here.",
 )
 def int8_convolution(node: ir.Node) -> str | None:
@@ -251,7 +251,7 @@ INTEGER_OPERATOR = Rule(
     when=is_integer_operator,
     message="TensorRT has no {node.op_type}, which is quantisation as a CPU does it.",
     repair=in_floats,
-    fix="The repaired model does the same arithmetic in floats, so it is slower and less accurate "
+    fix="A rewrite does the same arithmetic in floats, so it is slower and less accurate "
     "than the model that it was quantised from. That float model is the better start.",
 )
 
@@ -265,7 +265,7 @@ UINT8_QUANTIZATION = Rule(
     when=lambda node: code_type(node) == UINT8 and not _is_shifted(node),
     message="TensorRT quantises to int8 in place of uint8, so the codes end at -128 and 127.",
     repair=in_floats,
-    fix="Use the repaired model, which computes in floats, or quantise to symmetric int8.",
+    fix="Quantise to symmetric int8. A rewrite computes in floats.",
     example="""g (float[4,8] x) => (float[4,8] y) <float scale = {0.01}, uint8 zero = {0}> {
         codes = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(codes, scale, zero) }""",
 )
@@ -289,7 +289,7 @@ def _widen_scales(model: ir.Model) -> None:
     keeps those.""",
     stage="miscomputed",
     repair=_widen_scales,
-    fix="Use the repaired model, which gives the product fp32 scales and leaves it in eight bits.",
+    fix="Give the product fp32 scales, which leaves it in eight bits.",
     example=f"""g (float16[64,64] x) => (float16[64,64] y)
         <float16 step = {{8192}}, int8 zero = {{0}}, float16[64] steps = {{{_STEPS}}},
         int8[64] zeros = {{{"0," * 63}0}}, int8[64,64] w = {{{"127,-90," * 2047}127,-90}}> {{

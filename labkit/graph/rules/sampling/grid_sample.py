@@ -101,5 +101,5 @@ AFFINE_GRID = Rule(
     on=("AffineGrid",),
     message="TensorRT has no AffineGrid.",
     formula=_grid,
-    fix="Use the repaired model, or multiply a constant grid by the affine maps.",
+    fix="Multiply a constant grid by the affine maps.",
 )

@@ -77,7 +77,7 @@ COL2IM = Rule(
     on=("Col2Im",),
     message="TensorRT has no Col2Im, which adds blocks into an image.",
     formula=_fold,
-    fix="Use the repaired model, or write the fold as a transposed convolution.",
+    fix="Write the fold as a transposed convolution.",
 )
 
 
@@ -190,8 +190,8 @@ ROI_ALIGN = Rule(
     on=("RoiAlign",),
     message="This TensorRT has no RoiAlign.",
     formula=_align,
-    fix="Use the repaired model. With a sampling_ratio of 0 or over 4 it is several times slower "
-    "than torchvision; a ratio of 2 is fast, but its accuracy has to be measured again.",
+    fix="Try a sampling_ratio of 2, and measure the accuracy again. With 0 or over 4, a rewrite is "
+    "several times slower than torchvision.",
 )
 
 
@@ -247,5 +247,5 @@ DEFORM_CONV = Rule(
     on=("DeformConv",),
     message="This TensorRT has no DeformConv.",
     formula=_convolve,
-    fix="Use the repaired model, or write the layer as a grid_sample and a 1×1 convolution.",
+    fix="Write the layer as a grid_sample and a 1×1 convolution.",
 )

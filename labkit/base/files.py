@@ -1,6 +1,7 @@
 """Where labkit keeps its files, and writing them so that nothing is lost or left behind."""
 
 import atexit
+import errno
 import fcntl
 import hashlib
 import json
@@ -27,6 +28,7 @@ IN_CHECKOUT = not (ROOT / "labkit" / "shipped").is_dir()
 SHIPPED = ROOT if IN_CHECKOUT else ROOT / "labkit" / "shipped"
 """The notebooks/, data/ and plugin/ that came with this labkit."""
 WORKBOOK_VARIABLE = "LABKIT_WORKBOOK"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _PARTIAL = ".{}.partial"
 # Its input ends when this process does. The second removal is for a worker's last writes.
 _CLEANER = 'trap "" HUP INT QUIT TERM; read _; rm -rf "$0"; exec 2>&-; sleep 1; rm -rf "$0"'

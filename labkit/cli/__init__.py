@@ -5,13 +5,12 @@ import importlib
 import io
 import os
 import sys
-import traceback
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
 
-from labkit.base.files import user_path
+from labkit.base.files import DISK_FULL, cache_dir, user_path
 from labkit.base.redaction import hide
 from labkit.errors import LabkitError
 
@@ -79,16 +78,6 @@ def _tolerant(stream: TextIO | None) -> TextIO:
     return io.TextIOWrapper(raw, stream.encoding, stream.errors, line_buffering=True)
 
 
-def _name_the_file(error: OSError) -> None:
-    """A failed write does not say which file it was to, but the code that made it has the file."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for value in frame.f_locals.values():
-            writes = isinstance(value, io.BufferedWriter | io.BufferedRandom | io.TextIOWrapper)
-            if writes and isinstance(getattr(value, "name", None), str):
-                error.filename = value.name
-                return
-
-
 def main() -> None:
     if (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__):  # Not a caller's own.
         sys.stdout, sys.stderr = _tolerant(sys.stdout), _tolerant(sys.stderr)
@@ -97,7 +86,8 @@ def main() -> None:
     try:
         cli(prog_name="labkit")
     except (LabkitError, OSError) as error:
-        if isinstance(error, OSError) and error.errno and not error.filename:
-            _name_the_file(error)
         click.echo(f"labkit: {hide(str(error))}", err=True)
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            scratch = os.environ.get("TMPDIR", "/tmp")
+            click.echo(f"Make room for the results, in {scratch} and in {cache_dir()}.", err=True)
         sys.exit(2)

@@ -2,9 +2,7 @@
 
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -26,12 +24,12 @@ from labkit.base.redaction import declare
 from labkit.cli import PATH
 from labkit.cli.terminal import print_verdicts, progress, say
 from labkit.engine.kernel.headers import OFFLINE_VARIABLE, download_notice
-from labkit.errors import UnavailableError, UsageError
+from labkit.errors import UsageError
 from labkit.workbook.batch.catalogue import assign_parameters, passed_over, select_chapters
 from labkit.workbook.batch.interruption import catching_signals
 from labkit.workbook.batch.kernel import keep_bytecode
 from labkit.workbook.batch.resume import RunFolder, describe_setting, entry_for
-from labkit.workbook.batch.run import DISK_FULL, Batch
+from labkit.workbook.batch.run import Batch
 
 _WAITING = "Waiting for another run to finish with this GPU. --gpu chooses another."
 
@@ -114,7 +112,6 @@ def run(
         board_name = board_name or board.name
         journal = journal or _take(new_run_folder(board_name), held)
         resume = same_call(None if out else journal.folder)
-        held.enter_context(_explaining_full_disk(journal.folder, resume))
         interruption = held.enter_context(catching_signals())
 
         setting = describe_setting(board, board_name, None if any_card else uuid)
@@ -134,7 +131,11 @@ def run(
                 show(chapter, index + 1, count, f"{count} cells")
 
             batch = Batch(journal, board, board_name, timeout, interruption, on_cell)
-            records = batch.run(selected, parameters)
+            try:
+                records = batch.run(selected, parameters)
+            except OSError:
+                say(f"Finished chapters are kept. To run the rest: {resume}", err=True)
+                raise
         if records:
             # Only now, so that a call that is refused does not wait for the report's libraries.
             from labkit.workbook.report.write import write_report
@@ -151,18 +152,3 @@ def run(
 def _take(folder: Path, held: ExitStack) -> RunFolder:
     held.enter_context(own_folder(folder))
     return RunFolder.read(folder)
-
-
-@contextmanager
-def _explaining_full_disk(folder: Path, resume: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in DISK_FULL:
-            raise
-        places = f"{folder}, {tempfile.gettempdir()} and {cache_dir()}"
-        cause = ": ".join(filter(None, (error.filename, error.strerror)))
-        raise UnavailableError(
-            f"out of disk space ({cause}). A run writes in {places}.\n"
-            f"Finished chapters are kept. Make room, then: {resume}"
-        ) from error

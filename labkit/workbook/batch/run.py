@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from labkit.base.files import cache_dir, partial_files
+from labkit.base.files import DISK_FULL, cache_dir, partial_files
 from labkit.base.machine.board import Board
 from labkit.base.records.chapter import INTERRUPTED, UNFINISHED, Record
 from labkit.base.records.stored import Row
@@ -22,7 +22,6 @@ from labkit.workbook.batch.resume import RunFolder
 from labkit.workbook.batch.watchdog import Watchdog
 from labkit.workbook.session import RUN_VARIABLE
 
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NO_ROOM = (*DISK_FULL, errno.EFBIG)
 _LONGEST_WRITE = 3600  # Seconds. An older partial file in the cache has no writer any more.
 

@@ -1,11 +1,15 @@
 """All that TensorRT has to say about one file, as plain data that can leave a process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
 
 from labkit.base.files import sha256
 from labkit.base.machine.gpu import gpu_from_driver
-from labkit.base.shapes import Profile
+from labkit.base.shapes import Profile, ProfileSpec
 from labkit.engine.backend import Log, backend
 from labkit.engine.build import build_plan
 from labkit.engine.network import CHECKS, Network, misread_layers, misread_types
@@ -60,14 +64,22 @@ def ask(onnx: Path, profile: Profile, values: Profile, plan: Path | None, draft:
         ranges[name] = values[name]
     draft = draft and backend().cache_kind == "timing"
     if plan is not None:
-        tf32 = not marked(model.graph, NO_TF32)
-        options = BuildOptions(tf32=tf32, profiles=[ranges] if ranges else [], guard=False)
         try:
-            write_engine(
-                plan, *build_plan(onnx, model, sha256(onnx), options, network=network, draft=draft)
-            )
+            _build(onnx, model, [ranges] if ranges else [], plan, network=network, draft=draft)
         except BuildError as error:
             if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
                 return Answer([], misreadings, ranges, "TensorRT needs a GPU to build this graph")
             return Answer([Failure("builder", error.node, str(error))], misreadings)
     return Answer([], misreadings, ranges, warnings=log.warnings(), draft=draft)
+
+
+def build_static(onnx: Path, shapes: Sequence[ProfileSpec], plan: Path) -> None:
+    """One engine with a profile for each of these shapes, of a graph that is known to build."""
+    _build(onnx, load_model(onnx), shapes, plan)
+
+
+def _build(
+    onnx: Path, model: ir.Model, profiles: Sequence[ProfileSpec], plan: Path, **how: Any
+) -> None:
+    options = BuildOptions(tf32=not marked(model.graph, NO_TF32), profiles=profiles, guard=False)
+    write_engine(plan, *build_plan(onnx, model, sha256(onnx), options, **how))

@@ -64,7 +64,7 @@ def test_it_holds_the_graph_the_plan_and_tests_and_no_path_or_pickle(bundle, mod
     for name, rows in zip(manifest.tests, (2, 1, 6), strict=True):
         inputs, outputs, _ = read_test(bundle / name)
         expected = model(torch.from_numpy(inputs["x"]), 2.0)["logits"]
-        assert len(expected) == rows and labkit.compare(outputs["y0"], expected)
+        assert len(expected) == rows and labkit.compare(outputs["logits"], expected)
     for file in bundle.iterdir():
         for path in (
             __file__,
@@ -132,7 +132,8 @@ def test_it_is_called_as_the_original_and_no_call_overwrites_another(bundle, mod
     assert isinstance(loaded, torch.nn.Module) and loaded.folder.name == "moved"
     results = [assert_right(loaded, model, torch.randn(rows, 8)) for rows in (2, 4, 5) * 5]
     assert all(labkit.compare(got, want, "fp16") for got, want in results)
-    assert {4, 5} <= {shapes["x"][0] for shapes in loaded.program.parts[0].shapes}
+    assert 6 in {shapes["x"][0] for shapes in loaded.program.parts[0].shapes}
+    assert labkit.compare(*assert_right(loaded, model, torch.randn(15, 8)), "fp16")
     x = torch.randn(8, 2, requires_grad=True).T.double()  # On the CPU, and not contiguous.
     with torch.inference_mode():
         assert labkit.compare(
@@ -143,7 +144,7 @@ def test_it_is_called_as_the_original_and_no_call_overwrites_another(bundle, mod
         ((x, 2.0), {"mask": x}, "mask was not among"),
         ((), {"gain": 2.0}, "'x' is missing"),
         ((x,), {}, "gain is missing"),
-        ((torch.ones(7, 8), 2.0), {}, "no profile fits"),
+        ((torch.ones(4, 9), 2.0), {}, "has shape"),
     ]:
         with pytest.raises(UsageError, match=said):
             loaded(*given, **named)
@@ -162,9 +163,9 @@ def test_on_another_board_it_rebuilds_once_and_never_runs_unverified(bundle, mod
 
     manifest = rewrite(bundle, gpu=first.manifest.gpu)
     inputs, outputs, _ = read_test(bundle / "test0.npz")
-    write_test(bundle / "test0.npz", inputs, outputs | {"y0": outputs["y0"] * 1.1}, {})
+    write_test(bundle / "test0.npz", inputs, outputs | {"logits": outputs["logits"] * 1.1}, {})
     write_manifest(bundle, manifest)
-    with pytest.raises(EngineRefusedError, match="no right engine could be built.*y0"):
+    with pytest.raises(EngineRefusedError, match="no right engine could be built.*logits"):
         labkit.load(bundle)
 
 
@@ -195,7 +196,7 @@ def test_its_script_needs_no_labkit_and_can_fail(bundle):
     assert done.returncode == 0 and done.stdout.count("right") == 9, done
     (bundle / "model.plan").write_bytes(b"from another GPU")
     inputs, outputs, _ = read_test(bundle / "test0.npz")
-    write_test(bundle / "test0.npz", inputs, outputs | {"y0": np.roll(outputs["y0"], 1)}, {})
+    write_test(bundle / "test0.npz", inputs, outputs | {"logits": np.roll(outputs["logits"], 1)}, {})
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and done.stdout.count("WRONG") == 1, done
 

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 from labkit.base.comparing import Tolerance
 from labkit.base.files import StrPath, cache_dir, digest, sha256, strict_json, user_path
 from labkit.base.records.stored import NewerFormatError, Row, from_known_keys, require_format
+from labkit.base.shapes import Shape
 from labkit.errors import EngineRefusedError, UsageError
 
 FORMAT = 1
@@ -21,6 +22,30 @@ ALARM = "labkit_alarm"
 """The output by which a guarded graph tells that it must not be believed."""
 _SIDES = "inputs/", "outputs/", "between/"
 Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class FreeAxis:
+    """An axis that these inputs share, along which padding changes none of the outputs.
+
+    A mask is padded with its entry in `fills`. If it `splits`, the rows are independent too.
+    """
+
+    inputs: dict[str, int]
+    outputs: dict[str, list[int]] = field(default_factory=dict)
+    fills: dict[str, int] = field(default_factory=dict)
+    splits: bool = False
+
+    def size_in(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        """0 if the inputs disagree."""
+        first, *others = {shapes[name][index] for name, index in self.inputs.items()}
+        return 0 if others else first
+
+    def resized(self, shapes: Mapping[str, Sequence[int]], size: int) -> dict[str, Shape]:
+        return {
+            name: tuple(size if i == self.inputs.get(name) else own for i, own in enumerate(shape))
+            for name, shape in shapes.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -48,6 +73,9 @@ class Manifest:
     output_tolerances: dict[str, float] = field(default_factory=dict)
     alarms: list[str] = field(default_factory=list)
     plugins: list[str] = field(default_factory=list)
+    padding: list[Row] = field(default_factory=list)
+    prepared: list[dict[str, list[int]]] = field(default_factory=list)
+    decoder: Row | None = None
     recipe: Row | None = None
     files: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT

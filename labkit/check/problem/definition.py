@@ -52,6 +52,8 @@ class Problem:
     data: DataSet | None = None
     """All the samples that were given. `feeds` is the first."""
     target: "Target | None" = None
+    prepared: list[dict[str, Shape]] = field(default_factory=list)
+    """The shapes at which it is going to be called, if those are known."""
 
     def find_data_sized(self, model: ir.Model) -> list[str]:
         """Mark them in `model`, which is this graph or a rewrite of it."""

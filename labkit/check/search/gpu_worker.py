@@ -150,7 +150,8 @@ def _unbound_contenders(folder: Path, feeds: Feeds, judge: Judge | None) -> dict
     on_gpu = {name: torch.tensor(array).cuda() for name, array in feeds.items()}
     for name, plain in (("engine", True), ("engine + graph", False)):
         work = partial(program.values, on_gpu, plain=plain)
-        for _ in range(RECURS):
+        program.values(on_gpu, prepare=not plain)
+        for _ in range(RECURS - 1):
             started, _ = time.perf_counter(), work()
         runs = int(np.clip(1 / (time.perf_counter() - started), 3, RUNS))
         contenders[name] = Contender(work, judge and worst_of_runs(work, judge, runs=runs))

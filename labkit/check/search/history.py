@@ -10,8 +10,10 @@ from typing import TypeVar
 
 from labkit.base.comparing import Comparison
 from labkit.base.metrics import Score
+from labkit.base.records.bundle import FreeAxis
 from labkit.base.records.check import Finding
-from labkit.check.problem.reference import Judged, Sample
+from labkit.base.shapes import Shape
+from labkit.check.problem.reference import Judged
 from labkit.check.search.bisection import Boundary, Layer
 from labkit.check.search.refusals import Inquiry
 from labkit.engine.measure.timings import Timings
@@ -131,12 +133,13 @@ class Raced:
 
 
 @dataclass(frozen=True)
-class Static:
-    """An engine for one sample's shapes, which is right and `gain` times as fast there."""
+class Prepared:
+    """A call is padded along `axes` to one of `shapes`. `plan` serves them `gain` times faster."""
 
-    sample: Sample
-    folder: Path
-    gain: float
+    axes: list[FreeAxis]
+    shapes: list[dict[str, Shape]] = field(default_factory=list)
+    plan: Path | None = None
+    gain: float | None = None
 
 
 @dataclass(frozen=True)
@@ -161,5 +164,5 @@ class History:
     def engine(self) -> Compared | None:
         """What a GPU has shown of the recipe that the history ends in."""
         found = [each for each in self.all(Compared) if each.what_ran == ENGINE]
-        same = found and found[-1].recipe == replace(self.recipe, static=())
+        same = found and replace(found[-1].recipe, static=()) == replace(self.recipe, static=())
         return found[-1] if same else None

@@ -1,26 +1,21 @@
-"""Speed, once the numbers match: the engine beside the original, and static engines beside it."""
+"""Speed, once the numbers match: the engine beside the original, and beside other candidates."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 from labkit.base.machine.board import Board
 from labkit.base.progress import announce
-from labkit.base.records.bundle import ENGINE
-from labkit.base.shapes import Profile
 from labkit.check.problem.reference import runnable
 from labkit.check.problem.tolerances import tolerance_of
-from labkit.check.search.history import History, Raced, Static, Step, Timed
+from labkit.check.search.history import History, Raced, Timed
 from labkit.check.search.judges import Gpu
-from labkit.check.search.refusals import ask_whole
-from labkit.errors import DataSizedError, LabkitError, RunError
+from labkit.errors import DataSizedError, RunError
 from labkit.graph.analysis import coarsest_arithmetic
 from labkit.graph.onnx_runtime import time_session
 from labkit.graph.recipe import Recipe
 
-MOST_PLAN_BYTES = 128 << 20  # Each is another copy of the weights.
-WORTHWHILE = 0.93
 _CLEAR_LEAD, _CLEAR_GAIN = 1.25, 0.97
 
 
@@ -104,45 +99,3 @@ def fastest(first: History, others: Iterable[tuple[str, History | None]]) -> His
         if other and (times[name] or math.inf) < _CLEAR_GAIN * (_milliseconds(best, "engine") or 0):
             best = other
     return best.then(Raced(times)) if len(times) > 1 else best
-
-
-def with_static_engines(gpu: Gpu, history: History) -> History:
-    """For the three shapes that a range names. An engine for one shape can be twice as fast."""
-    for static in _faster_static_engines(gpu, history):
-        shapes = tuple((name, static.sample.feeds[name].shape) for name in gpu.problem.profile)
-        recipe = replace(history.recipe, static=(*history.recipe.static, shapes))
-        history = history.then(static).then(Step("add a static engine", recipe))
-    return history
-
-
-def _faster_static_engines(gpu: Gpu, history: History) -> Iterator[Static]:
-    problem, compared = gpu.problem, history.engine()
-    inquiry = gpu.builder(history.recipe).inquiry
-    assert compared and inquiry and inquiry.folder
-    plan, ranges = inquiry.folder / ENGINE, problem.profile
-    ranged = any(low != high for low, _, high in ranges.values())
-    holds_sizes = inquiry.profile.keys() - ranges.keys()
-    if not ranged or holds_sizes or not plan.exists() or plan.stat().st_size > MOST_PLAN_BYTES:
-        return
-    named = [{name: three[end] for name, three in ranges.items()} for end in (1, 0, 2)]
-    for shapes in (each for index, each in enumerate(named) if each not in named[:index]):
-        alike = [
-            judged
-            for judged in compared.judged
-            if all(judged.sample.feeds[name].shape == shape for name, shape in shapes.items())
-        ]
-        if not alike or gpu.bench.is_late():
-            continue
-        sample, tolerance = alike[0].sample, alike[0].comparison.tolerance
-        folder, profile = (
-            gpu.workdir.new_folder(),
-            Profile({n: (x, x, x) for n, x in shapes.items()}),
-        )
-        with suppress(LabkitError):
-            if ask_whole(inquiry.model, problem, profile, folder / ENGINE).refusals:
-                continue
-            if gpu.hold(inquiry.model, folder, problem.model, sample, tolerance):
-                own = gpu.call("replay_ms", folder, sample.feeds)
-                usual = gpu.call("replay_ms", inquiry.folder, sample.feeds)
-                if own < WORTHWHILE * usual:
-                    yield Static(sample, folder, usual / own)

@@ -25,8 +25,9 @@ from labkit.check.search.judges import Gpu, Simulation
 from labkit.check.search.loop import Case, Judging, Moves, search
 from labkit.check.search.loudness import guard
 from labkit.check.search.overflows import judge_range
+from labkit.check.search.preparing import with_prepared_shapes
 from labkit.check.search.probes import lacks_the_fault
-from labkit.check.search.racing import fastest, is_in_doubt, race, with_static_engines
+from labkit.check.search.racing import fastest, is_in_doubt, race
 from labkit.check.search.unseen import close_call, unseen_sample
 from labkit.errors import LabkitError, PrecisionError, RewriteError, RunError
 from labkit.graph.analysis import values_of
@@ -161,14 +162,16 @@ class Stages:
             return self._quantized(self._timed(history), self.quantization)
         return history
 
-    # 7. Time it, race the other candidates, and add static engines where they are faster.
+    # 7. Time it, race the other candidates, and prepare the shapes that serve a range.
     @cached_property
     def final(self) -> History:
         history = self._timed(self.met)
-        if not (self.gpu and history.stuck is None and self.bench.samples and history.engine()):
+        if history.stuck is not None or not self.bench.samples:
             return history
         with self.bench.clock():
-            return with_static_engines(self.gpu, fastest(history, self._candidates(history)))
+            if self.gpu and history.engine():
+                history = fastest(history, self._candidates(history))
+            return with_prepared_shapes(self.problem, self.gpu, history)
 
     def _candidates(self, first: History) -> Iterator[tuple[str, History | None]]:
         """Each is made only when its turn comes, and while there is time."""

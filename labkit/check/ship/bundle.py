@@ -5,7 +5,7 @@ import math
 import shlex
 import shutil
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path, PurePath
 
 import onnx_ir as ir
@@ -29,7 +29,7 @@ from labkit.base.records.stored import Row
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.scoring import Target
 from labkit.check.problem.sizes import axes_of
-from labkit.check.search.history import History, Static
+from labkit.check.search.history import History, Prepared
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Stages
 from labkit.check.ship.notes import alarm
@@ -73,7 +73,7 @@ def write_engines(
     save_whole(without_provenance(built.model), folder / GRAPH)
     parts = [_copy(part, folder / part.name) for part in parts_in(built.folder)]
     records = filter(None, (read_record(folder / part) for part in parts))
-    static = [each.folder / ENGINE for each in history.all(Static)]
+    prepared = history.last(Prepared) or Prepared([])
     names, tolerances = [], []
     for number, test in enumerate(self_tests(stages, history, real=real)):
         names.append(f"test{number}.npz")
@@ -101,7 +101,9 @@ def write_engines(
         noise=problem.noise,
         call=_call(problem, outputs),
         parts=parts,
-        static=[_copy(plan, folder / f"static{number}.plan") for number, plan in enumerate(static)],
+        static=[_copy(prepared.plan, folder / "static0.plan")] if prepared.plan else [],
+        padding=list(map(asdict, prepared.axes)),
+        prepared=[{name: list(shape) for name, shape in each.items()} for each in prepared.shapes],
         outside=marked(built.model.graph, OUTSIDE),
         plugins=sorted({plugin for record in records for plugin in record.plugins}),
         tests=names,

@@ -12,9 +12,9 @@ from labkit.check.search.history import (
     ROUNDED,
     Calibrated,
     Compared,
+    Prepared,
     Raced,
     Scored,
-    Static,
     Step,
     Timed,
 )
@@ -100,12 +100,21 @@ def notes(stages: Stages) -> Iterator[str]:
         yield f"The fastest of these ships: {'; '.join(map(', '.join, times.items()))}."
     if history.recipe.fp32_sums:
         yield "The bundle's products sum in fp32. A plain fp16 engine of this model is further off."
-    for static in history.all(Static):
-        sizes = spell_sizes({name: static.sample.feeds[name].shape for name in problem.profile})
-        yield f"At {sizes} the bundle has a static engine, {static.gain:.2g}× as fast."
+    if prepared := history.last(Prepared):
+        yield from _on_shapes(prepared)
     if loud := [bound for bound in history.recipe.bounds if bound.kind == "loudness"]:
         ends = ", ".join(f"{bound.value!r} up to ±{bound.ends[0]:g}" for bound in loud)
         yield f"The bundle takes {ends}. Past that it gives NaN, and raises at the next call."
+
+
+def _on_shapes(prepared: Prepared) -> Iterator[str]:
+    if prepared.shapes:
+        gain = f", in a static engine that is {prepared.gain:.2g}× as fast" if prepared.gain else ""
+        yield f"These are ready at load{gain}: {'; '.join(map(spell_sizes, prepared.shapes))}."
+    for axis in prepared.axes:
+        name, index = next(iter(axis.inputs.items()))
+        split = " A batch past the range is split." if axis.splits else ""
+        yield f"Padding axis {index} of {name!r} changes nothing, so the bundle may do it.{split}"
 
 
 def alarm(bound: Bound, precision: str) -> str:

@@ -14,6 +14,7 @@ from labkit.check.problem.reference import Reference, Sample
 from labkit.check.problem.workdir import Workdir
 from labkit.check.search.bench import Bench
 from labkit.check.search.history import History
+from labkit.check.search.preparing import with_prepared_shapes
 from labkit.check.search.stages import Stages
 from labkit.check.ship.bundle import write_engines
 from labkit.check.ship.told import findings_in
@@ -21,7 +22,17 @@ from labkit.check.ship.verdict import obstacle_in
 from labkit.errors import EngineRefusedError
 from labkit.graph.recipe import Recipe
 
-_THE_MODELS = ("model", "precision", "noise", "call", "metrics", "samples", "alarms", "recipe")
+_THE_MODELS = (
+    "model",
+    "precision",
+    "noise",
+    "call",
+    "metrics",
+    "samples",
+    "alarms",
+    "recipe",
+    "decoder",
+)
 
 
 def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: object) -> None:
@@ -41,6 +52,9 @@ def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: objec
                 f"refusing {bundle}: no right engine could be built on this board. {obstacle} "
                 "Run labkit check on the original model here."
             )
+        static = Recipe.from_dict(manifest.recipe or {}).static
+        history = replace(history, recipe=replace(history.recipe, static=static))
+        history = with_prepared_shapes(stages.problem, stages.gpu, history)
         # The manifest is written last, so a rebuild that is cut short is never loaded.
         shutil.rmtree(destination, ignore_errors=True)
         rebuilt = write_engines(destination, stages, history, built, real=True)

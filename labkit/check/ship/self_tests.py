@@ -21,7 +21,7 @@ from labkit.check.problem.scoring import MOST_EXCUSED
 from labkit.check.problem.sizes import BETWEEN
 from labkit.check.problem.tolerances import tolerance_of
 from labkit.check.problem.workdir import Feeds
-from labkit.check.search.history import Asked, History, Static
+from labkit.check.search.history import Asked, History, Prepared
 from labkit.check.search.judges import Judge
 from labkit.check.search.loudness import MASKED
 from labkit.check.search.stages import Stages
@@ -84,21 +84,24 @@ class SelfTest:
 
 
 def self_tests(stages: Stages, history: History, *, real: bool) -> Iterator[SelfTest]:
-    """At the inputs' sizes, the ends of the range unless they are large, and each static shape.
+    """At the inputs' sizes, and at the ends of the range unless they are large.
 
     Unless they are to be `real`, stand-ins take the place of the user's inputs.
     """
     recipe, engine = history.recipe, history.engine()
     judge: Judge = stages.gpu if stages.gpu and engine else stages.simulation
     graph, folder = judge.ready(recipe)
-    static = {id(each.sample): each.folder for each in history.all(Static)}
+    prepared = history.last(Prepared)
     verified = {id(each.sample): each for each in engine.judged} if engine else {}
     for index, sample in enumerate(stages.bench.samples):
         size = sum(a.nbytes for a in (*sample.feeds.values(), *sample.reference.outputs.values()))
         wanted = sample.kind != BETWEEN and size <= MOST_BYTES and (real or sample.kind != LOUDEST)
-        if index and not (wanted or id(sample) in static):
+        if index and not wanted:
             continue
-        judged, place = verified.get(id(sample)), static.get(id(sample), folder)
+        judged, place = verified.get(id(sample)), folder
+        shapes = {name: sample.feeds[name].shape for name in stages.problem.profile}
+        if prepared and prepared.plan and shapes in prepared.shapes:
+            place = prepared.plan.parent
         tolerance = (
             judged.comparison.tolerance if judged else recipe.tolerance or tolerance_of(graph)
         )

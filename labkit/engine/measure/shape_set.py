@@ -20,7 +20,7 @@ from labkit.engine.measure.stopwatch import time_contenders
 from labkit.engine.runtime.binding import Tensors
 from labkit.engine.runtime.cuda_graph import require_gpu
 from labkit.engine.runtime.runner import Runner, cuda_device
-from labkit.engine.runtime.shape_set import ShapeSet, Slot, shapes_of
+from labkit.engine.runtime.shape_set import ShapeSet, Slot, call_on_copies, shapes_of
 from labkit.errors import MismatchError, RunError, UsageError
 from labkit.shape_choice import MOST_ENGINES, Option, choose, memory_of
 
@@ -128,7 +128,9 @@ def _capture(
     assert runner.record is not None
     where = f"{shapes_of(example)} in profile {profile} of {os.fspath(engine)}"
     try:
-        slot = Slot.capture(runner, example, scratch, profile)
+        slot = Slot.capture(
+            runner, call_on_copies(runner, example, scratch=scratch, profile=profile)
+        )
     except RunError as error:
         raise RunError(f"for {where}, {error}") from error
     enqueued = slot.call.results()
@@ -136,8 +138,6 @@ def _capture(
     found = checked_graph(slot.graph, judge).comparison
     if found is not None and (problem := found.problem):
         raise RunError(f"for {where}, the graph does not give what a plain run does: {problem}")
-    if runner.runtime_cache:
-        runner.runtime_cache.save()
     return slot
 
 

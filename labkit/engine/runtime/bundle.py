@@ -9,8 +9,9 @@ import torch
 
 from labkit.base.comparing import faults, to_numpy
 from labkit.base.metrics import FUNCTIONS, Gate, Score
-from labkit.base.records.bundle import ALARM, Manifest, read_test
+from labkit.base.records.bundle import ALARM, FreeAxis, Manifest, read_test
 from labkit.base.shapes import require_names, spell_shape, within
+from labkit.engine.runtime.padding import Padding, at_size
 from labkit.engine.runtime.program import Program
 from labkit.engine.runtime.shape_set import RECURS, Replayer
 from labkit.engine.runtime.structure import assemble, bind, deliver, is_direct
@@ -79,6 +80,8 @@ class Bundle(torch.nn.Module):
         self._replay = (
             self._only.replay if self._only and direct and is_direct(manifest.call) else None
         )
+        axes, ready = [FreeAxis(**axis) for axis in manifest.padding], self._prepare()
+        self._padding = Padding(axes, manifest.inputs, ready, device) if axes else None
         if self._alarm and not all(map(_can_be_spoilt, self.run(self.example()).values())):
             self._alarm.waits = True
         if self._alarm and self._alarm.waits:
@@ -104,6 +107,12 @@ class Bundle(torch.nn.Module):
             self._alarm.raise_for_earlier_calls()
         return self._run(dict(inputs))
 
+    def confirm(self) -> None:
+        """Wait for the calls so far, and raise if any of them broke a limit."""
+        if self._alarm:
+            torch.cuda.current_stream(self.device).synchronize()
+            self._alarm.raise_for_earlier_calls()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Bundle":
         """A module of its own, with its own hooks. The engines never change, so they are shared."""
         twin = memo[id(self)] = object.__new__(Bundle)
@@ -122,11 +131,11 @@ class Bundle(torch.nn.Module):
         return {name: torch.tensor(array, device=self.device) for name, array in inputs.items()}
 
     def self_check(self) -> None:
-        """Run each stored test, plainly and as a CUDA graph. A wrong output is an error."""
+        """Run each stored test, several times. A wrong output is an error."""
         for name in self.manifest.tests:
             inputs, expected, between = read_test(self.folder / name)
-            for _ in range(RECURS + 1):
-                values = self.program.values(inputs, between)
+            for _ in range(RECURS - 1):
+                values = self.program.values(inputs, between, prepare=not self.manifest.prepared)
                 handed_on = {name: x for name, x in between.items() if name in values}
                 if found := faults(values, handed_on | expected, self.manifest.limits):
                     raise EngineRefusedError(f"{self.folder} gets {name} wrong: {'; '.join(found)}")
@@ -161,7 +170,26 @@ class Bundle(torch.nn.Module):
             f"{self.manifest.model} in {self.manifest.precision}: {route}, on {self.manifest.gpu}"
         )
 
+    def _prepare(self) -> list[dict[str, list[int]]]:
+        """The shapes that have a CUDA graph from now on. A decoder makes its own."""
+        ready, first = [], self.program.parts[0]
+        for shapes in () if self.manifest.decoder else self.manifest.prepared:
+            inputs = self.example()
+            for name, shape in shapes.items():
+                for axis, size in enumerate(shape):
+                    inputs[name] = at_size(inputs[name], axis, size)
+            if isinstance(first, Replayer) and first.prepare({n: inputs[n] for n in first.inputs}):
+                ready.append(shapes)
+        return ready
+
     def _run(self, tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
+        run = self._run_as_given
+        outputs = self._padding(run, tensors) if self._padding else run(tensors)
+        if torch.is_grad_enabled() and (sources := list(filter(_needs_gradient, tensors.values()))):
+            return {name: _NoGradient.apply(output, *sources) for name, output in outputs.items()}
+        return outputs
+
+    def _run_as_given(self, tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
         if self._only and not self.manifest.outside and len(self._only.inputs) == self._count:
             values = self._only.run(tensors, convert=True)  # An engine checks its own range.
         else:
@@ -169,10 +197,7 @@ class Bundle(torch.nn.Module):
             values = self.program.values(tensors)
         if self._alarm and self._alarm.waits:
             self._alarm.raise_for_this_call()
-        outputs = {name: values[name] for name in self.manifest.outputs}
-        if torch.is_grad_enabled() and (sources := list(filter(_needs_gradient, tensors.values()))):
-            return {name: _NoGradient.apply(output, *sources) for name, output in outputs.items()}
-        return outputs
+        return {name: values[name] for name in self.manifest.outputs}
 
     def _require_in_range(self, tensors: dict[str, Any]) -> None:
         for name, three in self.manifest.inputs.items():

@@ -1,7 +1,7 @@
 """A prepared call, and the execution context that it runs on."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -64,9 +64,12 @@ class Context:
             self.require(done, f"set_optimization_profile_async({profile})")
         self.late: dict[str, Any] = {}
         """For each output whose size depends on the data, what allocates it during a run."""
-        self._scratch = scratch
         if scratch is not None:
-            self.raw.set_device_memory(scratch.data_ptr(), scratch.nbytes)
+            self.work_in(scratch)
+
+    def work_in(self, scratch: torch.Tensor) -> None:
+        self._scratch = scratch
+        self.raw.set_device_memory(scratch.data_ptr(), scratch.nbytes)
 
     def require(self, succeeded: bool, call: str) -> None:
         if not succeeded:
@@ -218,18 +221,11 @@ class Call:
         self._join_current_stream()
         return {name: tensor.clone() for name, tensor in self.outputs.items()}
 
-    def capture(self, *, then: Callable[[Tensors], object] | None = None) -> CudaGraph:
-        """This call as a CUDA graph, on the same `inputs` and `outputs`. `then` is given those."""
-
-        def work() -> Tensors:
-            self.enqueue()
-            if then:
-                then(self.outputs)
-            return self.outputs
-
+    def capture(self) -> CudaGraph:
+        """This call as a CUDA graph, on the same `inputs` and `outputs`."""
         self._captured = True
         with torch.cuda.device(self._device):
-            return CudaGraph(work)
+            return CudaGraph(partial(enqueue_for_outputs, self))
 
     def _hold(self, inputs: Tensors) -> None:
         self.inputs = MappingProxyType(inputs)
@@ -243,7 +239,9 @@ class Call:
                 tensor.record_stream(stream)
 
 
-def enqueue_for_outputs(call: Any) -> Tensors:
+def enqueue_for_outputs(call: Any, then: Callable[[Tensors], object] | None = None) -> Tensors:
     """A Call or a ChainCall as a function, which is what a capture and a comparison take."""
     call.enqueue()
+    if then:
+        then(call.outputs)
     return call.outputs

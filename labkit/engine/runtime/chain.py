@@ -1,22 +1,16 @@
 """Engines and torch's operators on one stream. They hand each other addresses, and none waits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from labkit.engine.runtime.binding import Tensors, TensorSpec, conform_all
-from labkit.engine.runtime.call import Call
+from labkit.engine.runtime.call import Call, enqueue_for_outputs
 from labkit.engine.runtime.cuda_graph import CudaGraph
 from labkit.engine.runtime.runner import Runner
-
-
-class Part(Protocol):
-    @property
-    def inputs(self) -> Any: ...
-
-    def run(self, inputs: Mapping[str, Any], *, convert: bool) -> dict[str, torch.Tensor]: ...
 
 
 class Chain:
@@ -87,16 +81,9 @@ class ChainCall:
         """Copies of the outputs as the last run left them."""
         return {name: tensor.clone() for name, tensor in self.outputs.items()}
 
-    def capture(self, *, then: Callable[[Tensors], object] | None = None) -> CudaGraph:
+    def capture(self) -> CudaGraph:
         """All the parts as one CUDA graph, on the same `inputs`. Read the graph's `outputs`."""
         # A later enqueue here would rebind under the graph.
         twin = ChainCall(self._chain, self.inputs, self._options)
-
-        def work() -> Tensors:
-            twin.enqueue()
-            if then:
-                then(twin.outputs)
-            return twin.outputs
-
         with torch.cuda.device(self._chain.device):
-            return CudaGraph(work)
+            return CudaGraph(partial(enqueue_for_outputs, twin))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from labkit.engine.runtime.chain import Chain, Part
+from labkit.engine.runtime.chain import Chain
 from labkit.engine.runtime.runner import Runner, cuda_device
 from labkit.engine.runtime.shape_set import Memory, Replayer, Watch
 
@@ -15,7 +15,7 @@ MEMORY_MIB = 1024
 
 
 class Program:
-    """`static` are plans of a single engine at one shape each. They count against the memory.
+    """`static` are plans of a single engine, with one shape a profile. They take of the memory.
 
     Of an engine's results, only `outputs` and what later parts read are copied. None is all.
     `watch` is shown each part's results as they are queued.
@@ -41,21 +41,29 @@ class Program:
         if outside and not any(part.waits for part in outside):  # One CUDA graph can hold them all.
             joined = [Chain(self.opened, self.device)]
         wanted = outputs and {*outputs, *(name for part in joined for name in part.inputs)}
-        self.parts: list[Part] = [
+        self.parts: list[Any] = [
             part if part in outside else Replayer(part, memory, wanted, faster, watch)
             for part in joined
         ]
 
     def values(
-        self, inputs: Mapping[str, Any], between: Mapping[str, Any] = {}, *, plain: bool = False
+        self,
+        inputs: Mapping[str, Any],
+        between: Mapping[str, Any] = {},
+        *,
+        plain: bool = False,
+        prepare: bool = False,
     ) -> dict[str, Any]:
         """The inputs and every part's results, which no later run overwrites.
 
-        A part reads `between` in place of an earlier one's results. `plain` uses no CUDA graph.
+        A part reads `between` in place of an earlier one's results. `plain` uses no CUDA graph,
+        and `prepare` waits for one.
         """
         values = dict(inputs)
         for part in self.parts:
             given = {name: between.get(name, values[name]) for name in part.inputs}
+            if prepare and isinstance(part, Replayer):
+                part.prepare(given)
             runner = part.runner if plain and isinstance(part, Replayer) else part
             results = runner.run(given, convert=True)
             if self._watch:

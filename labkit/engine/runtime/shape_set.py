@@ -3,29 +3,36 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 
 from labkit.base.comparing import faults, tolerance_for
+from labkit.base.records.bundle import ALARM
 from labkit.base.shapes import Shape, require_names
-from labkit.engine.runtime.binding import conform_all
-from labkit.engine.runtime.call import Call
+from labkit.engine.runtime.binding import TensorSpec, conform_all
+from labkit.engine.runtime.call import Call, Context, enqueue_for_outputs
 from labkit.engine.runtime.chain import Chain, ChainCall
 from labkit.engine.runtime.cuda_graph import EDITABLE, CudaGraph, FedGraph
 from labkit.engine.runtime.runner import Runner
 from labkit.errors import RunError, UsageError
 
 _capturing, _shape = torch.cuda.is_current_stream_capturing, attrgetter("shape")
+Key = tuple[Shape, ...]
 Watch = Callable[[Mapping[str, torch.Tensor]], None]
 """Queues some work on a run's outputs."""
-# A capture takes as long as hundreds of calls, so a shape has to come this often first.
+# Preparing a shape takes as long as hundreds of calls, so it has to come this often first.
 RECURS = 3
 _MOST_COUNTED = 10_000
-_CONTEXT_BYTES = 4 << 20  # An allowance for what TensorRT and the driver hold for one graph.
+_CONTEXT_BYTES = (
+    16 << 20
+)  # What TensorRT and the driver hold for one graph, most of it on the host.
+_BACKGROUND = ThreadPoolExecutor(1, "labkit-shapes")
 
 
 @dataclass(frozen=True)
@@ -36,19 +43,29 @@ class Slot:
 
     @classmethod
     def capture(
-        cls,
-        runner: Runner | Chain,
-        example: Mapping[str, Any],
-        scratch: torch.Tensor | None,
-        profile: int | None = None,
-        watch: Watch | None = None,
+        cls, runner: Runner | Chain, call: Call | ChainCall, then: Watch | None = None
     ) -> "Slot":
-        """The call's outputs then hold those of the plain runs that come before a capture."""
-        with torch.inference_mode(False):  # A run writes to them, in whichever mode it is called.
-            given = conform_all(runner.inputs, example, convert=True)
-            own = {name: tensor.clone() for name, tensor in given.items()}
-            call = runner.prepare(own, profile=profile, scratch=scratch)
-        return cls(runner, call, call.capture(then=watch))
+        """From here on the call is the graph's, which ends in whatever `then` queues."""
+        with torch.cuda.device(runner.device):
+            return cls(runner, call, CudaGraph(partial(enqueue_for_outputs, call, then)))
+
+
+def call_on_copies(
+    runner: Runner | Chain, example: Mapping[str, Any], **options: Any
+) -> Call | ChainCall:
+    """It has run once, so its kernels are compiled and its outputs are those of a plain run."""
+    with torch.inference_mode(False):  # A run writes to them, in whichever mode it is called.
+        given = conform_all(runner.inputs, example, convert=True)
+        call = runner.prepare({name: x.clone() for name, x in given.items()}, **options)
+        call.enqueue()
+    for context in _contexts_of(call):
+        if context.cache:
+            context.cache.save()
+    return call
+
+
+def _contexts_of(call: Call | ChainCall) -> list[Context]:
+    return [each.context for each in ([call] if isinstance(call, Call) else call.calls.values())]
 
 
 class ShapeSet:
@@ -59,7 +76,7 @@ class ShapeSet:
     ) -> None:
         self.inputs, self.device, self._wanted = list(inputs), scratch.device, wanted
         self.shapes: list[dict[str, Shape]] = []
-        self._slots: dict[tuple[Shape, ...], tuple[Any, ...]] = {}
+        self._slots: dict[Key, tuple[Any, ...]] = {}
         self._memory, self._lock = [scratch], threading.RLock()
         self._stream, self._index = torch.cuda.current_stream(self.device), self.device.index
         self._handle: int | None = self._stream.cuda_stream
@@ -152,7 +169,10 @@ class Memory:
 
 
 class Replayer(ShapeSet):
-    """`static` are engines of the same graph, which are faster at their one shape."""
+    """`static` are engines of the same graph, each of whose profiles is faster at its one shape.
+
+    A shape that recurs is compiled on another thread, and until then it runs plainly.
+    """
 
     def __init__(
         self,
@@ -163,8 +183,12 @@ class Replayer(ShapeSet):
         watch: Watch | None = None,
     ) -> None:
         self.runner, self._budget, self._watch = runner, memory, watch
-        self._static = {tuple(r.inputs[name].shape for name in runner.inputs): r for r in static}
-        self._calls = Counter[object]()
+        self._static = {
+            tuple(_shape_in(engine.inputs[name], profile) for name in runner.inputs): engine
+            for engine in static
+            for profile in range(engine.raw.num_optimization_profiles)
+        }
+        self._calls, self._coming = Counter[Key](), dict[Key, Future[Call | ChainCall]]()
         size = max(1, *(each.scratch_bytes for each in (runner, *static)))
         # Sizes that are given as values would be frozen into a graph.
         sized = any(spec.holds_sizes for spec in runner.inputs.values())
@@ -173,39 +197,78 @@ class Replayer(ShapeSet):
             size if self.captures else 0, dtype=torch.uint8, device=runner.device
         )
         super().__init__(list(runner.inputs), self._scratch, wanted)
+        self._aside = torch.cuda.Stream(self.device)
+
+    def runner_for(self, inputs: Mapping[str, Any]) -> Runner | Chain:
+        return self._static.get(self._key(inputs), self.runner)
+
+    def prepare(self, inputs: Mapping[str, Any]) -> bool:
+        """Capture these inputs' shapes now. False if there is no memory for it, or no way."""
+        with self._lock, torch.cuda.device(self.device):
+            if self.captures and self._key(inputs) not in self._slots:
+                self._move_to_current_stream()
+                self._capture(
+                    partial(call_on_copies, self.runner_for(inputs), inputs, scratch=self._scratch)
+                )
+            return self._key(inputs) in self._slots
+
+    def _key(self, inputs: Mapping[str, Any]) -> Key:
+        return tuple(map(shapes_of(inputs).__getitem__, self.inputs))
 
     def _run_other(self, inputs: Mapping[str, Any], convert: bool) -> dict[str, torch.Tensor]:
         require_names(inputs, self.inputs)
-        key = tuple(map(shapes_of(inputs).get, self.inputs))
-        runner = self._static.get(key, self.runner)  # type: ignore[arg-type]
+        key, runner = self._key(inputs), self.runner_for(inputs)
         outputs = runner.run(inputs, convert=convert)
         if self._watch:
             self._watch(outputs)
-        with self._lock:
+        with self._lock, torch.cuda.device(self.device):
             if len(self._calls) > _MOST_COUNTED:
                 self._calls.clear()
             self._calls[key] += 1
-            if self.captures and self._calls[key] == RECURS:
-                self._capture(
-                    runner, inputs, sum(x.nbytes for x in (*inputs.values(), *outputs.values()))
-                )
+            if done := next((k for k, future in self._coming.items() if future.done()), None):
+                self._capture(self._coming.pop(done).result)
+            elif self._calls[key] >= RECURS and not self._coming and self._has_room(outputs):
+                self._calls[key] = -_MOST_COUNTED  # If it fails, it is not soon tried again.
+                given = conform_all(runner.inputs, inputs, convert=True)
+                copies = {name: x.clone() for name, x in given.items()}
+                self._aside.wait_stream(torch.cuda.current_stream())
+                self._coming[key] = _BACKGROUND.submit(self._compile, runner, copies)
         return {name: x for name, x in outputs.items() if name in (self._wanted or outputs)}
 
-    def _capture(self, runner: Runner | Chain, inputs: Mapping[str, Any], size: int) -> None:
+    def _has_room(self, outputs: Mapping[str, torch.Tensor]) -> bool:
+        size = _CONTEXT_BYTES + sum(x.nbytes for x in outputs.values())
+        return self.captures and size + len(self._scratch) <= self._budget.left
+
+    def _compile(self, runner: Runner | Chain, inputs: Mapping[str, Any]) -> Call | ChainCall:
+        """In scratch memory of its own, since the caller goes on using the shared one."""
+        with torch.cuda.device(self.device), torch.cuda.stream(self._aside):
+            call = call_on_copies(runner, inputs, scratch=torch.empty_like(self._scratch))
+            self._aside.synchronize()
+        for context in _contexts_of(call):
+            context.work_in(self._scratch)
+        return call
+
+    def _capture(self, compiled: Callable[[], Call | ChainCall]) -> None:
         """A graph is kept only if it gives what a plain run does."""
-        if not self._budget.take(size + _CONTEXT_BYTES):
-            return
-        self._move_to_current_stream()
         try:
-            with torch.cuda.device(self.device):
-                slot = Slot.capture(runner, inputs, self._scratch, watch=self._watch)
-        except RunError:  # It has a branch, a loop or a size that depends on the data.
+            call = compiled()
+            self._move_to_current_stream()
+            plain, runner = call.results(), self.runner_for(call.inputs)
+            size = sum(x.nbytes for x in (*call.inputs.values(), *plain.values()))
+            # Inputs that break a guard would set off the alarm again.
+            if any(plain.get(ALARM, ())) or not self._budget.take(size + _CONTEXT_BYTES):
+                return
+            slot = Slot.capture(runner, call, self._watch)
+        except (RunError, torch.OutOfMemoryError):  # As with a branch, or a size that data decides.
             self.captures = False
             return
-        plain = slot.call.results()
         for tensor in slot.graph.outputs.values():
             tensor.view(-1).view(torch.uint8).bitwise_not_()  # So that doing nothing cannot pass.
         slot.graph.replay()
         limit = tolerance_for(runner.record.precision if runner.record else "fp16").nrmse
         if not faults(slot.graph.outputs, plain, limit):
             self.add(slot)
+
+
+def _shape_in(spec: TensorSpec, profile: int) -> Shape:
+    return spec.ranges[profile][1] if spec.ranges else spec.shape

@@ -1,6 +1,7 @@
 """labkit's errors and warnings. Each message names the cause and, where there is one, the fix."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 def _message_alone(error: Exception) -> list[str]:
@@ -31,7 +32,18 @@ class UnavailableError(LabkitError):
 
 
 class ExportError(LabkitError):
-    """The model could not be exported faithfully."""
+    """The model could not be exported faithfully.
+
+    Where they are known, `module` is the path of the module at fault, which is "" for the model
+    itself, `source` is its line, and `log` is a file with the exporter's own output.
+    """
+
+    _render_traceback_ = _message_alone
+    log: Path | None = None
+
+    def __init__(self, message: str, module: str | None = None, source: str | None = None) -> None:
+        super().__init__(message)
+        self.module, self.source = module, source
 
 
 class PrecisionError(LabkitError):

@@ -2,21 +2,16 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import onnx_ir as ir
 
 from labkit.base.advice import for_the_caller
 from labkit.base.records.check import Finding
+from labkit.base.source_lines import frames_in, own_line
 from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Failure, Stage
 
-# The dynamo exporter writes a Python traceback, and the older one "file(line): function".
-_FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
-_OLD_FRAME = re.compile(r"^(.+?\.py)\((\d+)\): ()", re.MULTILINE)
 _WRAPPER = re.compile(r"'labkit\.(?:check|engine)\.")
-_NOT_THE_MODEL = re.compile(r"[/\\](torch|labkit[/\\](check|engine))[/\\]")
-_INSTALLED = re.compile(r"-packages[/\\]")
 
 
 @dataclass(kw_only=True)
@@ -55,13 +50,5 @@ def module_of(node: ir.Node) -> str | None:
 
 
 def source_line(node: ir.Node) -> str | None:
-    """The innermost line of the user's own, or else of a library of models. Never torch's."""
-    frames = _FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))[::-1]
-    frames = frames or _OLD_FRAME.findall(node.doc_string or "")
-    own = [frame for frame in frames if not _NOT_THE_MODEL.search(frame[0])]
-    if not own:
-        return None
-    file, line, code = min(own, key=lambda frame: bool(_INSTALLED.search(frame[0])))
-    file = "notebook cell" if "ipykernel_" in file else _INSTALLED.split(file)[-1]
-    place = f"{file.removeprefix(f'{Path.cwd()}/')}:{line}"
-    return f"{place}: {code.strip()}" if code.strip() else place
+    stack = node.metadata_props.get("pkg.torch.onnx.stack_trace") or node.doc_string
+    return own_line(frames_in(stack or ""))

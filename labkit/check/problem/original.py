@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -153,7 +153,7 @@ class Original(Outcome):
             self.add_once(findings_of("export", Difference(torch.constants.problem), None))
 
     def _try(self, size: Size) -> None:
-        problem, sizes = self.problem, spell_sizes(size.shapes)
+        problem, sizes, known = self.problem, spell_sizes(size.shapes), len(self.findings)
         for feeds in problem.resized_feeds(size.shapes):
             answer = None
             fault: Exception | None = None
@@ -173,6 +173,9 @@ class Original(Outcome):
             self._skip(size, f"{reference.with_nan[0]!r} has NaN there, even in fp32")
         else:
             self._add(Sample(feeds, reference, size.kind, sizes), answer)
+        shapes = {name: array.shape for name, array in feeds.items()}
+        if problem.torch and answer and (line := problem.torch.guards.source_at(shapes)):
+            self.findings[known:] = [replace(each, source=line) for each in self.findings[known:]]
 
     def _add_loudest(self, first: Reference) -> None:
         """The samples that come nearer to an overflow than the first does."""

@@ -4,10 +4,9 @@ import copy
 import inspect
 import pickle
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -380,16 +379,15 @@ class TorchModel(torch.nn.Module):
                 example[name] = resized(feeds[name], shape)
         self._require_inside_windows(profile)
         path.parent.mkdir(exist_ok=True)
-        printed = StringIO()  # On a failure the exporter prints the whole graph so far.
         by_name, self._exporting = ByName(self, list(self.example), {}), True
-        unchanged = Snapshot(self.arguments, weights=False)
         try:
-            with unchanged, redirect_stdout(printed), redirect_stderr(printed):
+            with Snapshot(self.arguments, weights=False):
                 self.guards, self.traced = write_export(
                     by_name, self.watch, self.tensors(example), self._outputs, dynamic, path
                 )
         except ExportError as error:
-            raise ExportError(f"{error} {self.watch.problem or ''}".strip()) from error
+            error.args = (f"{error}\n  {self.watch.problem or ''}".strip(),)
+            raise
         finally:
             self._exporting = False
 

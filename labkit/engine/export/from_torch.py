@@ -1,16 +1,17 @@
 """From a torch module to an ONNX file that computes the same."""
 
 import gc
+import importlib
 import inspect
 import logging
 import math
-import re
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,9 @@ from labkit.base.blocks import contiguous
 from labkit.base.comparing import Deviation, deviation, tolerance_for
 from labkit.base.files import StrPath, scratch_folder, user_path
 from labkit.base.shapes import spell_shape
-from labkit.engine.export.guards import Guards
+from labkit.engine.export.failures import FIXED, ValueRead, explained, output_kept
+from labkit.engine.export.guards import Guards, sources_so_far
+from labkit.engine.export.stand_ins import StandIns
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
 from labkit.engine.export.tracing import export_by_tracing
 from labkit.errors import ExportError, UsageError, summary
@@ -37,10 +40,6 @@ _MOST_INLINE_BYTES = 1536 << 20
 # How far a dynamic axis is searched for a branch, and the values of inputs that it is tried with.
 _LONGEST, _MOST_VALUES, _MOST_GROWTH = 1 << 16, 1 << 22, 16
 Dynamic = Mapping[str, Mapping[int, str]]
-# How torch speaks of a dynamic axis that the trace fixed. `values` is ByName's parameter.
-_FIXED = re.compile(
-    r"static shape of (\d+) for dimension inputs\['values'\]\[(\d+)\]\.shape\[(\d+)"
-)
 
 
 def _antialiased(mode: str) -> Callable[..., Any]:
@@ -106,11 +105,19 @@ class ByName(torch.nn.Module):
         super().__init__()
         self.model, self.names, self.constants = model, list(names), dict(constants)
         self.training = False
+        self.note_sources: Callable[[Any], object] = len
+        """A function, since the exporter undoes whatever forward writes to the module."""
         parameters = inspect.signature(model.forward).parameters.values()
         self.positional = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_ONLY}
 
     def forward(self, *values: torch.Tensor) -> Any:
-        return self.invoke({**dict(zip(self.names, values, strict=True)), **self.constants})
+        arguments = {**dict(zip(self.names, values, strict=True)), **self.constants}
+        if torch.compiler.is_dynamo_compiling():
+            return self.invoke(arguments)
+        with StandIns():
+            result = self.invoke(arguments)
+        self.note_sources(sources_so_far(values))
+        return result
 
     def invoke(self, arguments: Mapping[str, Any]) -> Any:
         named = dict(arguments)
@@ -192,17 +199,20 @@ def write_export(
     # Copies, because the exporter merges inputs that are one object.
     copies = tuple(tensor.detach().clone() for tensor in inputs.values())
     export = partial(torch.onnx.export, args=copies, input_names=list(inputs), output_names=outputs)
-    program, failed = None, f"torch could not export {type(watch.model).__name__}:"
-    with watch.borrowed(), quiet_exporter(), ExitStack() as held:
+    program, failure, name = None, None, type(watch.model).__name__
+    with watch.borrowed(), output_kept(name), quiet_exporter(), ExitStack() as held:
         if gc.isenabled():  # Going through torch's objects would take a sixth of the time.
             gc.disable()
             held.callback(gc.enable)
         if not dynamic:
             watch.fill(inputs)
-        axes = tuple(dict(dynamic[name]) if name in dynamic else None for name in inputs)
+        axes = tuple(dict(dynamic[each]) if each in dynamic else None for each in inputs)
+        lines: dict[Any, str | None] = {}
+        model.note_sources = lines.update
         before = Snapshot({"self": model}, weights=False)
         try:
             if not ONLY_TRACES:
+                _read_translations_once()
                 program = export(
                     model,
                     dynamic_shapes=(axes,) if dynamic else None,
@@ -213,28 +223,33 @@ def write_export(
                 )
         except Exception as error:
             before.restore()
-            cause = summary(error.__cause__ or error)
-            if fixed := _FIXED.search(cause):
-                cause = (
-                    f"axis {fixed[3]} of {list(inputs)[int(fixed[2])]!r} was fixed at {fixed[1]} "
-                    "by forward or by an operator in it. Give that axis one size, or look for an "
-                    "int() or a number that stands for it."
-                )
-            if fixed or not trace:
-                raise ExportError(f"{failed} {cause}") from error
-            failed += f" {cause} Tracing failed too:"
+            traceback.print_exc()
+            failure = explained(error, watch.model, list(inputs))
+            if FIXED.search(str(error)) or not trace:
+                raise failure from error
         if program:
-            graph, guards = program.model, Guards.of_program(program.exported_program, inputs)
+            graph = program.model
+            guards = Guards.of_program(program.exported_program, inputs, lines)
         else:
             try:
                 kept = held.enter_context(scratch_folder())
                 graph, guards = export_by_tracing(export, model, inputs, dynamic, opset, kept)
             except Exception as error:
-                old = " (before 2.7, torch can only trace; try a newer one)" if ONLY_TRACES else ""
-                raise ExportError(f"{failed} {summary(error)}{old}") from error
+                traceback.print_exc()
+                if failure is None or isinstance(error, ValueRead):
+                    failure = explained(error, watch.model, list(inputs))
+                raise failure from error
         _require_as_asked(graph, inputs, outputs, dynamic, opset)
         _save(graph, path, external_weights)
     return guards, not program
+
+
+@cache
+def _read_translations_once() -> None:
+    """For each export, torch has onnxscript parse the source of its 500 translations anew."""
+    with suppress(ImportError, AttributeError):
+        apis = importlib.import_module("torch.onnx._internal._lazy_import").onnxscript_apis
+        apis.get_torchlib_ops = cache(apis.get_torchlib_ops)
 
 
 def _outside_guards(

@@ -6,13 +6,15 @@ There the model may take another branch, or fail, or do just the same. Only runn
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
 import torch
+
+from labkit.base.source_lines import own_line
 
 Axis = tuple[str, int]
 """An input's name, and the index of one of its axes."""
@@ -28,10 +30,14 @@ class Guards:
     sizes: dict[Axis, str] = field(default_factory=dict)
     example: Point = field(default_factory=dict)
     conditions: tuple[str, ...] = ()
+    sources: dict[str, str] = field(default_factory=dict)
+    """For a condition that the model's own Python made, as with an `if` or a float(), its line."""
 
     @classmethod
-    def of_program(cls, program: Any, inputs: Mapping[str, torch.Tensor]) -> "Guards":
-        """From a torch.export.ExportedProgram."""
+    def of_program(
+        cls, program: Any, inputs: Mapping[str, torch.Tensor], lines: Mapping[Any, str | None]
+    ) -> "Guards":
+        """From a torch.export.ExportedProgram, and what `sources_so_far` gave."""
         from torch.utils._sympy.printers import PythonPrinter  # Not in a torch that only traces.
 
         spell, named = PythonPrinter().doprint, program.graph_signature.user_inputs
@@ -53,7 +59,8 @@ class Guards:
                 conditions.append(f"{symbol} >= {bounds.lower}")
                 if bounds.upper.is_Integer:
                     conditions.append(f"{symbol} <= {bounds.upper}")
-        return cls(sizes, example, tuple(dict.fromkeys(conditions)))
+        sources = {spell(known.replace(fact)): line for fact, line in lines.items() if line}
+        return cls(sizes, example, tuple(dict.fromkeys(conditions)), sources)
 
     @classmethod
     def of_trace(cls, axes: Mapping[Axis, int], numbers: Iterable[int]) -> "Guards":
@@ -89,6 +96,12 @@ class Guards:
             if sizes not in found[:index] and _inside(sizes, ranges):
                 yield sizes
 
+    def source_at(self, shapes: Mapping[str, Sequence[int]]) -> str | None:
+        """The model's line that assumed other sizes than these."""
+        own = {s: shapes[name][i] for (name, i), s in self.sizes.items() if s in self.example}
+        false = (each for each in self.conditions if not _value(each, own))
+        return next(filter(None, map(self.sources.get, false)), None)
+
     def _breaking(
         self, condition: str, spans: Mapping[str, range], ranges: Mapping[Axis, range], *, far: bool
     ) -> list[Point]:
@@ -105,6 +118,22 @@ class Guards:
 
     def _sizes_at(self, point: Point) -> dict[Axis, int]:
         return {axis: _value(size, point) for axis, size in self.sizes.items()}
+
+
+def sources_so_far(fakes: Iterable[torch.Tensor]) -> dict[Any, str | None]:
+    """The model's line for each assumption. torch forgets their stacks once forward is over."""
+    from torch.fx.experimental.symbolic_shapes import uninteresting_files
+
+    sizes = [size for fake in fakes for size in fake.shape if isinstance(size, torch.SymInt)]
+    sources, inner = {}, uninteresting_files()
+    for known in {size.node.shape_env for size in sizes}:
+        stacks = {guard.expr: [guard.sloc.framework_loc] for guard in known.guards}
+        for each in itertools.chain(*known.deferred_runtime_asserts.values()):
+            stacks[each.expr] = each.stack.summary()
+        for expression, stack in stacks.items():
+            frames = [at for at in stack if hasattr(at, "filename") and at.filename not in inner]
+            sources[expression] = own_line([(f.filename, f.lineno, f.line) for f in frames[-1:]])
+    return sources
 
 
 def _grid(spans: Mapping[str, range]) -> Iterator[Point]:

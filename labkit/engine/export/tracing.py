@@ -2,6 +2,8 @@
 
 import math
 import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,8 +15,8 @@ from onnxscript.optimizer import optimize_ir
 from onnxscript.version_converter import convert_version
 from torch.overrides import TorchFunctionMode
 
+from labkit.engine.export.failures import ValueRead
 from labkit.engine.export.guards import Guards
-from labkit.errors import ExportError
 
 _READS = {
     *("__array__", "__bool__", "__complex__", "__contains__", "__dlpack__", "__float__"),
@@ -34,7 +36,7 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
         self.model, self.training = model, False
         self.varying: set[int] = set()
         """The traced values that hold the inputs' data."""
-        self.frozen: str | None = None
+        self.frozen: ValueRead | None = None
         self.numbers: set[int] | None = None
         """If Python read a size, the constants that went into what it read."""
 
@@ -43,10 +45,7 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
         with self:
             result = self.model(*tensors)
         if self.frozen:  # Not sooner, where the model might catch it.
-            raise ExportError(
-                f"forward reads a tensor's value in Python, with {self.frozen}, which a "
-                "trace would freeze. For a branch on a value, use torch.where or torch.cond."
-            )
+            raise self.frozen
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,16 +56,25 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
             return args[0].detach()  # The trace would take .data for a constant.
         tensors = list(filter(torch.is_tensor, (*args, *kwargs.values())))
         if name in _READS and any(self._varies(_traced(x)) for x in tensors):
-            self.frozen = self.frozen or name.strip("_")
+            self._read(name.strip("_"))
         elif name in _READS or name == "__len__":
             read = _traced(tensors[0])
             self.numbers = (self.numbers or set()) | set(_numbers_in(read))
             measured = [read] if name == "__len__" else _measured_by(read)
             if any(self._varies(mask) for value in measured for mask in _masks_of(value)):
-                self.frozen = self.frozen or "the size of a selection"
+                self._read("the size of a selection")
         elif name == "__setitem__" and any(self._varies(_traced(x)) for x in tensors[1:]):
             self.varying.add(_traced(args[0]).unique())
         return func(*args, **kwargs)
+
+    def _read(self, how: str) -> None:
+        """It does no harm where the exporter writes a node of its own for the whole call."""
+        stack = list(traceback.walk_stack(sys._getframe()))[::-1]
+        for frame, _ in stack:
+            packed = frame.f_globals.get("__name__") == "torch.nn.modules.rnn"
+            if packed or hasattr(frame.f_locals.get("cls"), "symbolic"):  # An autograd.Function.
+                return
+        self.frozen = self.frozen or ValueRead(how, stack)
 
     def _varies(self, value: Any) -> bool:
         return any(source.unique() in self.varying for source in _sources(value))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from packaging.version import Version
 
 from labkit.base.records.stored import Row
@@ -15,11 +16,12 @@ PAST_THE_WINDOW = (
     "An export cannot count the tokens that a sliding window has dropped. To decode past the "
     "window, start from DynamicCache() with no config, which keeps them all."
 )
-_UNDERSTOOD = (
+UNDERSTOOD = (
     "It takes a DynamicCache of plain or sliding layers, or an EncoderDecoderCache of two. "
     "Give one of those, or use_cache=False and no cache."
 )
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_DATA = (torch.Tensor, Mapping, list, tuple, int, float, str, type(None))
 
 
 def is_cache(value: Any) -> bool:
@@ -27,20 +29,45 @@ def is_cache(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
-def open_cache(value: Any) -> tuple[str, dict[int, Any]]:
-    """An encoder-decoder's two "caches", or the keys and values of a "cache" by layer."""
+def is_object(value: Any) -> bool:
+    """Whether it is one of transformers' caches, of any kind, or a layer of one."""
+    return _is_cache_class(type(value))
+
+
+def open_cache(value: Any) -> tuple[str, dict[Any, Any]]:
+    """An encoder-decoder's two "caches", or the keys and values of a "cache" by layer.
+
+    Any other, such as a Mamba hybrid's, is an "object" with the attributes that are data.
+    """
     _require_version(sys.modules["transformers"].__version__)
     if (name := type(value).__name__) == "EncoderDecoderCache":
         return "caches", {0: value.self_attention_cache, 1: value.cross_attention_cache}
-    if name != "DynamicCache":
-        raise UsageError(f"labkit cannot rebuild a {name}. {_UNDERSTOOD}")
-    pairs = {}
-    for index, layer in enumerate(value.layers):
-        if (name := type(layer).__name__) not in _LAYERS or getattr(layer, "record_past", False):
-            raise UsageError(f"labkit cannot rebuild a cache with this {name}. {_UNDERSTOOD}")
-        if layer.keys is not None:
-            pairs[index] = layer.keys, layer.values
-    return "cache", pairs
+    if name == "DynamicCache" and all(map(_is_plain, value.layers)):
+        filled = ((i, layer) for i, layer in enumerate(value.layers) if layer.keys is not None)
+        return "cache", {index: (layer.keys, layer.values) for index, layer in filled}
+    return "object", {key: x for key, x in vars(value).items() if isinstance(x, _DATA)}
+
+
+def make_object(name: str, attributes: dict[str, Any], tensors: Sequence[Any]) -> Any:
+    """Only a class of transformers' caches is made, if the caller has imported it. Else a dict."""
+    module, _, own = name.partition(":")
+    kind = vars(sys.modules[module]).get(own) if module in sys.modules else None
+    if not (isinstance(kind, type) and _is_cache_class(kind)):
+        return attributes
+    made: Any = object.__new__(kind)
+    for tensor in [x for x in tensors if x.is_floating_point()][:1]:
+        vars(made).update(dtype=tensor.dtype, device=tensor.device)
+    vars(made).update(attributes)
+    return made
+
+
+def _is_cache_class(kind: type) -> bool:
+    names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+    return any(name.startswith("transformers.") and "cache" in name.lower() for name in names)
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer).__name__ in _LAYERS and not getattr(layer, "record_past", False)
 
 
 def describe_layers(value: Any) -> Row:

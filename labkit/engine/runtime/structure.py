@@ -19,7 +19,7 @@ from labkit.base.records.stored import Row
 from labkit.engine.runtime import caches
 from labkit.engine.runtime.caches import extend, is_cache
 from labkit.engine.runtime.frozen import freeze, is_same
-from labkit.errors import UsageError
+from labkit.errors import UsageError, listed
 
 ARRAYS = (torch.Tensor, np.ndarray)
 _PLAIN = (bool, int, float, str, type(None))
@@ -48,9 +48,9 @@ def describe(value: Any, name: Callable[[Any], str]) -> Row:
     described: Row = {"kind": kind, "keys": list(parts), "items": items}
     if kind == "cache":
         return described | caches.describe_layers(value)
-    if all("value" in item for item in items):
+    if kind != "object" and all("value" in item for item in items):
         return {"value": value}
-    if kind in ("record", "namedtuple"):
+    if kind in ("record", "namedtuple", "object"):
         described["class"] = f"{type(value).__module__}:{type(value).__qualname__}"
     if kind in ("record", "namedtuple", "other"):
         described["like"] = pytree.tree_structure(value) if kind == "other" else type(value)
@@ -127,6 +127,9 @@ def assemble(described: Row, tensors: Mapping[str, Any]) -> Any:
         return make(items) if structseq else make(**dict(zip(keys, items, strict=True)))
     if kind == "dict":
         return dict(zip(keys, items, strict=True))
+    if kind == "object":
+        attributes = dict(zip(keys, items, strict=True))
+        return caches.make_object(described["class"], attributes, tensors_in(items))
     if kind == "caches":
         return caches.join_caches(items)
     if kind == "cache":
@@ -151,6 +154,10 @@ def gather(described: Row, value: Any, where: str, into: dict[str, Any]) -> None
             )
     else:
         kind, parts = _open(value)
+        if kind == "object":
+            inside = [each["class"] for each in parts_of(describe(value, str)) if "class" in each]
+            kinds = listed(dict.fromkeys(name.partition(":")[2] for name in inside))
+            raise UsageError(f"labkit cannot take {where}, with {kinds}. {caches.UNDERSTOOD}")
         if kind == "cache":
             caches.require_every_token(value, where)
         if described["kind"] == "cache" and not parts and (kind != "other" or value is None):
@@ -171,7 +178,7 @@ def _open(value: Any) -> tuple[str, dict[Any, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return "record", {name: getattr(value, name) for name in names}
-    if is_cache(value):
+    if caches.is_object(value):
         return caches.open_cache(value)
     leaves = pytree.tree_leaves(value)  # A class that its library has registered with torch.
     return "other", {} if leaves and leaves[0] is value else dict(enumerate(leaves))

@@ -1,0 +1,209 @@
+"""Operators that ONNX lacks or gets wrong, written with others for the length of an export.
+
+Each takes the arguments of torch's function of its name, and declines with NotImplemented.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from labkit.engine.export.complex_pairs import in_pairs
+
+_LARGEST_MATRIX, _MOST_DOUBLINGS = 16, 20
+_TRANSLATED = ("aten", "prims", "onnx", "onnx_symbolic", "quantized_decomposed", "torchvision")
+
+
+class StandIns(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", "").removesuffix(".default"), kwargs or {}
+        if stand_in := _STAND_INS.get(name):
+            result = stand_in(*args, **kwargs)
+        elif body := _body(func, args):
+            with self:
+                result = body(*args, **kwargs)
+        else:
+            result = in_pairs(func, name, args, kwargs)
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _body(func: Any, args: Any) -> Callable[..., Any] | None:
+    """The Python kernel of a torch.library operator. A trace uses its symbolic instead."""
+    operator = getattr(func, "default", func)
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in _TRANSLATED:
+        return None
+    for key in () if torch.jit.is_tracing() else ("CPU", "CompositeExplicitAutograd", "CUDA"):
+        if f"{operator.name().replace('::', '/')}/{key}" in torch.library._impls:
+            kernel = torch.library.get_kernel(operator, "CUDA" if key == "CUDA" else "CPU")
+            return partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
+    return None
+
+
+def _count(stop: Any, like: Tensor) -> Tensor:
+    return torch.arange(stop, device=like.device)
+
+
+def _grouped_mm(
+    input: Tensor, weight: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """A mixture of experts, whose rows are sorted by expert, with no size that the data decides.
+
+    Each expert's rows are cut into blocks of one height, which at most doubles the arithmetic.
+    """
+    if (input.dim(), weight.dim()) != (2, 3) or bias is not None:
+        return NotImplemented
+    rows, experts, ends = input.shape[0], int(weight.shape[0]), offs.long()
+    height, starts = (rows + experts - 1) // experts, F.pad(ends, (1, 0))[:-1]
+    blocks = (ends - starts + height - 1) // height
+    after = blocks.cumsum(0)
+    shift = (after - blocks) * height - starts  # From an expert's row to its place in the blocks.
+    block = _count(min(rows, 2 * experts) if type(rows) is int else 2 * experts, input)
+    owner = (block[:, None] >= after[:-1]).sum(1)
+    taken = (block * height - shift[owner])[:, None] + _count(height, input)
+    products = input[taken.clamp(max=rows - 1)] @ weight[owner]
+    row = _count(rows, input)
+    result = products.flatten(0, 1)[row + shift[(row[:, None] >= ends[:-1]).sum(1)]]
+    return result.to(out_dtype or input.dtype)
+
+
+def _histc(input: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
+    values = input.reshape(-1, 1).float()
+    if min == max:
+        spread = (values.min() == values.max()).float()
+        min, max = values.min() - spread, values.max() + spread
+    place = ((values - min) * bins / (max - min)).long().clamp(max=bins - 1)
+    inside = (values >= min) & (values <= max)
+    return ((place == _count(bins, input)) & inside).sum(0).to(input.dtype)
+
+
+def _running(kind: Any, beats: Any, input: Tensor, dim: int) -> Any:
+    """cummax and cummin. Each step doubles how far back a place has looked."""
+    size, values = input.shape[dim], input.movedim(dim, -1)
+    places = _count(size, input)
+    indices = places.expand(values.shape)
+    if isinstance(size, torch.SymInt):
+        torch._check(size <= 2**_MOST_DOUBLINGS)
+    for step in range((size - 1).bit_length() if type(size) is int else _MOST_DOUBLINGS):
+        back = (places - 2**step).clamp(min=0)
+        better = beats(earlier := values.index_select(-1, back), values)
+        values = torch.where(better, earlier, values)
+        indices = torch.where(better, indices.index_select(-1, back), indices)
+    return kind((values.movedim(-1, dim), indices.movedim(-1, dim)))
+
+
+def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
+    picked = [x.narrow(dim, k - 1, 1) for x in input.sort(dim)]
+    return torch.return_types.kthvalue([x if keepdim else x.squeeze(dim) for x in picked])
+
+
+def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(input.flatten(), 0).values
+    return torch.return_types.median(_kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim))
+
+
+def _solve(A: Tensor, B: Tensor | None = None, *, left: bool = True) -> Any:
+    """Gauss-Jordan elimination with pivoting. Without `B`, the inverse."""
+    size = int(A.shape[-1])
+    if size > _LARGEST_MATRIX or A.is_complex() or not left:
+        return NotImplemented
+    row = _count(size, A)[:, None]
+    if B is None:
+        B = (row == row.T).to(A.dtype)
+    elif B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1]):
+        return _solve(A, B[..., None])[..., 0]
+    zeros = torch.zeros_like(A[..., :1]) + torch.zeros_like(B[..., :1])  # They broadcast batches.
+    both = torch.cat([A + zeros, B + zeros], -1)
+    for i in range(size):
+        best = row == torch.where(row >= i, both[..., i, None].abs(), -1).argmax(-2, keepdim=True)
+        pivot = torch.where(best, both, 0).sum(-2, keepdim=True)
+        pivot = pivot / pivot[..., i, None]
+        both = torch.where(best, both[..., i, None, :], both)
+        both = torch.where(row == i, pivot, both - both[..., i, None] * pivot)
+    return both[..., size:]
+
+
+def _adaptive_pool(
+    axes: int, mean: bool, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    """torch's own export keeps the example's windows. Here they are made from the size."""
+    counts = output_size if isinstance(output_size, list | tuple) else [output_size] * axes
+    sizes = zip(input.shape[-axes:], counts, strict=True)
+    pooled = [(axis, n, bins) for axis, (n, bins) in enumerate(sizes, -axes) if bins is not None]
+    whole = [type(bins) is int and bins == 1 for _, _, bins in pooled]
+    even = [type(n) is type(bins) is int and n % bins == 0 for _, n, bins in pooled]
+    if return_indices or (mean and (all(whole) or all(even))):
+        return NotImplemented
+    for axis, size, bins in pooled:
+        place, window = _count(size, input)[:, None], _count(bins, input)
+        inside = ((place + 1) * bins > window * size) & (place * bins < (window + 1) * size)
+        input = input.movedim(axis, -1)
+        if mean:
+            input = input @ (inside / inside.sum(0)).to(input.dtype)
+        else:
+            input = torch.where(inside, input[..., None], -math.inf).amax(-2)
+        input = input.movedim(-1, axis)
+    return input
+
+
+def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Each chosen place counts those before it, so that no size depends on the data."""
+    input, mask = torch.broadcast_tensors(input, mask)
+    taken = F.pad(source.flatten(), (1, 0))[mask.flatten().cumsum(0)]
+    return torch.where(mask, taken.reshape(input.shape), input)
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Any:
+    """A transposed convolution with the windowed waves, over one with the window's square."""
+    if return_complex:
+        return NotImplemented
+    hop, bins = hop_length or n_fft // 4, n_fft // 2 + 1
+    parts = torch.cat([input.real[..., :bins, :], input.imag[..., :bins, :]], -2)
+    waves = np.fft.irfft(np.vstack([np.eye(bins), 1j * np.eye(bins)]), n_fft)
+    waves *= math.sqrt(n_fft) if normalized else 1
+    window = parts.new_ones(win_length or n_fft) if window is None else window
+    spare = n_fft - window.shape[0]
+    window = F.pad(window, (spare // 2, spare - spare // 2))
+    kernels = torch.from_numpy(waves.astype(np.float32)).to(parts) * window
+    frames = parts.reshape(-1, 2 * bins, parts.shape[-1])
+    summed = F.conv_transpose1d(frames, kernels[:, None], stride=hop)
+    weight = F.conv_transpose1d(
+        torch.ones_like(frames[:1, :1]), window[None, None] ** 2, stride=hop
+    )
+    start = n_fft // 2 if center else 0
+    kept = slice(start, (-start or None) if length is None else start + length)
+    wave = summed[:, 0, kept] / weight[:, 0, kept]
+    wave = wave if length is None else F.pad(wave, (0, length - wave.shape[-1]))
+    return wave if input.dim() == 3 else wave[0]
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), _grouped_mm),
+    **dict.fromkeys(("inverse", "linalg_inv", "linalg_solve"), _solve),
+    **{f"adaptive_avg_pool{n}d": partial(_adaptive_pool, n, True) for n in (1, 2, 3)},
+    **{f"adaptive_max_pool{n}d": partial(_adaptive_pool, n, False) for n in (1, 2, 3)},
+    "cummax": partial(_running, torch.return_types.cummax, torch.gt),
+    "cummin": partial(_running, torch.return_types.cummin, torch.lt),
+    "histc": _histc,
+    "istft": _istft,
+    "kthvalue": _kthvalue,
+    "masked_scatter": _masked_scatter,
+    "median": _median,
+}

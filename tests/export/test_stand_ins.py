@@ -1,0 +1,82 @@
+"""Operators that torch alone cannot export, on inputs and sizes that the export has not seen."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import labkit
+
+_LIBRARY = torch.library.Library("stand_ins", "DEF")
+_LIBRARY.define("spread(Tensor x, float gain) -> Tensor")
+_LIBRARY.impl("spread", lambda x, gain: gain * (x - x.median(-1, keepdim=True).values), "CPU")
+torch.library.register_fake("stand_ins::spread", lambda x, _: torch.empty_like(x), lib=_LIBRARY)
+EXPERTS = torch.linspace(-1, 1, 4 * 12 * 4).reshape(4, 12, 4).sin()
+MODES = torch.polar(torch.ones(12, 12), torch.arange(144.0).reshape(12, 12))
+
+
+def experts(x):
+    """The third expert gets no row, and the first most of them."""
+    chosen, order = torch.where(x[:, 0] > 0.8, 3, (x[:, 1] > 0.5).long()).sort()
+    ends = torch.histc(chosen.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)
+    y = F.grouped_mm(x[order], EXPERTS, offs=ends)
+    return torch.empty_like(y).index_copy(0, order, y)
+
+
+def inverses(x):
+    matrices = x[:, :9].reshape(-1, 3, 3) * 0.1 + torch.eye(3).roll(1, 0)
+    matrices = matrices * (1 - torch.eye(3))  # Without pivoting, this divides by zero.
+    return matrices.inverse(), torch.linalg.solve(matrices[0], x[0, 9:])
+
+
+def orders(x):
+    tied = x.round()
+    running = *tied.cummax(1), *torch.cummin(tied.T, dim=0)
+    return *running, *x.median(0), x.median(), x.kthvalue(3).values, x.histc(5)
+
+
+def pools(x):
+    image = x[None, None]
+    return (
+        F.adaptive_avg_pool2d(image, (3, None)),
+        F.adaptive_avg_pool1d(x.T, 11),
+        F.adaptive_max_pool2d(image, (4, 5)),
+    )
+
+
+def complex_values(x):
+    z = torch.complex(x, x.flip(1))
+    spectrum = torch.zeros(x.shape[0], 14, dtype=torch.complex64)
+    spectrum[:, :12] = torch.einsum("bi,io->bo", z, MODES)
+    mixed = (1 - z * 2j + x) / (z.unsqueeze(0)[0] + 9) * torch.exp(1j * x).conj()
+    joined = torch.cat([spectrum, mixed, x.to(torch.complex64) @ MODES], 1)
+    return torch.view_as_real(joined), joined.abs()
+
+
+def waves(x):
+    spectrum = torch.complex(x[:, :9], x[:, 3:]).T
+    return (
+        torch.istft(spectrum, 16, 4, 12, torch.hann_window(12), normalized=True),
+        torch.istft(spectrum[None], 17, center=False, length=20),
+    )
+
+
+def others(x):
+    return x.masked_scatter(x[:, :1] > 0, x.T), torch.ops.stand_ins.spread(x, 2.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*window")
+@pytest.mark.parametrize(
+    "function", [experts, inverses, orders, pools, complex_values, waves, others]
+)
+def test_it_matches_torch_at_other_sizes(function, tmp_path):
+    torch.manual_seed(0)
+    model = type("Model", (nn.Module,), {"forward": lambda _, x: function(x)})().eval()
+    path, dynamic = tmp_path / "model.onnx", {"x": {0: "rows"}}
+    labkit.export_onnx(model, {"x": torch.randn(7, 12)}, path, dynamic=dynamic, check=False)
+    for rows in (2, 7, 30):
+        x = torch.randn(rows, 12)
+        actual = list(labkit.run_onnx(path, {"x": x}).values())
+        expected = torch.utils._pytree.tree_leaves(function(x))
+        for got, want in zip(actual, expected, strict=True):
+            torch.testing.assert_close(torch.tensor(got), want, rtol=1e-4, atol=1e-4)

@@ -16,6 +16,7 @@ from labkit.base.advice import errors_for_the_caller
 from labkit.base.files import StrPath, user_path
 from labkit.base.machine.board import Board
 from labkit.base.progress import announce
+from labkit.base.records.bundle import ENCODER
 from labkit.base.records.chapter import new_run_folder
 from labkit.base.records.check import (
     AUTO,
@@ -49,6 +50,8 @@ from labkit.check.ship.verdict import Verdict, obstacle_in
 from labkit.errors import UnavailableError, UsageError
 from labkit.graph.recipe import Recipe
 from labkit.graph.rules.rule import Failure
+
+_WORSE = ("passed", "partial", "repaired", "hybrid", "failed")
 
 
 def check_model(
@@ -237,9 +240,13 @@ class ModelCheck:
     @cached_property
     def _result(self) -> CheckResult:
         stages, problem, folder = self._stages, self._problem, self._out or new_run_folder("checks")
+        if (encoder := self._check_encoder(folder / ENCODER)) is not None and not encoder.bundle:
+            return encoder
         verdict, bundle = Verdict(stages), None
         precision = verdict.recipe.precision if self._precision == AUTO else self._precision
         result = verdict.result(precision, folder)
+        if encoder is not None:
+            _add_encoder(result, encoder)
         result.fail_on, result.command = self._fail_on, self._command(folder)
         result.started_at = self._started.isoformat(timespec="seconds")
         result.seconds = round(time.monotonic() - self._clock, 1)
@@ -257,11 +264,21 @@ class ModelCheck:
                 built=verdict.built,
                 result=result,
                 keep_samples=self._keep_samples,
+                encoder=None if encoder is None else encoder.bundle,
             )
         require_free(folder, problem.files)
         write_results(result, problem.feeds, verdict.graphs(), bundle)
         self._workdir.worker.stop()
         return result
+
+    def _check_encoder(self, out: Path) -> CheckResult | None:
+        decoder, like = self._problem.decoder, self._options["like"]
+        if decoder is None or decoder.encoder is None:
+            return None
+        module, example, shapes = decoder.encoder
+        options = {"precision": self._floats, "shapes": shapes, "fail_on": self._fail_on}
+        options |= {"keep_samples": self._keep_samples, "like": like and like / ENCODER}
+        return check_model(module, example, out=out, time_budget=self._time_budget / 2, **options)
 
     def original(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         """The model as it came, on the GPU, with inputs and outputs by the graph's names."""
@@ -300,12 +317,22 @@ class ModelCheck:
         file = user_path(inputs) if from_file else None if inputs is None else folder / INPUTS
         options = {"inputs": file} | self._options
         options["shapes"] = spell(problem.asked | problem.asked_values)
+        if problem.decoder:
+            axes = problem.decoder.spec.axes.items()
+            options["shapes"] = ",".join(f"{n}={'/'.join(map(str, ends))}" for n, ends in axes)
         try:
             json.dumps([model, options], default=os.fspath)
         except TypeError:  # A module or a function that was passed in Python has no name to give.
             return None
         in_memory = not from_file and problem.data is not None and len(problem.data) > 1
         return None if in_memory else command(os.fspath(model), options)
+
+
+def _add_encoder(result: CheckResult, encoder: CheckResult) -> None:
+    """Its own report has the rest."""
+    result.findings += encoder.findings
+    result.verdict += f" Its encoder, in {ENCODER}/: {encoder.verdict}"
+    result.status = max(result.status, encoder.status, key=_WORSE.index)
 
 
 def _words(given: Sequence[str] | str) -> list[str]:

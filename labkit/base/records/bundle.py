@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ KERNELS = "kernels"
 """What TensorRT-RTX has compiled, which a check hands on to the first load."""
 ALARM = "labkit_alarm"
 """The output by which a guarded graph tells that it must not be believed."""
+ENCODER, CACHE, CHUNK = "encoder", "labkit_cache", 32
+"""A decoder's folder for its encoder's bundle, the stem of its cache's inputs, its least chunk."""
 _SIDES = "inputs/", "outputs/", "between/"
 Arrays = dict[str, np.ndarray]
 
@@ -46,6 +49,39 @@ class FreeAxis:
             name: tuple(size if i == self.inputs.get(name) else own for i, own in enumerate(shape))
             for name, shape in shapes.items()
         }
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A model whose graph is one step. A cache is 2 × layers, heads, tokens, width."""
+
+    name: str
+    config: Row
+    generation: Row
+    axes: dict[str, Any]
+    """The min, opt and max of the batch, the tokens and an encoder's source."""
+    dtype: str
+    cache: list[int] = field(default_factory=list)
+    takes_positions: bool = False
+    counts_padding: bool = True
+    """Whether a masked token has a position, in a call that gives none."""
+    cross: list[int] = field(default_factory=list)
+    source: str = ""
+    source_width: int = 0
+    masks_source: bool = False
+
+    @property
+    def batches(self) -> list[int]:
+        return sorted(set(self.axes["batch"]))
+
+    @property
+    def length(self) -> int:
+        return self.axes["tokens"][2]
+
+    @property
+    def chunk(self) -> int:
+        """The tokens of a prompt that one step takes."""
+        return max(2, min(max(self.axes["tokens"][1], CHUNK), self.length // 2))
 
 
 @dataclass(frozen=True)
@@ -76,6 +112,7 @@ class Manifest:
     padding: list[Row] = field(default_factory=list)
     prepared: list[dict[str, list[int]]] = field(default_factory=list)
     decoder: Row | None = None
+    encoder: str | None = None
     recipe: Row | None = None
     files: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT
@@ -91,7 +128,8 @@ class Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """It lists every file that the folder holds by now."""
-    stored = asdict(manifest) | {"files": {f.name: sha256(f) for f in sorted(folder.iterdir())}}
+    files = {f.name: sha256(f) for f in sorted(folder.iterdir()) if f.is_file()}
+    stored = asdict(manifest) | {"files": files}
     text = strict_json(stored | {"checksum": _checksum(stored)})
     (folder / MANIFEST).write_text(text, "utf-8", "backslashreplace")
 

@@ -18,6 +18,7 @@ from labkit.graph.analysis import DATA_SIZED, declared_shapes, mark
 from labkit.graph.shapes import sized_by_data
 
 if TYPE_CHECKING:
+    from labkit.check.problem.decoder import Decoder
     from labkit.check.problem.scoring import Target
     from labkit.check.problem.torch_model import TorchModel
 
@@ -54,6 +55,8 @@ class Problem:
     target: "Target | None" = None
     prepared: list[dict[str, Shape]] = field(default_factory=list)
     """The shapes at which it is going to be called, if those are known."""
+    decoder: "Decoder | None" = None
+    """The model that generates, if `torch` is one of its steps."""
 
     def find_data_sized(self, model: ir.Model) -> list[str]:
         """Mark them in `model`, which is this graph or a rewrite of it."""

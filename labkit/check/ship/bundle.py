@@ -13,6 +13,7 @@ import onnx_ir as ir
 from labkit.base.files import replacing
 from labkit.base.machine.board import Board
 from labkit.base.records.bundle import (
+    ENCODER,
     ENGINE,
     GRAPH,
     KERNELS,
@@ -20,6 +21,7 @@ from labkit.base.records.bundle import (
     Manifest,
     home_of,
     parts_in,
+    read_manifest,
     write_manifest,
     write_test,
 )
@@ -45,7 +47,13 @@ _MOST_SAMPLES = 32
 
 
 def write_bundle(
-    folder: Path, stages: Stages, built: Inquiry, result: CheckResult, *, keep_samples: bool
+    folder: Path,
+    stages: Stages,
+    built: Inquiry,
+    result: CheckResult,
+    *,
+    keep_samples: bool,
+    encoder: Path | None,
 ) -> None:
     problem, history = stages.problem, stages.final
     manifest = write_engines(folder, stages, history, built, real=keep_samples or problem.generated)
@@ -56,6 +64,11 @@ def write_bundle(
         metrics = [row | {"worst_sample": None} for row in metrics]
     alarms = [alarm(bound, result.applied) for bound in history.recipe.bounds]
     manifest = replace(manifest, precision=result.applied, alarms=alarms)
+    if problem.decoder:
+        manifest = replace(manifest, decoder=asdict(problem.decoder.spec))
+    if encoder:
+        shutil.copytree(encoder, folder / ENCODER)
+        manifest = replace(manifest, encoder=read_manifest(encoder).checksum)
     write_manifest(folder, replace(manifest, metrics=metrics, samples=samples))
     with suppress(OSError):  # There are none, or no cache: then the first load compiles them.
         checksum = json.loads((folder / MANIFEST).read_bytes())["checksum"]

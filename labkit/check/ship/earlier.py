@@ -34,11 +34,12 @@ class Earlier:
             raise UsageError(f"--like needs a whole bundle: {error}") from error
         named = next(word for word in manifest.precision.split() if word in PRECISIONS)
         ranges = (manifest.inputs | manifest.values).items()
+        varying = {name: three for name, three in ranges if three[0] != three[2]}
         rows = [row for row in manifest.metrics if row["metric"] in BUILT_IN]
         return cls(
             recipe=stored and replace(stored, bounds=(), static=()),
             precision=stored.precision if stored else named,
-            shapes={name: three for name, three in ranges if three[0] != three[2]},
+            shapes=manifest.decoder["axes"] if manifest.decoder else varying,
             metrics={row["output"]: row["metric"] for row in rows},
             limits={row["output"]: row["limit"] for row in rows},
             call=manifest.call,

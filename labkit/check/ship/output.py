@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from labkit.base.files import own_folder, strict_json
 from labkit.base.progress import announce
-from labkit.base.records.bundle import BUNDLE, MANIFEST, write_arrays
+from labkit.base.records.bundle import BUNDLE, ENCODER, MANIFEST, write_arrays
 from labkit.base.records.check import CheckResult
 from labkit.base.records.environment import facts
 from labkit.base.redaction import hide
@@ -92,7 +92,7 @@ def _written_by_check(folder: Path) -> set[Path]:
         ours |= {folder / name for name in (_RECORD, *CheckResult.load(folder).files)}
     with suppress(OSError, ValueError, KeyError, TypeError):
         listed = json.loads((folder / BUNDLE / MANIFEST).read_bytes())["files"]
-        ours |= {folder / BUNDLE / name for name in (MANIFEST, "__pycache__", *listed)}
+        ours |= {folder / BUNDLE / name for name in (MANIFEST, "__pycache__", ENCODER, *listed)}
     return ours
 
 

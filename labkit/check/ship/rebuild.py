@@ -32,6 +32,7 @@ _THE_MODELS = (
     "alarms",
     "recipe",
     "decoder",
+    "encoder",
 )
 
 

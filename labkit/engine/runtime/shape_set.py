@@ -212,6 +212,11 @@ class Replayer(ShapeSet):
                 )
             return self._key(inputs) in self._slots
 
+    def capture_on(self, inputs: Mapping[str, torch.Tensor], then: Watch) -> Slot:
+        """A graph that reads these very tensors, for the caller to replay."""
+        runner, scratch = self.runner_for(inputs), self._scratch if self.captures else None
+        return Slot.capture(runner, runner.prepare(inputs, scratch=scratch), then)
+
     def _key(self, inputs: Mapping[str, Any]) -> Key:
         return tuple(map(shapes_of(inputs).__getitem__, self.inputs))
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from labkit.check.audit import audit
     from labkit.check.loading import load
     from labkit.check.model_check import ModelCheck, check_model
+    from labkit.check.pipeline.accelerating import accelerate
     from labkit.engine.backend import backend
     from labkit.engine.build import build_engine
     from labkit.engine.export.from_torch import export_onnx, quiet_exporter

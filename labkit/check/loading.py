@@ -3,6 +3,7 @@
 import warnings
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -20,16 +21,25 @@ from labkit.errors import CacheWarning, EngineRefusedError, UsageError
 
 
 def load(
-    bundle: StrPath, *, device: torch.device | str | int = "cuda", memory_mib: float = MEMORY_MIB
-) -> Bundle:
+    bundle: StrPath,
+    *,
+    device: torch.device | str | int = "cuda",
+    memory_mib: float = MEMORY_MIB,
+    into: Any = None,
+) -> Any:
     """The `<out>/bundle` of a check, as a module that is called as the original model was.
 
     It runs the bundle's tests first. On another GPU or TensorRT it builds the graph again, verifies
     that, and caches it. `memory_mib` bounds what is spent on CUDA graphs and static engines.
+    With `into`, it takes the `out` of `accelerate`, and swaps its stages into that pipeline.
     """
     if not memory_mib >= 0:
         raise UsageError(f"memory_mib is 0 or more, not {memory_mib}")
     folder = user_path(bundle)
+    if into is not None:
+        from labkit.check.pipeline.saved import load_into
+
+        return load_into(into, folder, partial(load, device=device, memory_mib=memory_mib))
     manifest = read_manifest(folder)
     require_gpu("loading a bundle")
     with torch.cuda.device(device := cuda_device(device)):

@@ -196,7 +196,9 @@ def test_its_script_needs_no_labkit_and_can_fail(bundle):
     assert done.returncode == 0 and done.stdout.count("right") == 9, done
     (bundle / "model.plan").write_bytes(b"from another GPU")
     inputs, outputs, _ = read_test(bundle / "test0.npz")
-    write_test(bundle / "test0.npz", inputs, outputs | {"logits": np.roll(outputs["logits"], 1)}, {})
+    write_test(
+        bundle / "test0.npz", inputs, outputs | {"logits": np.roll(outputs["logits"], 1)}, {}
+    )
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and done.stdout.count("WRONG") == 1, done
 

@@ -11,6 +11,7 @@ import torch
 from labkit.check.problem.torch_model import HOW, TorchModel
 from labkit.check.problem.user_function import find_function, users_code
 from labkit.engine.runtime.caches import is_cache
+from labkit.engine.runtime.structure import as_stored, gather
 from labkit.errors import UsageError
 
 
@@ -63,7 +64,22 @@ def all_alike(module: TorchModel, samples: Iterable[tuple[str, Any]]) -> Iterato
     """The samples, each refused if it gives a frozen argument another value."""
     for name, sample in samples:
         module.require_alike(name, sample)
-        yield name, sample
+        yield name, _unnested(module, name, sample)
+
+
+def _unnested(module: TorchModel, where: str, sample: Any) -> Any:
+    """Tensors in a list or a dict get the graph's names, as the example's did."""
+    in_order = isinstance(sample, tuple | list)
+    named = dict(zip(module.positions, sample, strict=False)) if in_order else sample
+    holding = {name: each for name, each in module.arguments.items() if "value" not in each}
+    if not (isinstance(named, Mapping) and named.keys() >= holding.keys()):
+        return sample
+    if all("tensor" in each or hasattr(named[name], "shape") for name, each in holding.items()):
+        return sample
+    tensors: dict[str, Any] = {}
+    for name, each in holding.items():
+        gather(as_stored(each), named[name], f"in {where}, {name}", tensors)
+    return tensors
 
 
 def _parameters(model: torch.nn.Module) -> list[inspect.Parameter]:

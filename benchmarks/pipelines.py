@@ -1,0 +1,208 @@
+"""labkit.accelerate on a whole pipeline, beside fp16 torch and torch.compile.
+
+    python benchmarks/pipelines.py OUT_DIR NAME [--weights FOLDER] [--audio CLIP.wav]
+
+It writes OUT_DIR/NAME.json as results come. Several may run at once: they prepare side by side,
+and then take turns to time. --weights has a subfolder for each model, under its last name;
+without it they come from Hugging Face. Without a GPU it only records, checks and saves.
+"""
+
+import argparse
+import fcntl
+import json
+import statistics
+import subprocess
+import sys
+import time
+import wave
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import labkit
+from labkit.base.files import ROOT
+from labkit.check.pipeline.recording import Clock, Recorder, Timer, now
+from labkit.check.pipeline.results import Judge
+from labkit.check.pipeline.swap import modules_in
+from labkit.errors import EngineRefusedError, summary
+
+Made = tuple[Any, Callable[[], Any]]
+DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+WARM_UPS, RUNS = 4, 7
+
+
+def located(model: str, asked: argparse.Namespace) -> str:
+    return str(asked.weights / model.rpartition("/")[2]) if asked.weights else model
+
+
+def sentences() -> list[str]:
+    """Real text that is at hand everywhere: Python's own manual."""
+    from pydoc_data.topics import topics
+
+    text = " ".join(" ".join(topics.values()).split())
+    return [each for each in text.split(". ") if 30 < len(each) < 240][:256]
+
+
+def face(asked: argparse.Namespace) -> Made:
+    names: dict[str, Any] = {"__name__": "chapter"}
+    for cell in json.loads((ROOT / "notebooks/11_your_pipeline.ipynb").read_text())["cells"]:
+        if "pipeline" in cell["metadata"].get("tags", ()):
+            exec("".join(cell["source"]), names)
+    torch.manual_seed(0)
+    return names["face_animation"](DEVICE, 48)
+
+
+def encode(asked: argparse.Namespace) -> Made:
+    from sentence_transformers import SentenceTransformer
+
+    name, text = located("sentence-transformers/all-MiniLM-L6-v2", asked), sentences()
+    model = SentenceTransformer(name, device=DEVICE).to(DTYPE)
+    return model, lambda: model.encode(text)
+
+
+def rerank(asked: argparse.Namespace) -> Made:
+    from sentence_transformers import CrossEncoder
+
+    name = located("cross-encoder/ms-marco-MiniLM-L6-v2", asked)
+    model = CrossEncoder(name, device=DEVICE).to(DTYPE)
+    pairs = [("How is a name bound to an object?", each) for each in sentences()]
+    return model, lambda: model.predict(pairs)
+
+
+def speech(asked: argparse.Namespace) -> Made:
+    from transformers import pipeline
+
+    if not asked.audio:
+        sys.exit("speech needs --audio, a mono 16-bit WAV file, as espeak-ng -w makes")
+    with wave.open(str(asked.audio)) as clip:
+        sound = np.frombuffer(clip.readframes(clip.getnframes()), np.int16) / 2**15
+        moments = np.arange(0, len(sound), clip.getframerate() / 16000)
+    sound = np.interp(moments, np.arange(len(sound)), sound).astype(np.float32)
+    name = located("openai/whisper-tiny", asked)
+    hear = pipeline("automatic-speech-recognition", name, device=DEVICE, dtype=DTYPE)
+    return hear, lambda: hear(sound.copy())
+
+
+def detect(asked: argparse.Namespace) -> Made:
+    from PIL import Image
+    from skimage import data
+    from transformers import pipeline
+
+    photos = data.astronaut(), data.chelsea(), data.coffee(), data.stereo_motorcycle()[0]
+    frames = [Image.fromarray(photo).resize((640, 480)) for photo in photos]  # As from a camera.
+    name = located("facebook/detr-resnet-50", asked)
+    see = pipeline("object-detection", name, device=DEVICE, dtype=DTYPE)
+    return see, lambda: see(frames, threshold=0.9)
+
+
+PIPELINES = {each.__name__: each for each in (face, encode, rerank, speech, detect)}
+
+
+@contextmanager
+def turn(folder: Path, kind: int) -> Iterator[None]:
+    """Work that disturbs a timing shares the lock, and a timing has it alone."""
+    with (folder / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, kind)
+        yield
+
+
+def outermost(made: Made) -> list[torch.nn.Module]:
+    """The modules that the pipeline's own code calls."""
+    pipeline, run = made
+    clock, modules = Clock(), modules_in(pipeline)
+    with ExitStack() as held:
+        for name, module in modules.items():
+            held.enter_context(Recorder(module, name, clock))
+        run()
+    return [module for name, module in modules.items() if clock.calls[name]]
+
+
+def measured(run: Callable[[], Any], modules: list[Any], judge: Judge, out: Path) -> dict[str, Any]:
+    """Median times, end to end and inside the modules, and whether the answer is the same."""
+    with turn(out, fcntl.LOCK_SH):
+        for _ in range(WARM_UPS):
+            problem, error = judge(run())
+    whole, inside = [], []
+    with turn(out, fcntl.LOCK_EX):
+        for _ in range(RUNS):
+            began, clock = now(), Clock()
+            run()
+            whole.append(now() - began)
+            with ExitStack() as timers:
+                for number, module in enumerate(modules):
+                    timers.enter_context(Timer(module, str(number), clock))
+                run()
+            inside.append(clock.ms[None])
+    times = {"whole_ms": statistics.median(whole), "inside_ms": statistics.median(inside)}
+    return times | {"problem": problem, "error": error if np.isfinite(error) else None}
+
+
+def in_a_fresh_process(asked: argparse.Namespace) -> None:
+    """It is started early, so that its imports are done when the folder is."""
+    pipeline, run = PIPELINES[asked.name](asked)
+    judge, folder = Judge(run(), "fp16", None, None), asked.out / asked.name
+    if not sys.stdin.readline():
+        return
+    with turn(asked.out, fcntl.LOCK_SH):
+        began, loaded = time.monotonic(), labkit.load(folder, into=pipeline)
+        found = {"seconds": time.monotonic() - began, "problem": judge(run())[0]}
+    found["fallbacks"] = sum(swap.fallbacks for swap in loaded.swaps)
+    loaded.undo()
+    for swap in loaded.swaps:
+        next(swap.module.parameters()).data.view(-1)[0] += 1
+    try:
+        labkit.load(folder, into=pipeline)
+    except EngineRefusedError as error:
+        found["refused_other_weights"] = str(error)
+    print(json.dumps(found))
+
+
+def main(asked: argparse.Namespace) -> None:
+    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name() if DEVICE == "cuda" else None}
+
+    def note(key: str, value: Any) -> None:
+        results[key] = value
+        (asked.out / f"{asked.name}.json").write_text(json.dumps(results, indent=1))
+        print(asked.name, key, value if key != "stages" else "", flush=True)
+
+    with turn(asked.out, fcntl.LOCK_SH):
+        pipeline, run = made = PIPELINES[asked.name](asked)
+        judge, modules = Judge(run(), "fp16", None, None), outermost(made)
+        command, pipe = [sys.executable, *sys.argv, "--fresh"], subprocess.PIPE
+        fresh = subprocess.Popen(command, stdin=pipe, stdout=pipe) if DEVICE == "cuda" else None
+        began, done = time.monotonic(), labkit.accelerate(pipeline, run, out=asked.out / asked.name)
+    note("seconds", time.monotonic() - began)
+    note("stages", json.loads(done.table().to_json(orient="index")))
+    print(done, done.table().to_string(max_colwidth=200), sep="\n", flush=True)
+    if not fresh:
+        return
+    said = fresh.communicate(b"load\n")[0].decode().strip().rpartition("\n")[2]
+    note("fresh process", json.loads(said) if fresh.returncode == 0 else "failed")
+    note("accelerate", measured(run, modules, judge, asked.out))
+    note("fallbacks", sum(swap.fallbacks for swap in done.swaps))
+    done.undo()
+    note("torch", measured(run, modules, judge, asked.out))
+    # `generate` keeps a step's outputs, which a CUDA graph's next replay would overwrite.
+    mode = None if asked.name == "speech" else "reduce-overhead"
+    for module in modules:
+        module.forward = torch.compile(module.forward, mode=mode)
+    try:
+        note("torch.compile", measured(run, modules, judge, asked.out) | {"mode": mode})
+    except Exception as error:
+        note("torch.compile", summary(error))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("name", choices=PIPELINES)
+    parser.add_argument("--weights", type=Path)
+    parser.add_argument("--audio", type=Path)
+    parser.add_argument("--fresh", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    (in_a_fresh_process if arguments.fresh else main)(arguments)

@@ -73,16 +73,19 @@ def rerank(asked: argparse.Namespace) -> Made:
     return model, lambda: model.predict(pairs)
 
 
-def speech(asked: argparse.Namespace) -> Made:
-    from transformers import pipeline
-
+def sound_of(asked: argparse.Namespace) -> np.ndarray:
     if not asked.audio:
         sys.exit("speech needs --audio, a mono 16-bit WAV file, as espeak-ng -w makes")
     with wave.open(str(asked.audio)) as clip:
         sound = np.frombuffer(clip.readframes(clip.getnframes()), np.int16) / 2**15
         moments = np.arange(0, len(sound), clip.getframerate() / 16000)
-    sound = np.interp(moments, np.arange(len(sound)), sound).astype(np.float32)
-    name = located("openai/whisper-tiny", asked)
+    return np.interp(moments, np.arange(len(sound)), sound).astype(np.float32)
+
+
+def speech(asked: argparse.Namespace) -> Made:
+    from transformers import pipeline
+
+    sound, name = sound_of(asked), located("openai/whisper-tiny", asked)
     hear = pipeline("automatic-speech-recognition", name, device=DEVICE, dtype=DTYPE)
     return hear, lambda: hear(sound.copy())
 

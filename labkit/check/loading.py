@@ -1,8 +1,10 @@
 """labkit.load: from a bundle to a verified module, on whichever board this is."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ import torch
 from labkit.base.files import StrPath, own_folder, process_folder, user_path
 from labkit.base.machine.gpu import same_gpu
 from labkit.base.progress import announce
-from labkit.base.records.bundle import KERNELS, home_of, read_manifest
+from labkit.base.records.bundle import ENCODER, KERNELS, Manifest, home_of, read_manifest
 from labkit.engine.backend import backend
 from labkit.engine.runtime.bundle import Bundle
 from labkit.engine.runtime.cuda_graph import require_gpu
@@ -51,9 +53,8 @@ def load(
         warnings.warn(f"cannot write {home}: {error.strerror}", CacheWarning, stacklevel=2)
         home = process_folder() / home.name
         home.mkdir(exist_ok=True)
-    open_bundle = partial(
-        Bundle, device=device, memory_mib=memory_mib, runtime_cache=home / KERNELS
-    )
+    kind = _decoder(folder, manifest, device, memory_mib) if manifest.decoder else Bundle
+    open_bundle = partial(kind, device=device, memory_mib=memory_mib, runtime_cache=home / KERNELS)
     rebuilt, choices = home / "rebuilt", [(folder, manifest)]
     where = f"on {manifest.gpu} with {manifest.tensorrt}" if manifest.gpu else "without a GPU"
     reason = f"it was checked {where}"
@@ -77,3 +78,17 @@ def load(
         module = open_bundle(rebuilt, read_manifest(rebuilt))
         module.check_metrics()
         return module
+
+
+def _decoder(
+    folder: Path, manifest: Manifest, device: torch.device, memory_mib: float
+) -> Callable[..., Bundle]:
+    from labkit.engine.decoding.bundle import Decoder  # Only this needs transformers.
+
+    if manifest.encoder is None:
+        return Decoder
+    if read_manifest(folder / ENCODER).checksum != manifest.encoder:
+        raise EngineRefusedError(
+            f"refusing {folder}: its encoder is another check's. Copy it again."
+        )
+    return partial(Decoder, encoder=load(folder / ENCODER, device=device, memory_mib=memory_mib))

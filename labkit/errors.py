@@ -40,6 +40,8 @@ class ExportError(LabkitError):
 
     _render_traceback_ = _message_alone
     log: Path | None = None
+    lost: tuple[str, ...] = ()
+    """The inputs on which no output depends, if that is the cause."""
 
     def __init__(self, message: str, module: str | None = None, source: str | None = None) -> None:
         super().__init__(message)

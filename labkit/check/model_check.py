@@ -149,6 +149,8 @@ class ModelCheck:
                 self._workdir.worker.start(WORKER, "labkit.engine.inquiry")
             call = earlier.call if earlier else None
             problem = open_model(model, inputs, shapes, self._workdir, preprocess, coarsest, call)
+            if problem.torch and not keep_samples:
+                problem.torch.require_blank_state()
             problem = with_target(problem, coarsest, metrics, limits, reference)
             if self._out:
                 require_free(self._out, problem.files)

@@ -21,7 +21,6 @@ class Model(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
-        self.register_buffer("mean", torch.zeros(8))
 
     def forward(self, x):
         return self.function(self, x)
@@ -38,33 +37,6 @@ class OnTheCpu:
         arguments, tensors = bind(self.call, given, named)
         outputs = {n: torch.tensor(a) for n, a in labkit.run_onnx(self.graph, tensors).items()}
         return deliver(self.call, arguments, tensors, outputs)
-
-
-def smooth(self, x):
-    y = x - self.mean
-    self.mean.mul_(0.9).add_(0.1 * x.mean(0))
-    return y
-
-
-@pytest.mark.parametrize(
-    ("function", "name"), [(smooth, "'self.mean'"), (lambda _, x: x.add_(1).tanh(), "'x'")]
-)
-def test_state_is_a_finding_and_the_model_and_example_are_untouched(check, function, name):
-    model, x = Model(function), torch.full((4, 8), 1e-3)
-    result = check(model, {"x": x}, precision="fp16")
-    assert found(result) == [("hidden-state", None)] and name in result.findings[0].message
-    assert result.status == "failed" and result.bundle is None
-    assert model.training and not model.mean.any() and (x == 1e-3).all()
-
-
-def test_state_in_a_dict_of_the_callers_is_a_finding(check):
-    def step(_, x):
-        x["hidden"] = x["hidden"] + x["frame"]
-        return x["hidden"] * 2
-
-    example = {"frame": torch.ones(8), "hidden": torch.zeros(8)}
-    result = check(Model(step), {"x": example})
-    assert found(result) == [("hidden-state", None)] and not example["hidden"].any()
 
 
 @pytest.mark.parametrize("scale", [lambda seen: 1 + (len(seen) > 9), max], ids=["count", "peak"])

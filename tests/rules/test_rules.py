@@ -50,7 +50,8 @@ class Accumulating(torch.nn.Module):
         self.total = torch.nn.Buffer(torch.zeros(4))
 
     def forward(self, x):
-        return self.total.add_(x) * 2
+        self.total = torch.cat([self.total, x])
+        return self.total.mean() * x
 
 
 class TwoFaced(torch.nn.Module):

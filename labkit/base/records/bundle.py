@@ -23,6 +23,8 @@ ALARM = "labkit_alarm"
 """The output by which a guarded graph tells that it must not be believed."""
 ENCODER, CACHE, CHUNK = "encoder", "labkit_cache", 32
 """A decoder's folder for its encoder's bundle, the stem of its cache's inputs, its least chunk."""
+STATE, NEW_STATE, FIRST_STATE = "labkit_state.", "labkit_new_state.", "state.npz"
+"""How the inputs and outputs that carry a model's state begin, and the file of its first value."""
 _SIDES = "inputs/", "outputs/", "between/"
 Arrays = dict[str, np.ndarray]
 
@@ -147,6 +149,7 @@ def read_manifest(bundle: StrPath) -> Manifest:
             raise ValueError("it is not as it was written")
         manifest = from_known_keys(Manifest, stored)
         used = {GRAPH, *manifest.parts, *manifest.static, *manifest.tests, *manifest.samples}
+        used |= {FIRST_STATE} if manifest.call.get("state") else set()
         if used - manifest.files.keys() or any(Path(name).name != name for name in manifest.files):
             raise ValueError("it names a file that is not the bundle's")
     except NewerFormatError as error:
@@ -178,6 +181,11 @@ def read_test(file: Path) -> tuple[Arrays, ...]:
             {name.removeprefix(side): arrays[name] for name in arrays if name.startswith(side)}
             for side in _SIDES
         )
+
+
+def read_state(folder: Path) -> Arrays:
+    with np.load(folder / FIRST_STATE, allow_pickle=False) as arrays:
+        return dict(arrays)
 
 
 def write_test(file: Path, *sides: Arrays) -> None:

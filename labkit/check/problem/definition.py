@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
+from labkit.base.records.bundle import STATE
 from labkit.base.shapes import Profile, Shape
 from labkit.check.problem.data.data_set import DataSet
 from labkit.check.problem.inputs import resized
 from labkit.check.problem.reference import Reference, Sample
 from labkit.check.problem.sizes import BETWEEN, Size, sizes_to_try, spell_range
+from labkit.check.problem.stream import Stream
 from labkit.check.problem.workdir import Feeds, Workdir
 from labkit.graph.analysis import DATA_SIZED, declared_shapes, mark
 from labkit.graph.shapes import sized_by_data
@@ -53,6 +55,8 @@ class Problem:
     data: DataSet | None = None
     """All the samples that were given. `feeds` is the first."""
     target: "Target | None" = None
+    stream: Stream | None = None
+    """For a model that carries state, or writes to its inputs."""
     prepared: list[dict[str, Shape]] = field(default_factory=list)
     """The shapes at which it is going to be called, if those are known."""
     decoder: "Decoder | None" = None
@@ -84,6 +88,7 @@ class Problem:
     def values(self) -> Profile:
         """The range of each input that could hold sizes. Without --shapes it is what was fed."""
         few = {n: values_in(a) for n, a in self.feeds.items() if a.dtype.kind == "i" and a.size < 9}
+        few = {name: each for name, each in few.items() if not name.startswith(STATE)}
         return {name: (each, each, each) for name, each in few.items()} | self.asked_values
 
     def describe_inputs(self) -> list[dict[str, Any]]:
@@ -141,6 +146,8 @@ class Problem:
         """The inputs at these sizes; then with smaller integers, which may index what was cut."""
         feeds = at_sizes(self.feeds, shapes, self.asked_values)
         yield feeds
+        if self.stream:  # A cache has more room at the start.
+            yield feeds | self.stream.first
         pairs = (zip(feeds[n].shape, self.feeds[n].shape, strict=True) for n in feeds)
         cut_to = [new for pair in pairs for new, old in pair if new < old]
         indices = [

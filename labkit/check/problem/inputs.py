@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.base.comparing import to_numpy
+from labkit.base.records.bundle import STATE
 from labkit.base.shapes import Shape, fits, spell_shape
 from labkit.check.problem.workdir import Feeds
 from labkit.errors import UsageError, listed
@@ -35,8 +36,8 @@ def by_name(given: Any) -> Mapping[str, Any]:
 def conform(sample: Any, inputs: Sequence[ir.Value], notes: list[str]) -> Feeds:
     """The arrays in the model's order and types. What had to be changed is added to `notes`."""
     names, given = [value.name or "" for value in inputs], by_name(sample)
-    # The inputs that a check saves include the noise that it drew.
-    given = {n: x for n, x in given.items() if n in names or not str(n).startswith(NOISE)}
+    # The inputs that a check saves include the noise that it drew, and the state.
+    given = {n: x for n, x in given.items() if n in names or not str(n).startswith((NOISE, STATE))}
     if not given.keys() >= set(names):
         given = _renamed(given, names, notes)
     if extra := [name for name in given if name not in names]:

@@ -35,6 +35,7 @@ from labkit.check.problem.generated_inputs import (
 from labkit.check.problem.inputs import spell_declared
 from labkit.check.problem.reference import Reference
 from labkit.check.problem.sizes import axes_of, named_axes, read_ranges, spell
+from labkit.check.problem.stream import DISTINCT, Stream, is_blank, varied
 from labkit.check.problem.user_function import names_a_function
 from labkit.check.problem.workdir import Feeds, Workdir
 from labkit.errors import CrashError, RunError, UsageError, summary
@@ -85,6 +86,8 @@ def open_model(
     _require_inside(problem.feeds, problem.asked, problem.asked_values)
     try:
         problem = _with_reference(problem)
+        if problem.stream:
+            problem = _with_lifelike_state(problem, problem.stream, reading.data)
     except _BadInputs as fault:
         raise UsageError(f"{problem.label} does not run on these inputs: {fault}") from None
     if unasked := {n: three for n, three in problem.profile.items() if n not in problem.asked}:
@@ -213,6 +216,12 @@ def _open_torch(
     _require_something_in(feeds, {})
     module.watch.patience = _SLOW_SECONDS if workdir.has_gpu else None
     module.answer(feeds)
+    data, calls = reading.data, []
+    if module.watch.problem:
+        calls = list(map(data.read, range(len(data))[:DISTINCT])) if data else []
+        calls = calls if len(calls) > 1 else varied(feeds)
+        module.carry(calls)
+    feeds = feeds | module.first_state
     path = workdir.folder / "export" / "exported.onnx"
     with workdir.warming_up():
         if workdir.has_gpu:
@@ -220,9 +229,29 @@ def _open_torch(
         module.export(feeds, asked, path, named_axes(shapes, feeds))
     notes += module.advice(asked)
     problem = open_file(path, workdir, label)
+    feeds = {name: feeds[name] for name in module.example}
+    if module.carried:
+        # An input that begins blank and is written to is the caller's state, as a cache is.
+        fed = [n for n in module.written if is_blank(feeds[n]) and not (data or n in asked)]
+        links = module.state | {name: module.written[name] for name in fed}
+        stream = Stream(links, {name: feeds[name] for name in links}, calls, module.carried.calls)
+        problem = replace(problem, stream=stream)
     return replace(
         problem, torch=module, feeds=feeds, asked=asked, asked_values=values, notes=notes
     )
+
+
+def _with_lifelike_state(problem: Problem, stream: Stream, data: DataSet | None) -> Problem:
+    """The first state is often zeros, on which nothing could be judged."""
+    if problem.reference is None:
+        return problem
+    noise = {name: problem.feeds[name] for name in problem.noise}
+    stream = replace(stream, calls=[call | noise for call in stream.calls])
+    stream = stream.followed(problem.model, problem.workdir, sized=bool(problem.data_sized))
+    for index in range(len(data) if data else 0):
+        assert data is not None
+        data.write(index, "inputs", data.read(index) | stream.states[index % len(stream.states)])
+    return _with_reference(replace(problem, stream=stream, feeds=problem.feeds | stream.states[0]))
 
 
 def _with_generated_inputs(bare: Problem) -> Problem:

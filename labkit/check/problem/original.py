@@ -71,6 +71,14 @@ class Original(Outcome):
             self._try(size)
         resized = [sample.sizes for sample in self.samples[1:]]
         self._add_loudest(reference)
+        if stream := problem.stream:
+            for where, state in (
+                ("the first call", stream.first),
+                ("a late call", stream.states[-1]),
+            ):
+                feeds = problem.feeds | state
+                own = Reference.of(problem.model, feeds, problem.workdir)
+                self._add(Sample(feeds, own, BETWEEN, where), self._torch(feeds))
         if problem.torch is not None:
             self._hold_to_torch(problem.torch)
         if problem.noise:

@@ -5,7 +5,7 @@ import inspect
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit.base.comparing import to_numpy
+from labkit.base.records.bundle import NEW_STATE, STATE
 from labkit.base.records.stored import Row
 from labkit.base.shapes import Profile, spell_shape
 from labkit.check.problem.inputs import resized
 from labkit.check.problem.names import find_axes, input_names, output_names, tensor_names
 from labkit.check.problem.sizes import Axes, Axis
+from labkit.check.problem.stream import is_blank
 from labkit.check.problem.workdir import Feeds
+from labkit.engine.export.carrying import Carried, IndicesChecked
 from labkit.engine.export.from_torch import ByName, write_export
 from labkit.engine.export.guards import Guards
 from labkit.engine.export.state import Snapshot, Tensors, Watch
@@ -38,7 +41,7 @@ from labkit.engine.runtime.structure import (
     parts_of,
     tensors_in,
 )
-from labkit.errors import ExportError, LabkitError, UsageError, summary
+from labkit.errors import ExportError, LabkitError, UsageError, listed, summary
 from labkit.graph.noise import NOISE
 
 _SHORTEST_SECRET = 8
@@ -129,6 +132,11 @@ class TorchModel(torch.nn.Module):
         self._outputs: list[str] = []
         self._earlier_names: dict[str, str] = {}
         self._exporting = False
+        self.carried: Carried | None = None
+        self.written: dict[str, str] = {}
+        """For each input that forward writes to or replaces, the output with its new value."""
+        self._replaced: set[str] = set()
+        self._uncarried = self.watch
         parameters = inspect.signature(model.forward).parameters.values()
         self.positions = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -149,10 +157,83 @@ class TorchModel(torch.nn.Module):
             raise UsageError(f"the example inputs hold no tensor. {HOW}")
 
     def forward(self, **tensors: torch.Tensor) -> Any:
+        if self.carried:
+            return self.carried.step(self._writing, tensors)
         result = self._result(self._bind(tensors))
         if self._exporting and not torch.compiler.is_dynamo_compiling():
             self.constants.store(result)
         return tensors_in(result)
+
+    @property
+    def state(self) -> dict[str, str]:
+        """For each input that is state, the output with its new value."""
+        return {name: name.replace(STATE, NEW_STATE, 1) for name in self.first_state}
+
+    @property
+    def first_state(self) -> Feeds:
+        return {n: to_numpy(x) for n, x in self.carried.first.items()} if self.carried else {}
+
+    def carry(self, calls: list[Feeds], unread: tuple[str, ...] = ()) -> None:
+        """Make the state that has been found part of the inputs and outputs, or add why not."""
+        self._calls, self._unread = calls, unread
+        inputs = [self.tensors(feeds) for feeds in calls]
+        try:
+            self._find_writes({name: x.clone() for name, x in inputs[0].items()})
+            self.carried = Carried(self.watch, self._writing, inputs, unread)
+        except UsageError as reason:
+            return self._freeze(str(reason))
+        if not (self.carried.first or self.written):
+            return self._freeze("")
+        self.example |= self.carried.first
+        self.watch = replace(self.watch, bind=self._whole, invoke=self._step, problem=None)
+        self.watch.probed = False
+        self.answer(calls[0] | self.first_state)
+
+    def require_blank_state(self) -> None:
+        if self.carried and not all(is_blank(to_numpy(x)) for x in self.carried.stored):
+            raise UsageError(
+                f"the model's state, {listed(self.carried.attributes)}, is not blank, so it may "
+                "hold data from earlier calls, and a bundle stores it. Check a model that has not "
+                "been called, or reset it first. If it should begin so, pass --keep-samples."
+            )
+
+    def _freeze(self, reason: str) -> None:
+        """The state stays a finding."""
+        self.example = {n: x for n, x in self.example.items() if n not in self.state}
+        self.watch, self.carried, self.written = self._uncarried, None, {}
+        self.watch.problem = f"{self.watch.problem} {reason}".strip()
+
+    def _find_writes(self, tensors: Tensors) -> None:
+        given = self._bind(tensors)
+        own = {name: value for name, value in given.items() if name != self.watch.extended}
+        with torch.no_grad(), self.watch.borrowed(), Snapshot(own, weights=True) as before:
+            by_name = Snapshot(tensors, weights=True)
+            self._result(given)
+            if before.changed(lambda _, now: torch.is_tensor(now)):
+                raise UsageError("Only tensors of a fixed number can be written back.")
+            self._replaced = {n for n, x in self._held_by(own).items() if x is not tensors[n]}
+            names = [name for name in tensors if name in by_name.written() | self._replaced]
+        self.written = {name: f"labkit_new_{name}" for name in names}
+
+    def _held_by(self, given: dict[str, Any]) -> dict[str, torch.Tensor]:
+        own = [name for name in given if name != self.watch.extended]
+        names = tensor_names(*(self.arguments[name] for name in own))
+        return dict(zip(names, tensors_in([given[name] for name in own]), strict=True))
+
+    def _writing(self, tensors: Tensors) -> list[torch.Tensor]:
+        """The result's tensors, and then the inputs that it wrote to, of which it gets copies."""
+        given = self._bind({n: x.clone() if n in self.written else x for n, x in tensors.items()})
+        result = self._result(given)
+        if not torch.compiler.is_dynamo_compiling():
+            (self.constants.store if self._exporting else self.constants.see)(result)
+        held = self._held_by(given)
+        return [*tensors_in(result), *(held[name].clone() for name in self.written)]
+
+    def _whole(self, tensors: Tensors) -> dict[str, Any]:
+        return self._bind(tensors) | {"": tensors}
+
+    def _step(self, given: dict[str, Any]) -> list[torch.Tensor]:
+        return self(**given[""])
 
     def name_as(self, call: Row) -> None:
         """Take an earlier bundle's names, by which its recipe and its clients know the tensors."""
@@ -185,12 +266,15 @@ class TorchModel(torch.nn.Module):
         with torch.no_grad(), self.watch.borrowed(), Snapshot(given, weights=False):
             result, names = self._result(given), iter(outputs)
             call["returns"] = as_stored(describe(result, lambda _: next(names)), constant)
-            known = dict(zip(map(id, tensors_in(result)), outputs, strict=True))
+            known = dict(zip(map(id, tensors_in(result)), outputs, strict=False))
             if name := self.watch.extended:
                 call |= {"updates": name, "update": describe(given[name], lambda x: known[id(x)])}
         for part in (*parts_of(call["returns"]), *parts_of(call.get("update", {}))):
             if "seen" in part:
                 part["tokens"], call["counts_tokens"] = self._token_axes(part.pop("seen")), True
+        if self.carried:
+            call |= {"state": self.state, "writes": self.written, "calls": self.carried.calls}
+            call["replaces"] = sorted(self._replaced)
         return call
 
     def _in_effect(self) -> dict[str, bool]:
@@ -339,7 +423,10 @@ class TorchModel(torch.nn.Module):
         steering = _Steering(feeds, choices)
         needed = steering.noise or choices is not None
         try:
-            result = self.watch.call(self.tensors(feeds), steering if needed else None)
+            tensors = self.tensors(feeds)
+            may_fill_up = self.carried and any(x.is_cuda for x in tensors.values())
+            checked = IndicesChecked() if may_fill_up else None
+            result = self.watch.call(tensors, steering if needed else checked)
         except LabkitError:
             raise
         except Exception as error:
@@ -380,16 +467,29 @@ class TorchModel(torch.nn.Module):
         self._require_inside_windows(profile)
         path.parent.mkdir(exist_ok=True)
         by_name, self._exporting = ByName(self, list(self.example), {}), True
+        outputs = [*self._outputs, *self.written.values(), *self.state.values()]
         try:
             with Snapshot(self.arguments, weights=False):
                 self.guards, self.traced = write_export(
-                    by_name, self.watch, self.tensors(example), self._outputs, dynamic, path
+                    by_name, self.watch, self.tensors(example), outputs, dynamic, path
                 )
         except ExportError as error:
+            if self.carried:
+                self._carry_less(error)
+                return self.export(feeds, profile, path, named)
             error.args = (f"{error}\n  {self.watch.problem or ''}".strip(),)
             raise
         finally:
             self._exporting = False
+
+    def _carry_less(self, error: ExportError) -> None:
+        """What is only written is no state. Otherwise the model may export with none carried."""
+        unread = error.lost if self.state.keys() >= set(error.lost) else ()
+        self._freeze("" if unread else f"With that as an input, {error}")
+        if unread:
+            self.carry(self._calls, (*self._unread, *unread))
+        if self._twins:
+            self.copy_to_gpu({name: to_numpy(x) for name, x in self.example.items()})
 
     def _require_inside_windows(self, profile: Profile) -> None:
         for name, described in self.arguments.items():

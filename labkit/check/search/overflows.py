@@ -9,7 +9,7 @@ from labkit.check.search.bench import Seen
 from labkit.check.search.history import Overflows
 from labkit.check.search.judges import Simulation
 from labkit.graph.analysis import narrow_floats
-from labkit.graph.lowering import in_fp32
+from labkit.graph.lowering import heirs, in_fp32
 from labkit.graph.precision.casts import FP16, narrow_nodes
 from labkit.graph.precision.convert import LARGEST, always_fp32, sums_of_squares
 from labkit.graph.precision.overflow import Overflow, overflows
@@ -25,13 +25,16 @@ def judge_range(simulation: Simulation, recipe: Recipe) -> Overflows:
     bench, converts = simulation.bench, recipe.floats == "fp16"
     graph = bench.graph(recipe)
     in_fp16 = FP16 in narrow_floats(graph)
+    stream, keep = bench.problem.stream, set[str]()
+    if stream and recipe.floats != "fp32":
+        keep = heirs(graph, stream.wide)
     if not (converts or in_fp16):
-        return Overflows(recipe, frozenset(), [])
+        return Overflows(recipe, frozenset(keep - in_fp32(graph, recipe)), [])
     seen, written = bench.loudest(recipe), narrow_nodes(graph)
     found = overflows(graph, seen, HEADROOM)
     # A graph that is already fp16 may overflow on purpose, as a mask does. The result tells.
     suffers = bool(found) and in_fp16 and not simulation(recipe.as_written())
-    keep = sums_of_squares(graph) if converts else set()
+    keep |= sums_of_squares(graph) if converts else set()
     spared, harmful = always_fp32(graph) | written | keep, []
     for overflow in found:
         names = {node.name or "" for node in overflow.nodes}

@@ -31,7 +31,7 @@ _MOST_SHAPES, _WORTHWHILE, _MOST_CALLS, _RUNGS = 8, 0.96, 128, 12
 
 def with_prepared_shapes(problem: Problem, gpu: Gpu | None, history: History) -> History:
     """Without a GPU, it only finds what may be padded."""
-    axes = [] if problem.prepared else list(free_axes(problem))
+    axes = [] if problem.prepared or problem.stream else list(free_axes(problem))
     prepared, recipe = Prepared(axes), history.recipe
     if gpu and (compared := history.engine()) and compared.judged and varying_axes(problem):
         wanted = problem.prepared or [dict(each) for each in recipe.static]

@@ -15,13 +15,16 @@ from labkit.base.machine.board import Board
 from labkit.base.records.bundle import (
     ENCODER,
     ENGINE,
+    FIRST_STATE,
     GRAPH,
     KERNELS,
     MANIFEST,
+    STATE,
     Manifest,
     home_of,
     parts_in,
     read_manifest,
+    write_arrays,
     write_manifest,
     write_test,
 )
@@ -92,6 +95,9 @@ def write_engines(
         names.append(f"test{number}.npz")
         tolerances.append(test.tolerance)
         write_test(folder / names[-1], test.feeds, test.outputs, test.between)
+    if problem.stream:
+        first = problem.stream.first
+        write_arrays(folder / FIRST_STATE, {n: a for n, a in first.items() if n.startswith(STATE)})
     if parts == [ENGINE]:
         shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / SCRIPT)
     outputs = list(stages.bench.samples[0].reference.outputs)

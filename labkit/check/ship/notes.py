@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import onnx_ir as ir
 
 from labkit.base.comparing import TOLERANCES
+from labkit.base.records.bundle import STATE
 from labkit.base.shapes import spell_shape
 from labkit.check.problem.scoring import doubt
 from labkit.check.problem.sizes import spell_sizes
@@ -21,6 +22,7 @@ from labkit.check.search.history import (
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Stages
 from labkit.check.ship.tables import compared_in
+from labkit.errors import listed
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import coarsest_arithmetic, narrow_floats, subgraphs, values_of
 from labkit.graph.placement import NO_FAST_KERNEL
@@ -76,6 +78,9 @@ def largest_in_fp16(
 def notes(stages: Stages) -> Iterator[str]:
     history, problem = stages.final, stages.problem
     yield from (*problem.notes, *stages.as_written.notes, *stages.lost_digits.notes)
+    if problem.stream and (state := [n for n in problem.stream.links if n.startswith(STATE)]):
+        names = listed([name.removeprefix(STATE) for name in state])
+        yield f"The bundle carries the state {names} from call to call, until its reset()."
     usual = {each.reason for each in TOLERANCES.values()}
     for compared in compared_in(history):
         tied = [each for each in compared.judged if each.note]

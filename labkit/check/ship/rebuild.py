@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from labkit.base.comparing import TOLERANCES
-from labkit.base.records.bundle import GRAPH, Manifest, read_test, write_manifest
+from labkit.base.records.bundle import GRAPH, Manifest, read_state, read_test, write_manifest
 from labkit.base.records.check import TIME_BUDGET
 from labkit.base.worker import Worker
 from labkit.check.problem.opening import open_model
 from labkit.check.problem.original import Original
 from labkit.check.problem.reference import Reference, Sample
+from labkit.check.problem.stream import Stream, varied
 from labkit.check.problem.workdir import Workdir
 from labkit.check.search.bench import Bench
 from labkit.check.search.history import History
@@ -78,5 +79,9 @@ def _stages(bundle: Path, manifest: Manifest, workdir: Workdir) -> Stages:
     # An fp32 graph is given its own tolerance, which this board's TF32 kernels may then raise.
     tolerance = manifest.limits if manifest.tolerance > TOLERANCES["tf32"].nrmse else None
     start = Recipe(outside=frozenset(manifest.outside), tolerance=tolerance)
+    if links := manifest.call.get("state"):
+        stream = Stream(links, read_state(bundle), varied(tests[0][0]), manifest.call["calls"])
+        stream = stream.followed(problem.model, workdir, sized=bool(problem.data_sized))
+        problem = replace(problem, stream=stream)
     problem = replace(problem, label=manifest.model, samples=samples)
     return Stages(Bench(problem, TIME_BUDGET), Original(problem), start)

@@ -361,10 +361,12 @@ def _require_as_asked(
     """The exporter drops inputs, fixes axes and keeps its own opset, all without an error."""
     live = {v.name: v for v in model.graph.inputs if v.uses() or v.is_graph_output()}
     if lost := [name for name in inputs if name not in live]:
-        raise ExportError(
+        error = ExportError(
             f"input {lost} was lost in export: no output depends on its values, so an engine "
             "would ignore it. Look for a cached or constant value standing in for it in forward."
         )
+        error.lost = tuple(lost)
+        raise error
     if len(model.graph.outputs) != len(outputs):
         raise ExportError(
             f"forward returns {len(outputs)} tensor(s), and its export {len(model.graph.outputs)}. "

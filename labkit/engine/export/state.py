@@ -29,6 +29,7 @@ STATELESS = (
     "and clone an input before writing to it."
 )
 _REPEATS, _REPEAT_SECONDS = 128, 0.3
+_INNER = re.compile(r"\._(modules|buffers|parameters)(?=\.)")
 _REGISTERED = re.compile(r"\._(buffers|parameters)\.")
 
 
@@ -66,11 +67,14 @@ class Snapshot(AbstractContextManager["Snapshot"]):
     def __init__(self, roots: Mapping[str, Any], *, weights: bool) -> None:
         self._roots = roots
         self._essences: dict[str, Any] = {}
+        self._objects: dict[str, Any] = {}
         self._tensors: dict[str, _Kept] = {}
         self._containers: list[tuple[Any, Any]] = []
         by_id: dict[int, _Kept] = {}  # A tensor may have several paths.
-        for path, value, container in _walk(roots):
+        for path, value, container in walk(roots):
             self._essences[path] = _essence(value)
+            if container is not None and container is not value:
+                self._objects[path] = value
             if torch.is_tensor(value) and value.layout == torch.strided and not value.is_meta:
                 kept = by_id.get(id(value)) or _Kept(value, weights=weights)
                 self._tensors[path] = by_id[id(value)] = kept
@@ -86,7 +90,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
 
     def changed(self, same: Callable[[_Kept, Any], bool] = _Kept.equals) -> set[str]:
         """The paths that hold another value now. `same` says that of a tensor."""
-        now = {path: value for path, value, _ in _walk(self._roots)}
+        now = {path: value for path, value, _ in walk(self._roots)}
         others = self._essences.items() ^ {(path, _essence(value)) for path, value in now.items()}
         tensors = {path for path, kept in self._tensors.items() if not same(kept, now.get(path))}
         return tensors | {path for path, _ in others}
@@ -99,6 +103,14 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         """The paths of the tensors that were written in place, if only with the same values."""
         return {path for path, kept in self._tensors.items() if kept.written}
 
+    def attribute(self, path: str) -> tuple[str, Any, str]:
+        """The innermost attribute on this path: its name for people, its owner and its own name."""
+        owner = path.rpartition(".")[0]
+        while owner not in self._objects:
+            owner = owner.rpartition(".")[0]
+        name = _INNER.sub("", path.removeprefix(owner)).split(".")[1]
+        return f"{_INNER.sub('', owner)}.{name}", self._objects[owner], name
+
     def restore(self) -> None:
         with torch.inference_mode():
             for kept in self._tensors.values():
@@ -107,7 +119,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
             _refill(container, held)
 
 
-def _walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """Each value with its path, and the container of its parts if it has not been met before."""
     pending, visited = deque(roots.items()), set()
     while pending:
@@ -172,7 +184,7 @@ class Watch:
     """If a call takes more seconds than this, the search for state is left to another's."""
     _harmless: set[str] = field(default_factory=set)
     probed: bool = False
-    _writes_weights: bool = False
+    writes_weights: bool = False
 
     @contextmanager
     def borrowed(self) -> Iterator[Snapshot]:
@@ -180,7 +192,7 @@ class Watch:
         if any(map(torch.nn.parameter.is_lazy, self.model.parameters())):
             raise UsageError("the model's lazy layers have no weights yet. Call it once first.")
         modes = {module: module.training for module in self.model.modules()}
-        weights = self._writes_weights or not self.probed
+        weights = self.writes_weights or not self.probed
         with Snapshot({"self": self.model}, weights=weights) as before:
             try:
                 self._evaluate()
@@ -198,7 +210,7 @@ class Watch:
             result = self._run(tensors, within)
             slow = self.patience is not None and time.monotonic() - started > self.patience
             touched = before.touched()
-            self._writes_weights |= any("._parameters." in path for path in touched)
+            self.writes_weights |= any("._parameters." in path for path in touched)
             touched -= by_eval
             if not self.problem and (touched - self._harmless or not (self.probed or slow)):
                 self._probe(before, tensors, touched, None if within else result)
@@ -222,13 +234,13 @@ class Watch:
         if first is None:
             self._rewind(before)
             first = self._run(tensors)
-        once = Snapshot({"self": self.model}, weights=self._writes_weights)
+        once = Snapshot({"self": self.model}, weights=self.writes_weights)
         on_gpu = any(x.is_cuda for x in first)  # There a bad index would spoil CUDA for good.
         same = self._repeats(tensors, first, 1 if on_gpu else _REPEATS)
         if (moving := once.changed()) or not same:
             self._found(moving or touched)
             return
-        for other in _other_values(tensors) if touched or not on_gpu else ():
+        for other in other_values(tensors) if touched or not on_gpu else ():
             with suppress(Exception):  # The model need not take them.
                 late = self._run(other, draws=1)
                 in_place = before.written() | set(filter(_REGISTERED.search, touched))
@@ -243,12 +255,14 @@ class Watch:
     def _repeats(self, tensors: Tensors, first: list[torch.Tensor], most: int) -> bool:
         """No snapshot sees a counter in a closure or a global, which may show only after a time."""
         deadline = time.monotonic() + _REPEAT_SECONDS
-        for _ in range(most):
-            if not self.same(first, self._run(tensors)):
-                return False
-            if time.monotonic() > deadline:
-                break
-        return True
+        with suppress(Exception):  # As when a cache is full.
+            for _ in range(most):
+                if not self.same(first, self._run(tensors)):
+                    return False
+                if time.monotonic() > deadline:
+                    break
+            return True
+        return False
 
     def _run(self, tensors: Tensors, within: Context = None, draws: int = 0) -> list[torch.Tensor]:
         """Every run gets the same random numbers, unless it `draws` some first."""
@@ -298,7 +312,7 @@ def precision_of(model: torch.nn.Module, others: Iterable[torch.Tensor]) -> str:
     return "tf32" if any(tensor.is_cuda for tensor in tensors) else "fp32"
 
 
-def _other_values(tensors: Tensors) -> Iterator[Tensors]:
+def other_values(tensors: Tensors) -> Iterator[Tensors]:
     flipped = {name: x.flip(list(range(x.dim()))) for name, x in tensors.items()}
     floats = {name: x * 1024 + 1 for name, x in flipped.items() if x.is_floating_point()}
     indices = {name: x // 2 for name, x in flipped.items() if x.dtype in (torch.int32, torch.int64)}
@@ -307,5 +321,4 @@ def _other_values(tensors: Tensors) -> Iterator[Tensors]:
 
 
 def _spelled(paths: set[str]) -> str:
-    names = (re.sub(r"\._(modules|buffers|parameters)(?=\.)", "", path) for path in paths)
-    return listed(sorted(set(names)))
+    return listed(sorted({_INNER.sub("", path) for path in paths}))

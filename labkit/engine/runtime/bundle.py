@@ -9,11 +9,12 @@ import torch
 
 from labkit.base.comparing import faults, to_numpy
 from labkit.base.metrics import FUNCTIONS, Gate, Score
-from labkit.base.records.bundle import ALARM, FreeAxis, Manifest, read_test
+from labkit.base.records.bundle import ALARM, NEW_STATE, FreeAxis, Manifest, read_state, read_test
 from labkit.base.shapes import require_names, spell_shape, within
 from labkit.engine.runtime.padding import Padding, at_size
 from labkit.engine.runtime.program import Program
 from labkit.engine.runtime.shape_set import RECURS, Replayer
+from labkit.engine.runtime.state import State
 from labkit.engine.runtime.structure import assemble, bind, deliver, is_direct
 from labkit.errors import EngineRefusedError, UsageError
 
@@ -64,7 +65,10 @@ class Bundle(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.folder, self.manifest, self.device, self.training = folder, manifest, device, False
-        self._alarm = Alarm(manifest.alarms, device) if manifest.alarms else None
+        self._state = _first_state(folder, manifest, device)
+        spoilt = " That call has spoilt the state, so reset() it." if self._state else ""
+        causes = [cause + spoilt for cause in manifest.alarms]
+        self._alarm = Alarm(causes, device) if causes else None
         parts, static = ([folder / n for n in each] for each in (manifest.parts, manifest.static))
         watch = self._alarm.watch if self._alarm else None
         self.program = Program(
@@ -74,7 +78,8 @@ class Bundle(torch.nn.Module):
         first_part, *others = self.program.parts
         self._only = first_part if isinstance(first_part, Replayer) and not others else None
         inputs = self._only.inputs if self._only else []
-        direct = all(manifest.call["arguments"].get(name) == {"tensor": name} for name in inputs)
+        own = [name for name in inputs if name not in self.state]
+        direct = all(manifest.call["arguments"].get(name) == {"tensor": name} for name in own)
         direct &= len(inputs) == self._count
         self._names, self._positions = inputs, manifest.call["positions"]
         self._replay = (
@@ -82,7 +87,7 @@ class Bundle(torch.nn.Module):
         )
         axes, ready = [FreeAxis(**axis) for axis in manifest.padding], self._prepare()
         self._padding = Padding(axes, manifest.inputs, ready, device) if axes else None
-        if self._alarm and not all(map(_can_be_spoilt, self.run(self.example()).values())):
+        if self._alarm and not all(map(_can_be_spoilt, self._results_of_an_example())):
             self._alarm.waits = True
         if self._alarm and self._alarm.waits:
             self._replay = None
@@ -90,18 +95,38 @@ class Bundle(torch.nn.Module):
     def forward(self, *given: Any, **named: Any) -> Any:
         if self._alarm:
             self._alarm.raise_for_earlier_calls()
+        state = self._state
+        if state:
+            named |= state.tensors
         if self._replay and len(given) + len(named) == self._count:  # In the fewest steps.
             by_name = dict(zip(self._positions, given), **named)  # noqa: B905
             inputs = list(map(by_name.get, self._names))
-            if not any(map(_needs_gradient, inputs)) and (replayed := self._replay(inputs, True)):
+            plain = not any(map(_needs_gradient, inputs))
+            if plain and (replayed := self._replay(inputs, True, state)):
                 return assemble(self._returns, replayed)
+        held = {name: named.pop(name) for name in self.state}
         arguments, tensors = bind(self.manifest.call, given, named)
+        # A part outside TensorRT may hand on a view of what it is given.
+        tensors |= {n: x.clone() if self.manifest.outside else x for n, x in held.items()}
         if len(tensors) != self._count:
             self._complete(tensors)
-        return deliver(self.manifest.call, arguments, tensors, self._run(tensors))
+        outputs = self._run(tensors)
+        if state:
+            state.take({name: outputs[name].detach() for name in state.outputs})
+        return deliver(self.manifest.call, arguments, tensors, outputs)
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """What it carries from call to call, by the graph's names. Each call overwrites it."""
+        return self._state.tensors if self._state else {}
+
+    def reset(self) -> None:
+        """Begin a new stream: put back the state that the model was checked with."""
+        if self._state:
+            self._state.reset()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """By the graph's own names, as a Runner is called."""
+        """By the graph's own names, as a Runner is called. Any state is among them."""
         require_names(inputs, self.manifest.inputs)
         if self._alarm:
             self._alarm.raise_for_earlier_calls()
@@ -114,10 +139,10 @@ class Bundle(torch.nn.Module):
             self._alarm.raise_for_earlier_calls()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Bundle":
-        """A module of its own, with its own hooks. The engines never change, so they are shared."""
+        """A module of its own, with its own hooks and state. The engines are shared."""
         twin = memo[id(self)] = object.__new__(Bundle)
         for name, value in vars(self).items():
-            vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
+            vars(twin)[name] = value.copy() if isinstance(value, dict | set | State) else value
         return twin
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -199,6 +224,9 @@ class Bundle(torch.nn.Module):
             self._alarm.raise_for_this_call()
         return {name: values[name] for name in self.manifest.outputs}
 
+    def _results_of_an_example(self) -> list[torch.Tensor]:
+        return [x for n, x in self.run(self.example()).items() if not n.startswith(NEW_STATE)]
+
     def _require_in_range(self, tensors: dict[str, Any]) -> None:
         for name, three in self.manifest.inputs.items():
             if not within(shape := tuple(tensors[name].shape), three):  # type: ignore[arg-type]
@@ -234,6 +262,16 @@ class _NoGradient(torch.autograd.Function):
         raise UsageError(
             "an engine has no gradient. Train the original model, or detach the bundle's inputs."
         )
+
+
+def _first_state(folder: Path, manifest: Manifest, device: torch.device) -> State | None:
+    if not (links := manifest.call.get("state")):
+        return None
+    first = {
+        name: torch.tensor(array).to(device, getattr(torch, manifest.tensors[name]["dtype"]))
+        for name, array in read_state(folder).items()
+    }
+    return State(first, links)
 
 
 def _needs_gradient(value: Any) -> bool:

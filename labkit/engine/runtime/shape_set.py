@@ -20,6 +20,7 @@ from labkit.engine.runtime.call import Call, Context, enqueue_for_outputs
 from labkit.engine.runtime.chain import Chain, ChainCall
 from labkit.engine.runtime.cuda_graph import EDITABLE, CudaGraph, FedGraph
 from labkit.engine.runtime.runner import Runner
+from labkit.engine.runtime.state import State
 from labkit.errors import RunError, UsageError
 
 _capturing, _shape = torch.cuda.is_current_stream_capturing, attrgetter("shape")
@@ -104,7 +105,9 @@ class ShapeSet:
         replayed = self.replay(given, convert) if given and len(given) == len(inputs) else None
         return self._run_other(inputs, convert) if replayed is None else replayed
 
-    def replay(self, given: Sequence[Any], convert: bool) -> dict[str, torch.Tensor] | None:
+    def replay(
+        self, given: Sequence[Any], convert: bool, state: State | None = None
+    ) -> dict[str, torch.Tensor] | None:
         """`run` for tensors in the order of `inputs`; or None, if their shapes have no graph.
 
         The GPU idles until the replay, so all that comes before it is kept short.
@@ -135,6 +138,9 @@ class ShapeSet:
                 for name, x in zip(self.inputs, given, strict=True):
                     slot.call.inputs[name].copy_(x.detach())
                 slot.graph.replay()
+            if state:
+                state.take(slot.graph.outputs)
+                return {name: x.clone() for name, x in outputs if name not in state.outputs}
             return {name: tensor.clone() for name, tensor in outputs}
 
     def _run_other(self, inputs: Mapping[str, Any], convert: bool) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -225,9 +226,24 @@ def deliver(call: Row, arguments: Row, inputs: Row, outputs: Row) -> Any:
     tensors, given = inputs | outputs, arguments.get(call.get("updates", ""))
     if is_cache(given):
         extend(given, assemble(call["update"], tensors))
+    if call.get("writes"):
+        _write_back(call, arguments, inputs, outputs)
     return assemble(call["returns"], tensors)
+
+
+def _write_back(call: Row, arguments: Row, inputs: Row, outputs: Row) -> None:
+    """Into the caller's tensor; or into its dict or list, where forward put a new tensor there."""
+    new = {name: outputs[output].detach() for name, output in call["writes"].items()}
+    for name in [name for name in new if name not in call["replaces"]]:
+        torch.as_tensor(inputs[name]).detach().copy_(new.pop(name))
+    for name, value in arguments.items() if new else ():
+        described = call["arguments"].get(name, {})
+        for key, item in zip(described.get("keys", ()), described.get("items", ()), strict=True):
+            if any(part.get("tensor") in new for part in parts_of(item)):
+                put = setitem if hasattr(value, "__setitem__") else setattr
+                put(value, key, assemble(item, inputs | new))
 
 
 def is_direct(call: Row) -> bool:
     """Whether the tensors alone make a call, and the outputs alone its result."""
-    return not (call.get("required") or call.get("counts_tokens"))
+    return not (call.get("required") or call.get("counts_tokens") or call.get("writes"))

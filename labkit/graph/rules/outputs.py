@@ -16,14 +16,14 @@ def non_finite_output(found: Difference) -> str:
 
 HIDDEN_STATE = Rule(
     code="hidden-state",
-    meaning="""The torch model's `forward` changes a buffer, a parameter, an attribute or one of its
-    inputs. An export freezes that state, so a bundle would be wrong from its second call. A table
-    that is filled once, or an attribute that is only written, is no finding if no result depends on
-    it.""",
+    meaning="""The torch model's `forward` changes something that a bundle cannot carry from call to
+    call: a tensor or a list that grows, a Python float or array, a counter that it branches on, or
+    a variable outside the module. A table that is filled once, or an attribute that is only
+    written, is no finding if no result depends on it.""",
     stage="state",
     message=lambda problem: f"The model has state. {problem}",
-    fix="Make forward a function of its arguments: take the state as an input, return its new "
-    "value, and clone an input before writing to it.",
+    fix="Keep the state in the module, in tensors of one shape, which no axis with a range may "
+    "size. Fill a cache of fixed length by a position, and use torch.where for a branch on one.",
 )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
@@ -38,12 +38,15 @@ from labkit.check.problem.sizes import axes_of, named_axes, read_ranges, spell
 from labkit.check.problem.stream import DISTINCT, Stream, is_blank, varied
 from labkit.check.problem.user_function import names_a_function
 from labkit.check.problem.workdir import Feeds, Workdir
-from labkit.errors import CrashError, RunError, UsageError, summary
+from labkit.errors import CrashError, ExportError, RunError, UsageError, summary
 from labkit.graph.analysis import OUTSIDE, fed_inputs, flatten
 from labkit.graph.model_file import load_model, weight_files
 from labkit.graph.noise import is_random, noise_as_inputs
 from labkit.graph.quantize import OPSET, prepare, require_quantizable
 from labkit.graph.rules.registry import explain
+
+if TYPE_CHECKING:
+    from labkit.check.problem.torch_model import TorchModel
 
 _SLOW_SECONDS = 0.05
 _MODELS = "Give an ONNX file, or module:function for a torch model."
@@ -77,7 +80,7 @@ def open_model(
         feeds = reading.read(samples, declared, asked, {}, problem.model)
         problem = replace(problem, feeds=feeds, asked=asked, asked_values=values)
     else:
-        problem = _open_torch(model, inputs, shapes, reading, like)
+        problem = _open_torch(model, inputs, shapes, reading, like, precision)
     notes = reading.notes + problem.notes
     if precision in EIGHT_BITS:
         require_quantizable(problem.model, precision, None)
@@ -171,18 +174,18 @@ def _name_the_function(path: Path, label: str) -> str:
 
 
 def _open_torch(
-    model: Any, inputs: Any, shapes: str | ProfileSpec | None, reading: _Reading, like: Row | None
+    model: Any,
+    inputs: Any,
+    shapes: str | ProfileSpec | None,
+    reading: _Reading,
+    like: Row | None,
+    precision: str,
 ) -> Problem:
     # Here, because a check of an ONNX file need not wait for torch to load.
     from labkit.check.problem.torch_model import TorchModel
-    from labkit.check.problem.torch_source import (
-        all_alike,
-        from_samples,
-        is_example,
-        load_torch_model,
-    )
+    from labkit.check.problem.torch_source import from_samples, is_example, load_torch_model
 
-    workdir, samples = reading.workdir, None
+    samples = None
     if isinstance(model, str):
         label, module = model, load_torch_model(model)
     elif not hasattr(model, "named_modules"):
@@ -196,6 +199,32 @@ def _open_torch(
     else:
         label, first = type(model).__name__, read_samples(inputs, (), reading.notes)
         module, samples = from_samples(model, first)
+    exported = partial(_exported, label=label, reading=reading, like=like)
+    if inputs is None and getattr(module.model, "can_generate", bool)():
+        from labkit.check.problem.decoder import as_decoder
+
+        try:
+            if decoder := as_decoder(module, shapes, precision not in ("fp32", "bf16")):
+                problem = exported(decoder.step, None, decoder.samples, decoder.profile)
+                return replace(problem, decoder=decoder, prepared=decoder.prepared)
+        except ExportError as error:
+            reading.data, reading.notes[:] = None, [f"The bundle has no `generate`: {error}"]
+    return exported(module, inputs, samples, shapes)
+
+
+def _exported(
+    module: "TorchModel",
+    inputs: Any,
+    samples: Iterable[Named] | None,
+    shapes: str | ProfileSpec | None,
+    *,
+    label: str,
+    reading: _Reading,
+    like: Row | None,
+) -> Problem:
+    from labkit.check.problem.torch_source import all_alike
+
+    workdir = reading.workdir
     if like:
         module.name_as(like)
     declared, notes = module.declared_inputs(), []
@@ -204,7 +233,7 @@ def _open_torch(
     feeds = {name: to_numpy(tensor) for name, tensor in module.example.items()}
     sizes = {name: array.shape for name, array in feeds.items()}
     asked, values = read_ranges(shapes, declared, module.axes, sizes)
-    if inputs is None:
+    if inputs is None and samples is None:
         _require_something_in(feeds, {})
         best = {name: three[1] for name, three in (asked | values).items()}
         feeds = at_sizes(feeds, best, values)

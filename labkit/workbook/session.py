@@ -72,6 +72,9 @@ def _sentence_if_empty(table: pd.DataFrame) -> Row | None:
 
 
 class Session:
+    waiting = False
+    """Whether the kernel is ahead of its chapter's turn, when the run's folder is not its own."""
+
     def __init__(self, name: str, parameters: Row) -> None:
         self.started, self.parameters = time.monotonic(), deepcopy(parameters)
         shell = get_ipython()
@@ -106,7 +109,8 @@ class Session:
         self.refuse_if_changed()
         if self.record.seconds is not None:  # It has finished, and the status follows any change.
             self.record.settle()
-        self.record.save(self.folder)
+        if not self.waiting:
+            self.record.save(self.folder)
 
     def put(self, rows: list[Row], new: Row, ignoring: Sequence[str]) -> None:
         """Add the row, in place of any that differs from it only in the `ignoring` keys."""

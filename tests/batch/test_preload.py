@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import nbformat
 import psutil
 import pytest
 from boards import ORIN_NANO, RTX_5060_TI
@@ -18,9 +19,22 @@ from labkit.workbook.batch import preload
 from labkit.workbook.batch.catalogue import select_chapters
 
 ON_ANY_MACHINE = (
-    "from labkit.workbook.batch import preload; preload.helps = lambda *_: True\n"
+    "from labkit.workbook.batch import preload; import os\n"
+    "preload.helps = lambda chapter, _: chapter.name != '03_third' or os.path.exists('ahead')\n"
+    "preload.has_room_to_spare = lambda: True\n"
     "from labkit.cli import main; main()"
 )
+FIRST = """
+while not os.path.exists("ahead"):
+    time.sleep(0.1)
+assert not (lab.folder / "02_second.json").exists()
+lab.measure("t", time.time())
+lab.finish()
+"""
+EARLY = [
+    "open('ahead', 'x').close()\nprint('printed')\n6 * 7",  # A second run would raise.
+    "assert (lab.folder / '02_second.json').exists(), 'this one has to wait for its turn'",
+]
 SECOND = """
 import json, psutil
 from labkit.base.worker import Worker
@@ -56,10 +70,13 @@ def test_who_starts_early(tmp_path, monkeypatch, code, board, cores, expected):
 
 @pytest.mark.slow
 def test_an_early_kernel_is_ready_in_its_turn_and_ends_with_the_run(tmp_path):
-    write_chapter(
-        tmp_path, "01_first", "time.sleep(2)\nlab.measure('t', time.time())\nlab.finish()"
-    )
+    write_chapter(tmp_path, "01_first", FIRST)
     write_chapter(tmp_path, "02_second", SECOND)
+    second = nbformat.read(tmp_path / "02_second.ipynb", 4)
+    second.cells[3:3] = map(nbformat.v4.new_code_cell, EARLY)
+    for cell in second.cells[1:5]:
+        cell.metadata.tags = ["early"]
+    nbformat.write(second, tmp_path / "02_second.ipynb")
     write_chapter(tmp_path, "03_third", "lab.finish()")
     with tempfile.TemporaryDirectory() as temporary:
         process = subprocess.Popen(
@@ -79,3 +96,5 @@ def test_an_early_kernel_is_ready_in_its_turn_and_ends_with_the_run(tmp_path):
         assert not any(Path(temporary).iterdir())
     statuses = {name: record["status"] for name, record in records(tmp_path / "run").items()}
     assert statuses == {"01_first": "passed", "02_second": "failed"}
+    printed, value = nbformat.read(tmp_path / "run/02_second.ipynb", 4).cells[3].outputs
+    assert (printed.text, value.data["text/plain"]) == ("printed\n", "42")

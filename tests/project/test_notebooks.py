@@ -1,6 +1,8 @@
 """The chapters use labkit's public names alone."""
 
 import ast
+import re
+import symtable
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -108,3 +110,37 @@ def test_chapter_06_sweeps_the_batches_that_fit(board, batches, expected, capsys
     exec(source, found := {"lab": SimpleNamespace(board=board), "batches": batches})
     assert found["ranges"]["one wide profile"] == [expected]
     assert ("Left out" in capsys.readouterr().out) == (len(expected) < len(batches))
+
+
+def reads_and_writes(source):
+    """The globals that a cell takes from other cells, also in its functions, and those it sets."""
+    top = symtable.symtable(source, "cell", "exec")
+    writes = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
+    reads, tables = set(), [top]
+    for table in tables:
+        reads |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+        tables += table.get_children()
+    return reads - writes, writes
+
+
+def last_writers(cells):
+    """For each cell by its number, which cell set each name that it reads."""
+    writers, found = {}, {}
+    for number, source in cells:
+        reads, writes = reads_and_writes(source)
+        found[number] = {name: writers.get(name) for name in reads}
+        writers |= dict.fromkeys(writes, number)
+    return found
+
+
+@each_chapter
+def test_no_cell_sees_other_values_if_the_early_ones_run_first(path):
+    tags = [
+        c.metadata.get("tags", ()) for c in nbformat.read(path, 4).cells if c.cell_type == "code"
+    ]
+    cells = list(enumerate(code_cells(path)))
+    early = [cell for cell in cells if {"parameters", "early"} & set(tags[cell[0]])]
+    assert last_writers(early + [cell for cell in cells if cell not in early]) == last_writers(
+        cells
+    )
+    assert not [source for _, source in early if re.search("cuda|'step'|save_plot", source)]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from labkit.base.comparing import Comparison, Tolerance, compare, worst
 from labkit.engine.runtime.call import Call, enqueue_for_outputs
@@ -38,6 +39,8 @@ def checked_contenders(
     `subject` is a prepared call, or a function that returns a tensor or a dict of them. Buffers
     are poisoned first, so that a run which does nothing cannot pass on an earlier result.
     """
+    if torch.cuda.is_available():  # There a large output is compared far sooner.
+        reference = pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, reference)
     judge = partial(compare, reference=reference, precision=precision)
     if isinstance(subject, Call | ChainCall):
         plain, graph, callers = checked_call(subject, judge), subject.capture(), []

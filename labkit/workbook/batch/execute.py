@@ -66,7 +66,7 @@ def execute(
             language="python",
             progress_bar=False,
             request_save_on_cell_execute=False,  # Each save validates the whole notebook.
-            start_timeout=120,
+            start_timeout=max(120, timeout),  # It may still be at its early cells.
             kernel_manager_class=kernel.manager_class(),
             shutdown_kernel="immediate",
             on_cell_start=cell_started,

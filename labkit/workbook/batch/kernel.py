@@ -4,6 +4,7 @@ import importlib.util
 import os
 import resource
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,10 @@ from labkit.workbook.batch.watchdog import Watchdog
 
 _ROOM = 1 << 30
 _LONGEST_SOCKET_PATH = 100
+_SLOW_TO_COMPILE = (
+    *("ipykernel.kernelapp", "pandas", "matplotlib.figure", "sympy", "triton"),
+    *("onnxscript.function_libs.torch_lib.ops", "torch._inductor.compile_fx", "torch.onnx"),
+)
 
 
 def keep_bytecode() -> None:
@@ -40,6 +45,10 @@ def keep_bytecode() -> None:
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(folder)
     sys.dont_write_bytecode = False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if preload.has_room_to_spare() and not any(folder.rglob("torch")):
+        for module in _SLOW_TO_COMPILE:  # The first chapters would compile them one by one.
+            command, quiet = [sys.executable, "-c", f"import {module}"], subprocess.DEVNULL
+            subprocess.Popen(command, cwd="/", env=child_environment(), stdout=quiet, stderr=quiet)
 
 
 class _Manager(AsyncKernelManager):

@@ -40,20 +40,26 @@ class Batch:
     def run(self, chapters: list[Notebook], parameters: dict[str, Row]) -> list[Record]:
         """A failed chapter does not stop the others. A signal does, and a full disk raises."""
         records: list[Record] = []
-        due = [chapter for chapter in chapters if not self.journal.finished(chapter.name)]
-        following = dict(zip((chapter.name for chapter in due), due[1:], strict=False))
+        due = {chapter.name for chapter in chapters if not self.journal.finished(chapter.name)}
         with self._held:
             self._held.callback(_sweep, self.journal.folder)
-            for chapter in chapters:
+            for index, chapter in enumerate(chapters):
                 if record := self.journal.finished(chapter.name):
                     records.append(record)
                 elif not self.interruption.signal:
-                    if (later := following.get(chapter.name)) and preload.helps(later, self.board):
-                        with suppress(OSError):  # It is tried again in its own turn.
-                            given = parameters[later.name]
-                            self._started[later.name] = self._start(later, given, early=True)
+                    later = [each for each in chapters[index + 1 :] if each.name in due]
+                    self._start_early(later, parameters)
                     records.append(self._run_one(chapter, parameters[chapter.name]))
         return records
+
+    def _start_early(self, due: list[Notebook], parameters: dict[str, Row]) -> None:
+        roomy = preload.has_room_to_spare()
+        for later in due[: 2 if roomy else 1]:
+            if later.name not in self._started and preload.helps(later, self.board):
+                given = parameters[later.name]
+                cells = preload.early_cells(later) if roomy and not given else []
+                with suppress(OSError):  # It is tried again in its own turn.
+                    self._started[later.name] = self._start(later, given, early=cells)
 
     def _run_one(self, chapter: Notebook, given: Row) -> Record:
         started, folder = time.monotonic(), self.journal.folder
@@ -96,7 +102,8 @@ class Batch:
             self.journal.mark_finished(chapter.name, read)
         return record
 
-    def _start(self, chapter: Notebook, given: Row, *, early: bool) -> Kernel:
+    def _start(self, chapter: Notebook, given: Row, early: list[str] | None = None) -> Kernel:
+        """With `early`, even if it has no cells, the kernel loads the libraries while it waits."""
         watchdog = self._held.enter_context(Watchdog())
         work = watchdog.scratch / "work"
         work.mkdir()
@@ -107,12 +114,13 @@ class Batch:
             "board": self.board.as_dict(),
             "board_name": self.board_name,
             "from_home": list(from_home(given)),
+            "early": early,
         }
-        return Kernel({RUN_VARIABLE: json.dumps(run)}, watchdog, early)
+        return Kernel({RUN_VARIABLE: json.dumps(run)}, watchdog, early is not None)
 
     def _execute(self, chapter: Notebook, given: Row) -> tuple[str | None, str | None]:
         """Why it stopped early, if it did, and otherwise the key to the files that it read."""
-        kernel = self._started.pop(chapter.name, None) or self._start(chapter, given, early=False)
+        kernel = self._started.pop(chapter.name, None) or self._start(chapter, given)
         self.interruption.stop_work = kernel.watchdog.kill_now
 
         def on_cell(index: int, count: int) -> None:

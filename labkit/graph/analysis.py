@@ -1,6 +1,6 @@
 """Reading a graph: every value's type and rank, and what is known of each node."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import onnx
@@ -30,7 +30,7 @@ OUTSIDE = "labkit.outside"
 NO_TF32 = "labkit.no_tf32"
 """Its graph has to be built with the TF32 flag cleared."""
 DATA_SIZED = "labkit.data_sized"
-"""One of its tensors has a size that depends on the data. It stays in fp32."""
+"""One of its tensors has a size that depends on the data."""
 WIDE = "labkit.fp32"
 """A rewrite made it, and it has to stay in fp32."""
 
@@ -187,16 +187,27 @@ def _code_type(node: ir.Node) -> ir.DataType | None:
 
 def depends_on_data(*values: ir.Value | None) -> bool:
     """False for what follows from weights and sizes alone."""
+    return any(data_behind(*values))
+
+
+def data_behind(*values: ir.Value | None) -> Iterator[ir.Value]:
+    """The inputs, and the results of branches and loops, of which these read more than a size."""
     pending, visited = list(values), set()
     while pending:
         if (value := pending.pop()) is None or value.is_initializer():
             continue
         if (node := value.producer()) is None or subgraphs(node):
-            return True
-        if node not in visited and not is_standard(node, "Shape", "Size"):
+            yield value
+        elif node not in visited and not is_standard(node, "Shape", "Size"):
             visited.add(node)
             pending += node.inputs
-    return False
+
+
+def holds_few(value: ir.Value) -> bool:
+    """Whether it is a few whole numbers or booleans, as a size or a setting is."""
+    shape = static_shape(value) if value.shape is not None else ()
+    few = shape is not None and len(shape) < 2 and sum(shape) <= 8
+    return few and value.dtype in (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 
 
 def with_sources(node: ir.Node, depth: int) -> set[str]:

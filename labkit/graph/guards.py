@@ -92,6 +92,8 @@ def add_guards(model: ir.Model, bounds: Sequence[Bound]) -> None:
 def _broken(bound: Bound, terms: dict[str | None, Term], opset: int, expects_nan: bool) -> Term:
     """1 if any value is out of bounds, and otherwise 0."""
     x = terms[bound.value].cast(FP32)
+    if bound.kind == "setting":
+        return (x - bound.ends).apply("Abs").apply("ReduceMax", keepdims=0).apply("Min", 1)
     if bound.ends:
         end = x.writer.constant(np.squeeze(bound.ends), FP32)
     else:

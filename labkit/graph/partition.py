@@ -15,12 +15,14 @@ from labkit.graph.analysis import (
     PRODUCTS,
     constant,
     fed_inputs,
+    flatten,
     inner_nodes,
     is_standard,
     reads,
     variable_nodes,
 )
 from labkit.graph.precision.arithmetic import operations
+from labkit.graph.shapes import predicted_sizes
 
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # In nanoseconds. They only have to be in proportion.
@@ -37,6 +39,7 @@ def alternate(
 
     Arithmetic on constants and shapes is repeated in each subgraph that needs it, since an engine
     cannot take sizes from GPU memory. Excluded nodes that are to be `alone` get no such company.
+    A size that an engine predicts ends it, since the host has to read that before the next starts.
     """
     graph, excluded = model.graph, set(excluded)
     for node in () if alone else graph:  # A cast between excluded nodes is not worth an engine.
@@ -46,13 +49,14 @@ def alternate(
             excluded.add(node.name or "")
     repeatable = _repeatable(graph, excluded)
     beside_excluded = {v for v in repeatable if not alone or constant(v) is not None}
+    sizes = {v for v in predicted_sizes(model) if (n := v.producer()) and n.name not in excluded}
     stage: dict[ir.Value, int] = defaultdict(int)  # Odd for the excluded.
     for node in graph:
-        level = max((stage[value] for value in reads(node)), default=0)
+        level = max((stage[value] + (value in sizes) for value in reads(node)), default=0)
         if level % 2 != (node.name in excluded) and node.outputs[0] not in beside_excluded:
             level += 1
         stage.update(dict.fromkeys(node.outputs, level))
-    _postpone(graph, stage, repeatable)
+    _postpone(graph, stage, repeatable, sizes)
 
     wanted: dict[int, set[ir.Value]] = defaultdict(set)
     for value in graph.outputs:
@@ -77,13 +81,22 @@ def extracted(model: ir.Model, inputs: Sequence[ir.Value], outputs: Sequence[ir.
     return ir.Model(part, ir_version=model.ir_version)
 
 
-def _postpone(graph: ir.Graph, stage: dict[ir.Value, int], repeatable: set[ir.Value]) -> None:
+def between(model: ir.Model, inputs: Collection[str], outputs: Collection[str]) -> ir.Model:
+    """`extracted` by names, from a graph that is as it was read."""
+    flatten(model)
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    return extracted(model, [values[name] for name in inputs], [values[name] for name in outputs])
+
+
+def _postpone(
+    graph: ir.Graph, stage: dict[ir.Value, int], repeatable: set[ir.Value], ends: set[ir.Value]
+) -> None:
     """Move a node of one input to the part that reads it, so that one tensor crosses for many."""
     readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in graph:
         for value in reads(node):
             readers[value].append(node)
-    for node in reversed(graph):
+    for node in (node for node in reversed(graph) if ends.isdisjoint(node.outputs)):
         read = set(reads(node)) - repeatable
         shared = len(read) == 1 and all(not v.producer() or len(readers[v]) > 1 for v in read)
         later = [stage[each.outputs[0]] for value in node.outputs for each in readers[value]]

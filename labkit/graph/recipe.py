@@ -14,12 +14,13 @@ from labkit.errors import listed
 Level = Literal["fp32", "exact", "outside", "cuts"]
 Names = frozenset[str]
 FOLDING, BODY, CONVERSION = "constant folding", "function body", "version conversion"
+STRAIGHTENING = "fixed control flow"
 SPLITTING, WIDE_CODES = "split products", "fp32 around 8-bit products"
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """An exact change to the graph. `means` is a rule's code, or one of ONNX's own three."""
+    """An exact change to the graph. `means` is a rule's code, or one of the four above."""
 
     means: str
     nodes: tuple[str, ...] = ()
@@ -33,6 +34,8 @@ class Rewrite:
             return f"{CONVERSION}: moved from opset {self.opsets[0]} to {self.opsets[1]}."
         if self.means == FOLDING:
             return f"{FOLDING}: computed the constants at {nodes}."
+        if self.means == STRAIGHTENING:
+            return f"{STRAIGHTENING}: wrote out the course that is known, at {nodes}."
         if self.means == BODY:
             return f"{BODY}: spelled out {nodes} as ONNX defines it."
         return f"{self.means}: rewrote {nodes}."
@@ -40,9 +43,12 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Bound:
-    """A tensor whose values must stay under `ends`, which are broadcast along its last axis."""
+    """A tensor whose values must stay under `ends`, which are broadcast along its last axis.
 
-    kind: Literal["loudness", "index"]
+    Those of a setting must equal them.
+    """
+
+    kind: Literal["loudness", "index", "setting"]
     value: str
     signed: bool
     """Whether they may go down to the negative of that, or only to zero."""
@@ -67,7 +73,7 @@ class Recipe:
     outside: Names = frozenset()
     """In torch, on the GPU."""
     by_data: Names = frozenset()
-    """Sized by the data. They stay in fp32, and go outside if anything does."""
+    """Sized by what the data selects. They stay in fp32, and go outside if anything does."""
     cuts: Names = frozenset()
     """Their results are made outputs, across which TensorRT cannot fuse."""
     respelled: bool = False

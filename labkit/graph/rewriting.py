@@ -13,12 +13,16 @@ from labkit.graph.analysis import (
     node_names,
     nodes_inside,
     remove_dead_nodes,
+    subgraphs,
 )
 from labkit.graph.expressions import replace_nodes
-from labkit.graph.recipe import BODY, CONVERSION, FOLDING, Rewrite
+from labkit.graph.partition import top_level_owners
+from labkit.graph.recipe import BODY, CONVERSION, FOLDING, STRAIGHTENING, Rewrite
+from labkit.graph.rules.control_flow import if_shape_mismatch
 from labkit.graph.rules.registry import RULES, explain
 from labkit.graph.rules.rule import Failure, Rule
 from labkit.graph.simplify import fold_constants, inline_bodies, raise_opset
+from labkit.graph.straighten import straighten
 
 _USUAL_OPSET = 18
 
@@ -36,6 +40,8 @@ def with_rewrites(model: ir.Model, rewrites: Sequence[Rewrite]) -> ir.Model:
             raise_opset(copy, rewrite.opsets[1])
         elif rewrite.means == FOLDING:
             fold_constants(copy, nodes)
+        elif rewrite.means == STRAIGHTENING:
+            straighten(copy, nodes)
         elif rewrite.means == BODY:
             inline_bodies(copy, nodes)
         elif rule and rule.formula:
@@ -128,11 +134,17 @@ class Rewriter:
     def _means(self, node: ir.Node) -> Iterator[list[Rewrite]]:
         """Each takes all that is like the node too, to spare a build for each."""
         alike = [each for each in nodes_inside(self.graph) if each.op_type == node.op_type]
+        owner = top_level_owners(self.graph)[node.name]
+        steered = list(filter(subgraphs, (owner, *owner.successors())))
+        if if_shape_mismatch.match(node):  # That is cheaper than to compute both branches.
+            yield [_rewrite(STRAIGHTENING, steered)]
         for rule in RULES.values():
             if rule.stage in ("refusal", "miscomputed") and rule.rewrites and rule.match(node):
                 nodes = list(filter(rule.match, alike))
                 yield [*self._newer_opset(rule.opset), _rewrite(rule.code, nodes)]
         yield [_rewrite(BODY, [each for each in alike if _kind(each) == _kind(node)])]
+        if steered:
+            yield [_rewrite(STRAIGHTENING, steered)]
         if conversion := self._newer_opset(_USUAL_OPSET):
             yield conversion
 

@@ -1,18 +1,30 @@
 """The sizes of a graph's values: at given inputs, and those that only the data decides."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from labkit.base.shapes import Shape
-from labkit.errors import summary
+from labkit.errors import RewriteError, summary
 from labkit.graph.activation_ranges import trace_activations
-from labkit.graph.analysis import fed_inputs, flatten, is_standard, reads, static_shape, subgraphs
+from labkit.graph.analysis import (
+    DATA_SIZED,
+    depends_on_data,
+    fed_inputs,
+    flatten,
+    holds_few,
+    is_standard,
+    reads,
+    static_shape,
+    subgraphs,
+)
 from labkit.graph.model_file import as_file
-from labkit.graph.precision.casts import in_fp32
+from labkit.graph.precision.casts import add_constant, in_fp32
+from labkit.graph.simplify import fold
 
 Shapes = dict[str, tuple[int, ...]]
 SELECTING = {"NonZero": (0,), "Unique": (0,), "Compress": (1,), "NonMaxSuppression": (0, 1)}
@@ -21,19 +33,35 @@ _DECIDING = SELECTING | {
     **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
     **{"ConstantOfShape": (0,), "Range": (0, 1, 2), "Resize": (2, 3), "Slice": (1, 2)},
 }
+_ON_SIZES = (
+    *("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max"),
+    *("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze"),
+)
 
 
-def pinned(model: ir.Model, inputs: Mapping[str, tuple[int, ...]]) -> ir.Model:
-    """A flattened copy whose inputs have these shapes, with all that ONNX infers from them."""
-    copy = model.clone()
-    for value in copy.graph.inputs:
-        if value.name and value.name in inputs:
+def pin(model: ir.Model, inputs: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Give inputs these shapes, have their readers take these `values`, and infer the rest anew."""
+    for value in model.graph.inputs:
+        if value.name in inputs:
             value.shape = ir.Shape(inputs[value.name])
-    for node in filter(is_standard, copy.graph.all_nodes()):
+        if value.name in values and value.dtype and value.uses():
+            array = np.array(values[value.name], value.dtype.numpy())
+            array = array.reshape(-1 if value.shape else ())
+            fixed = add_constant(model.graph, f"{value.name}_fixed", array)
+            for node, slot in value.uses():
+                node.replace_input_with(slot, fixed)
+    for node in filter(is_standard, model.graph.all_nodes()):
         for value in node.outputs:
             if static_shape(value) is None:
-                value.shape = None
-    flatten(copy)
+                rank = value.shape and value in model.graph.outputs and len(value.shape)
+                value.shape = ir.Shape([None] * rank) if rank else None  # An output needs one.
+    flatten(model)
+
+
+def pinned(
+    model: ir.Model, inputs: Mapping[str, Shape], values: Mapping[str, Shape] = {}
+) -> ir.Model:
+    pin(copy := model.clone(), inputs, values)
     return copy
 
 
@@ -42,19 +70,10 @@ def folded(model: ir.Model, inputs: Mapping[str, Shape], values: Mapping[str, Sh
 
     ONNX's own inference loses track at the first size that is divided or compared.
     """
-    copy = pinned(model, inputs)
-    for value in [value for value in copy.graph.inputs if value.name in values]:
-        array = np.array(values[value.name or ""]).reshape(-1 if value.shape else ())
-        value.const_value = ir.tensor(array.tolist(), value.dtype, value.name)
-        copy.graph.inputs.remove(value)
-        copy.graph.register_initializer(value)
+    copy = pinned(model, inputs, values)
     if any(static_shape(value) is None for node in copy.graph for value in node.outputs):
-        from onnxscript.optimizer import fold_constants  # It takes a while to load.
-
-        with suppress(Exception):  # It is for valid graphs, and a fault is another step's to tell.
-            fold_constants(
-                copy, onnx_shape_inference=True, input_size_limit=64, output_size_limit=64
-            )
+        with suppress(RewriteError):  # A fault of the graph is another step's to tell.
+            fold(copy, input_size_limit=64, output_size_limit=64)
     return copy
 
 
@@ -93,17 +112,21 @@ def narrow_shapes(model: ir.Model, cases: Sequence[Shapes]) -> None:
 
 
 def sized_by_data(
-    model: ir.Model, shapes: Mapping[str, Shape], values: Mapping[str, Shape]
+    model: ir.Model,
+    shapes: Mapping[str, Shape],
+    values: Mapping[str, Shape],
+    given: Collection[str] = (),
 ) -> list[str]:
     """Their names, in order.
 
     `shapes` are any that the inputs can have. Those with `values` hold sizes, which are no data.
+    Neither are the inner values that are named as `given`.
     """
     if any(is_standard(node, *SELECTING) for node in model.graph):
         values = {}  # A few integers may be what it selects from.
-    if next(_walk(model, values), None) is None:
+    if next(_walk(model, {*values, *given}), None) is None:
         return []
-    walked = list(_walk(folded(model, shapes, values), values))
+    walked = list(_walk(folded(model, shapes, values), {*values, *given}))
     names = {node.name for node in walked}
     unsized = {v.name for node in walked for v in node.outputs if static_shape(v) is None}
     # Folding has removed some of the sums on their sizes. An engine could not be given those.
@@ -120,18 +143,42 @@ def sized_by_data(
     return found
 
 
-def _walk(model: ir.Model, values: Mapping[str, Shape]) -> Iterator[ir.Node]:
-    data = {value for value in fed_inputs(model.graph) if value.name not in values}
+def _walk(model: ir.Model, given: Collection[str]) -> Iterator[ir.Node]:
+    data = {value for value in fed_inputs(model.graph) if value.name not in given}
     unsized: set[ir.Value] = set()
     for node in model.graph:
         read = reads(node)
         follows = not unsized.isdisjoint(read)
         if follows or not (is_standard(node, "Shape", "Size") or data.isdisjoint(read)):
-            data.update(node.outputs)
+            data.update(value for value in node.outputs if value.name not in given)
         open_ = {value for value in node.outputs if static_shape(value) is None}
         if follows or (open_ and not data.isdisjoint(_deciding(node))):
             unsized |= open_
             yield node
+
+
+def predicted_sizes(model: ir.Model) -> list[ir.Value]:
+    """The few whole numbers that the data gives and that then size a tensor, as a speech's length.
+
+    An engine can end in them, and the next can take them as the values of an input.
+    """
+    sized = (node for node in model.graph if DATA_SIZED in node.metadata_props)
+    pending = [v for node in sized if node.op_type not in SELECTING for v in _deciding(node)]
+    found: dict[ir.Value, None] = {}
+    while pending:
+        if not (depends_on_data(value := pending.pop()) and value and (node := value.producer())):
+            continue
+        sources = [each for each in node.inputs if each and depends_on_data(each)]
+        # Of sizes that follow from each other only the first is taken, so that ranges agree.
+        if is_standard(node, *_ON_SIZES) and all(map(_is_size, sources)):
+            pending += sources
+        elif _is_size(value):
+            found[value] = None
+    return list(found)
+
+
+def _is_size(value: ir.Value) -> bool:
+    return holds_few(value) and value.dtype != ir.DataType.BOOL
 
 
 def stacks_until_stopped(node: ir.Node) -> bool:

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from labkit.errors import RewriteError, summary
-from labkit.graph.analysis import depends_on_data, flatten, remove_dead_nodes, subgraphs
+from labkit.graph.analysis import depends_on_data, flatten, holds_few, remove_dead_nodes, subgraphs
 
 _BODIES = "labkit.bodies"
 _MOST_FOLDED = 1 << 24
@@ -67,8 +67,6 @@ def _body(node: ir.Node, opset: int) -> ir.Function:
 
 def fold_constants(model: ir.Model, needed: Collection[ir.Node] = ()) -> None:
     """Compute what follows from small weights and fixed sizes, and all that `needed` read."""
-    from onnxscript import optimizer  # It takes a while to load.
-
     sources, pending = set(needed), list(needed)
     while pending:
         found = {
@@ -76,19 +74,23 @@ def fold_constants(model: ir.Model, needed: Collection[ir.Node] = ()) -> None:
         }
         pending += found - sources
         sources |= found
-
-    def should_fold(node: ir.Node) -> bool | None:
-        return True if node in sources and not node.op_type.endswith("uantizeLinear") else None
-
-    with _declining("fold the graph's constants"):
-        optimizer.fold_constants(
-            model,
-            onnx_shape_inference=True,
-            output_size_limit=_MOST_FOLDED,
-            should_fold=should_fold,
-        )
+    fold(model, sources, output_size_limit=_MOST_FOLDED)
     remove_dead_nodes(model)
     flatten(model)
+
+
+def fold(model: ir.Model, always: Collection[ir.Node] = (), **limits: int) -> None:
+    """One pass of onnxscript's, which would leave the ConstantOfShape in each of torch's pads."""
+    from onnxscript import optimizer  # It takes a while to load.
+
+    def should_fold(node: ir.Node) -> bool | None:
+        wanted = node in always or (node.op_type == "ConstantOfShape" and holds_few(*node.outputs))
+        return True if wanted and not node.op_type.endswith("uantizeLinear") else None
+
+    with declining("fold the graph's constants"):
+        optimizer.fold_constants(
+            model, onnx_shape_inference=True, should_fold=should_fold, **limits
+        )
 
 
 def raise_opset(model: ir.Model, opset: int) -> bool:
@@ -99,7 +101,7 @@ def raise_opset(model: ir.Model, opset: int) -> bool:
     from onnxscript import version_converter
 
     meta = dict(model.graph.meta)  # The converter may make a new graph.
-    with _declining(f"convert the graph from opset {old} to {opset}"):
+    with declining(f"convert the graph from opset {old} to {opset}"):
         version_converter.convert_version(model, opset, fallback=True)
         if model.opset_imports[""] != opset:
             raise ValueError("it has no conversion for one of its operators")
@@ -110,7 +112,7 @@ def raise_opset(model: ir.Model, opset: int) -> bool:
 
 
 @contextmanager
-def _declining(to: str) -> Iterator[None]:
+def declining(to: str) -> Iterator[None]:
     """onnxscript logs what it passes over, and raises anything on a graph that it cannot read."""
     level = (logger := logging.getLogger("onnxscript")).level
     logger.setLevel(logging.CRITICAL)

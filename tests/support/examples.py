@@ -4,6 +4,15 @@ from labkit.graph.rules.registry import RULES
 
 EXAMPLES = {code: rule.example for code, rule in RULES.items() if rule.example} | {
     "misread": ("g (double[4] x) => (double[4] y) { y = Neg(x) }"),
+    "plugin-operator": """<ir_version: 8, opset_import: ["" : 11, "mmdeploy" : 1]>
+        g (float[1,2,4,4] x, float[1,3,3,2] grid) => (float[1,2,3,3] y)
+        { y = mmdeploy.grid_sampler<align_corners=1>(x, grid) }""",
+    "if-shape-mismatch": """g (float[n,4] x) => (float[m,4] y)
+        <int64[1] zero = {0}, int64[1] two = {2}> {
+        rows = Shape<end=1>(x)  odd = Mod(rows, two)  even = Equal(odd, zero)
+        y = If(even) <then_branch = a () => (float[n,4] p) { p = Relu(x) },
+                      else_branch = b () => (float[k,4] q) { q = Concat<axis=0>(x, x) }>
+    }""",
     "if-rank-mismatch": (
         """g (float[n,4] x) => (float[m] y)
         <int64[1] one = {1}, int64[1] zero = {0}, int64[1] flat = {-1}> {

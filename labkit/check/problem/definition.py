@@ -16,8 +16,8 @@ from labkit.check.problem.reference import Reference, Sample
 from labkit.check.problem.sizes import BETWEEN, Size, sizes_to_try, spell_range
 from labkit.check.problem.stream import Stream
 from labkit.check.problem.workdir import Feeds, Workdir
-from labkit.graph.analysis import DATA_SIZED, declared_shapes, mark
-from labkit.graph.shapes import sized_by_data
+from labkit.graph.analysis import DATA_SIZED, declared_shapes, mark, marked
+from labkit.graph.shapes import predicted_sizes, sized_by_data
 
 if TYPE_CHECKING:
     from labkit.check.problem.decoder import Decoder
@@ -48,8 +48,8 @@ class Problem:
     as_read: ir.Model = field(kw_only=True)
     """`model` before its random nodes became the inputs in `noise`, which gives each one's kind."""
     noise: dict[str, str] = field(default_factory=dict)
-    data_sized: list[str] = field(default_factory=list)
-    """The nodes with a size that depends on the data."""
+    by_data: frozenset[str] = frozenset()
+    """The nodes with a size that depends on the data, and that no earlier engine could predict."""
     samples: list[Sample] = field(default_factory=list)
     """All that a recipe is held to: first the inputs, then other sizes and the loudest samples."""
     data: DataSet | None = None
@@ -62,12 +62,18 @@ class Problem:
     decoder: "Decoder | None" = None
     """The model that generates, if `torch` is one of its steps."""
 
-    def find_data_sized(self, model: ir.Model) -> list[str]:
-        """Mark them in `model`, which is this graph or a rewrite of it."""
+    def find_data_sized(self, model: ir.Model) -> frozenset[str]:
+        """Mark all such nodes in this graph or a rewrite of it, and return its `by_data`."""
         shapes = {name: array.shape for name, array in self.feeds.items()}
-        found = sized_by_data(model, shapes, {n: values_in(self.feeds[n]) for n in self.values})
-        mark(model, DATA_SIZED, found)
-        return found
+        values = {name: values_in(self.feeds[name]) for name in self.values}
+        mark(model, DATA_SIZED, found := sized_by_data(model, shapes, values))
+        if predicted := [value.name or "" for value in predicted_sizes(model)]:
+            found = sized_by_data(model, shapes, values, predicted)
+        return frozenset(found)
+
+    @property
+    def data_sized(self) -> bool:
+        return bool(marked(self.model.graph, DATA_SIZED))
 
     @property
     def corners(self) -> list[Feeds]:

@@ -11,6 +11,7 @@ from labkit.base.shapes import Shape
 from labkit.check.problem.limits import MOST_INPUT_BYTES, require_size
 from labkit.check.problem.workdir import Feeds
 from labkit.errors import UsageError
+from labkit.graph.expressions import constant_input
 
 # For an image's side, and for any other axis but the first. They are tried in turn.
 DEFAULT_SIZES = ((224, 128), (256, 16), (32, 1))
@@ -89,6 +90,8 @@ def _values(
             if spread
             else rng.standard_normal(shape, np.float32)
         )
+    elif shape in ((), (1,)) and (known := _compared_with(value)):  # Such as a sample rate.
+        array = np.full(shape, known[0])
     elif (rows := _table_rows(value)) and "position" in name and shape:
         array = np.broadcast_to(np.arange(shape[-1]) % rows, shape)
     elif rows or dtype.itemsize == 1:
@@ -109,6 +112,11 @@ def readers_of(value: ir.Value, op_types: Sequence[str], slot: int) -> list[ir.N
             elif node.op_type in _PASSING_ON and index == 0:
                 pending.append(node.outputs[0])
     return found
+
+
+def _compared_with(value: ir.Value) -> list[int]:
+    others = (constant_input(node, 1) for node in readers_of(value, ("Equal",), 0))
+    return [x.item() for x in others if x is not None and x.size == 1]
 
 
 def _table_rows(ids: ir.Value) -> int | None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -38,11 +39,14 @@ from labkit.check.problem.sizes import axes_of, named_axes, read_ranges, spell
 from labkit.check.problem.stream import DISTINCT, Stream, is_blank, varied
 from labkit.check.problem.user_function import names_a_function
 from labkit.check.problem.workdir import Feeds, Workdir
-from labkit.errors import CrashError, ExportError, RunError, UsageError, summary
+from labkit.errors import CrashError, ExportError, RewriteError, RunError, UsageError, summary
 from labkit.graph.analysis import OUTSIDE, fed_inputs, flatten
 from labkit.graph.model_file import load_model, weight_files
 from labkit.graph.noise import is_random, noise_as_inputs
 from labkit.graph.quantize import OPSET, prepare, require_quantizable
+from labkit.graph.recipe import Rewrite
+from labkit.graph.rewriting import with_rewrites
+from labkit.graph.rules.plugins import PLUGIN_OPERATOR
 from labkit.graph.rules.registry import explain
 
 if TYPE_CHECKING:
@@ -276,7 +280,7 @@ def _with_lifelike_state(problem: Problem, stream: Stream, data: DataSet | None)
         return problem
     noise = {name: problem.feeds[name] for name in problem.noise}
     stream = replace(stream, calls=[call | noise for call in stream.calls])
-    stream = stream.followed(problem.model, problem.workdir, sized=bool(problem.data_sized))
+    stream = stream.followed(problem.model, problem.workdir, sized=problem.data_sized)
     for index in range(len(data) if data else 0):
         assert data is not None
         data.write(index, "inputs", data.read(index) | stream.states[index % len(stream.states)])
@@ -314,7 +318,11 @@ def _with_generated_inputs(bare: Problem) -> Problem:
 def _with_reference(problem: Problem) -> Problem:
     """With its random nodes as inputs, and with its right answer or the reason that it has none."""
     _require_something_in(problem.feeds, {})
-    model = problem.as_read.clone()
+    model = problem.as_read
+    if PLUGIN_OPERATOR.nodes_in(model):
+        with suppress(RewriteError):  # Then it has no reference, and TensorRT may still take it.
+            model = with_rewrites(model, [Rewrite(PLUGIN_OPERATOR.code)])
+    model = model.clone()
     largest = {name: three[2] for name, three in problem.profile.items()}
     values = {name: three[2] for name, three in problem.asked_values.items()}
     limits.require_tensors_fit(model, largest, values)
@@ -322,7 +330,7 @@ def _with_reference(problem: Problem) -> Problem:
     for seed, (name, (kind, count)) in enumerate(noise_as_inputs(model, largest, values).items()):
         feeds[name], noise[name] = generate_noise(kind, count, seed), kind
     problem = replace(problem, model=model, feeds=feeds, noise=noise)
-    problem = replace(problem, data_sized=problem.find_data_sized(model))
+    problem = replace(problem, by_data=problem.find_data_sized(model))
     if node := next(filter(is_random, model.graph.all_nodes()), None):
         return replace(problem, no_reference=f"node {node.name!r} draws random numbers")
     try:

@@ -190,7 +190,7 @@ def allowing_for_ties(
     if any(array.shape != sample.reference.seen[name].shape for name, array in taken.items()):
         return verdict
     try:
-        forced = Reference.of(_choosing(original, taken), sample.feeds, workdir)
+        forced = Reference.of(choosing(original, taken), sample.feeds, workdir)
     except RunError:  # As with an index that is out of bounds.
         return verdict
     own = {name: forced.outputs[name] for name in taken}
@@ -253,7 +253,7 @@ def _as_read(value: ir.Value) -> ir.Value:
     return next(read, value) if value.dtype in HALVES.values() else value
 
 
-def _choosing(model: ir.Model, taken: Feeds) -> ir.Model:
+def choosing(model: ir.Model, taken: Feeds) -> ir.Model:
     """A copy whose later nodes read these choices. Those that it would make become outputs."""
     graph = (copy := model.clone()).graph
     for value in [value for node in graph for value in node.outputs if value.name in taken]:

@@ -5,17 +5,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import chain
 
+import numpy as np
 import onnx_ir as ir
 
 from labkit.base.progress import announce
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.reference import Reference
+from labkit.check.problem.workdir import Feeds
 from labkit.graph.activation_ranges import Activation
 from labkit.graph.lowering import finished, lower, unrounded
 from labkit.graph.recipe import Recipe, Rewrite
 from labkit.graph.rewriting import with_rewrites
+from labkit.graph.straighten import steering_inputs
 
 _HANGS, _LEAST_PATIENCE = 5, 120
 Seen = dict[str, Activation]
@@ -66,6 +70,16 @@ class Bench:
     def say(self, text: str) -> None:
         announce(f"{text} ({self.seconds_left:.0f} s left)")
 
+    @cached_property
+    def settings(self) -> Feeds:
+        """The inputs that steer a branch or a loop, and that are the same in every sample."""
+        problem = self.problem
+        found = {name: problem.feeds[name] for name in steering_inputs(problem.model)}
+        others = map(problem.data.read, range(len(problem.data))) if found and problem.data else ()
+        for feeds in chain((sample.feeds for sample in self.samples), others):
+            found = {name: x for name, x in found.items() if np.array_equal(x, feeds[name])}
+        return found
+
     def lowered(self, recipe: Recipe) -> ir.Model:
         """`lower` of the problem's graph. It is shared, so nothing may change it."""
         return self._lowered(recipe.as_built())
@@ -101,8 +115,11 @@ class Bench:
 
     def _rewrite(self, rewrites: tuple[Rewrite, ...]) -> ir.Model:
         source = self.problem.model.clone()
-        source.graph.meta["profiles"] = [self.problem.profile]
-        return with_rewrites(source, rewrites)
+        source.graph.meta.update(profiles=[self.problem.profile], settings=self.settings)
+        graph = with_rewrites(source, rewrites)
+        if rewrites:
+            self.problem.find_data_sized(graph)  # The new nodes have no marks yet.
+        return graph
 
     def _trace(self, rewrites: tuple[Rewrite, ...]) -> list[Seen]:
         if not rewrites:

@@ -79,10 +79,8 @@ def rewrite(case: Case, asked: Asked) -> Iterator[Step]:
     if not rewriter.rewrites:
         raise RewriteError(rewriter.declined[0] if rewriter.declined else "it has no rewrite")
     recipe = replace(case.recipe, rewrites=(*case.recipe.rewrites, *rewriter.rewrites))
-    if recipe.by_data:
-        recipe = replace(
-            recipe, by_data=frozenset(case.bench.problem.find_data_sized(rewriter.graph))
-        )
+    case.bench.activations(recipe)  # If it does not run, the next move is tried.
+    recipe = replace(recipe, by_data=case.bench.problem.find_data_sized(rewriter.graph))
     yield Step("rewrite", recipe.plus("outside", ()))
 
 

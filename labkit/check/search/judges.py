@@ -124,6 +124,23 @@ class Judge(ABC):
 
         return first_wrong(self.bench.graph(recipe), wrong.comparison, judge, good)
 
+    def bisect_failure(self, recipe: Recipe, sample: Sample) -> Boundary[bool]:
+        """For a graph that does not run. A part that runs is good, whatever numbers it gives."""
+
+        def runs(count: int, _: ir.Model) -> bool | None:
+            found = None if self.bench.is_late() else self.on(recipe, sample, count)
+            if isinstance(found, Failure):
+                return None if found.stage == "builder" else False
+            return None if found is None else True
+
+        return first_wrong(self.bench.graph(recipe), False, runs)
+
+    def last_sample(self, compared: Compared) -> Sample:
+        """The one at which it stopped."""
+        if compared.failure:
+            return (*self.bench.samples, *self.unseen)[len(compared.judged)]
+        return compared.judged[-1].sample
+
     def score(self, recipe: Recipe) -> Scored:
         """A recipe that does not build or run misses every gate, and another can still be tried."""
         target, key = self.problem.target, replace(recipe, tolerance=None)
@@ -294,8 +311,9 @@ class Gpu(Judge):
         return found.tolerance.with_limits(limits, reason)
 
     def failure(self, error: LabkitError, sizes: str = "") -> Failure:
-        if not isinstance(error, _Unbuilt):
-            self.workdir.worker.stop()  # CUDA does not recover from some errors.
+        if isinstance(error, _Unbuilt):
+            return Failure("builder", None, str(error), sizes)
+        self.workdir.worker.stop()  # CUDA does not recover from some errors.
         return super().failure(error, sizes)
 
 

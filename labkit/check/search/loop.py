@@ -74,11 +74,12 @@ def _helps(judge: Judge, fault: Evidence, step: Step) -> bool:
     """A wrong number has to be seen to go. Of any other step, the next round will tell."""
     if step.partial or not isinstance(fault, Compared):
         return True
-    wrong = fault.judged[-1]
-    after = judge.on(step.recipe, wrong.sample, step.upto)
+    after = judge.on(step.recipe, judge.last_sample(fault), step.upto)
     if isinstance(after, Failure):
         return False
-    return bool(after) or (step.upto is None and is_another_fault(wrong, after))
+    if fault.failure or after:  # If it runs at last and is wrong, that is the next round's fault.
+        return True
+    return step.upto is None and is_another_fault(fault.judged[-1], after)
 
 
 def is_another_fault(before: Judged, after: Judged) -> bool:

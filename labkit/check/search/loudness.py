@@ -20,7 +20,7 @@ from labkit.graph.analysis import fed_inputs, values_of
 from labkit.graph.guards import index_bounds
 from labkit.graph.precision.casts import FP16
 from labkit.graph.precision.convert import LARGEST, float_type
-from labkit.graph.recipe import Bound, Recipe
+from labkit.graph.recipe import STRAIGHTENING, Bound, Recipe
 from labkit.graph.subgraphs import ending_in
 
 _MOST_PROBES, _LEAST_ROOM = 6, 2
@@ -29,10 +29,15 @@ Capacities = dict[str, float]
 
 
 def guard(bench: Bench, recipe: Recipe) -> Step:
-    """Have the graph test its indices, and the size of its floats, at each run."""
+    """Have the graph test its indices, its settings and the size of its floats, at each run."""
     problem, recipe = bench.problem, replace(recipe, bounds=())
-    source = bench.graph(Recipe(outside=recipe.outside, by_data=recipe.by_data))
+    straight = [i for i, each in enumerate(recipe.rewrites, 1) if each.means == STRAIGHTENING]
+    source = bench.graph(replace(recipe, rewrites=recipe.rewrites[: max(straight, default=0)]))
     bounds = [*index_bounds(source, from_torch=problem.torch is not None)]
+    for value in source.graph.inputs:
+        if value.name in bench.settings and not value.uses():  # A constant has taken its place.
+            ends = bench.settings[value.name].astype(float).ravel().tolist()
+            bounds.append(Bound("setting", value.name, True, tuple(ends)))
     if bench.samples:
         bounds += _loudness_bounds(bench, recipe)
     return Step("guard", replace(recipe, bounds=tuple(dict.fromkeys(bounds))))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 
@@ -79,7 +80,8 @@ def accept_like_torch(case: Case, fault: Compared) -> Iterator[Step]:
 
 def avoid_tf32(case: Case, fault: Compared) -> Iterator[Step]:
     """Beside 16 bits, fp32 was chosen for its digits. A broken engine is likely TF32's doing."""
-    if (wrong := _wrong(fault)) and _is_broken(wrong) and case.recipe.floats != "fp32":
+    wrong = _wrong(fault)
+    if wrong is not None and _is_broken(wrong) and case.recipe.floats != "fp32":
         recipe = _frozen(case, wrong)
         if names := _in_tf32(case, recipe):
             yield Step("avoid TF32", recipe.plus("exact", names))
@@ -114,6 +116,8 @@ def _is_broken(wrong: Judged) -> bool:
 
 def cure_the_node(case: Case, fault: Compared) -> Iterator[Step]:
     """The cheapest change to the node that makes the graph right up to it."""
+    if fault.failure and fault.what_ran == ENGINE:
+        yield from _cure_the_failure(case, fault)
     if (wrong := _wrong(fault)) is None:
         return
     case.bench.say(f"{fault.what_ran}: {wrong.comparison.problem}; finding where")
@@ -123,18 +127,34 @@ def cure_the_node(case: Case, fault: Compared) -> Iterator[Step]:
         return
     if crept(boundary) and not after.intermittent:
         return
+    recipe, tf32 = _frozen(case, wrong), _in_tf32(case, case.recipe)
+    yield from _cures_at(case, recipe, boundary, tf32 if tf32 & with_sources(node, 2) else set())
+
+
+def _cure_the_failure(case: Case, fault: Compared) -> Iterator[Step]:
+    """As for an engine that builds, and for which TensorRT can then make no context."""
+    case.bench.say("the engine does not run; finding where")
+    boundary = case.judge.bisect_failure(case.recipe, case.judge.last_sample(fault))
+    if len(_cures(case)) < MOST_CURES:
+        yield from _cures_at(case, case.recipe, boundary, set())
+    yield from _rest_outside(case, case.recipe, boundary)
+
+
+def _cures_at(
+    case: Case, recipe: Recipe, boundary: Boundary[Any], tf32: set[str]
+) -> Iterator[Step]:
+    if (node := boundary.node) is None:
+        return
     # A fault that comes back is taken to be in every such place, to spare a search for each.
-    earlier = [_place(step.boundary.node) for step in cured if step.boundary and step.boundary.node]
-    places = [node]
+    earlier = [_place(s.boundary.node) for s in _cures(case) if s.boundary and s.boundary.node]
+    places, variable = [node], {each.name for each in boundary.nodes}
     if _place(node) in earlier:
         places = [each for each in boundary.nodes[boundary.good :] if _place(each) == _place(node)]
-    recipe, variable = _frozen(case, wrong), {each.name for each in boundary.nodes}
-    changes: list[tuple[Level, set[str]]] = [
+    changes: list[tuple[Level, set[str]]] = [("exact", tf32)] if tf32 else []
+    changes += [
         (level, {name for each in places for name in with_sources(each, depth) if name in variable})
         for level, depth in case.judge.cures
     ]
-    if (tf32 := _in_tf32(case, recipe)) & with_sources(node, 2):
-        changes.insert(0, ("exact", tf32))
     upto = boundary.bad if boundary.bad < len(boundary.nodes) else None
     for level, names in changes:
         if not case.bench.is_late():
@@ -190,13 +210,15 @@ def widen_in_order(case: Case, fault: Compared) -> Iterator[Step]:
 
 def leave_the_rest_outside(case: Case, fault: Compared) -> Iterator[Step]:
     """The best that is known: what is right so far, and the rest in torch."""
-    if (wrong := _wrong(fault)) is None or fault.what_ran != ENGINE:
-        return
-    boundary = _boundary(case, wrong)
+    if (wrong := _wrong(fault)) is not None and fault.what_ran == ENGINE:
+        yield from _rest_outside(case, _frozen(case, wrong), _boundary(case, wrong))
+
+
+def _rest_outside(case: Case, recipe: Recipe, boundary: Boundary[Any]) -> Iterator[Step]:
     for count in dict.fromkeys((boundary.good, boundary.good // 2, 0)):
         case.bench.say(f"trying all after the first {count} nodes outside TensorRT")
         rest = [node.name for node in boundary.nodes[count:]]
-        yield Step(REST_OUTSIDE, _frozen(case, wrong).plus("outside", rest), boundary=boundary)
+        yield Step(REST_OUTSIDE, recipe.plus("outside", rest), boundary=boundary)
 
 
 def widen_by_harm(case: Case, missed: Scored) -> Iterator[Step]:
@@ -285,7 +307,8 @@ def _boundary(case: Case, wrong: Judged) -> Boundary[Comparison]:
     """After a cure on this sample, it goes on from the node that was cured."""
     last, good = case.history.last(Step), 0
     if last and isinstance(last.fault, Compared) and last.fault.what_ran == case.judge.what_ran:
-        good = (last.upto or 0) if last.fault.judged[-1].sample is wrong.sample else 0
+        cured = _wrong(last.fault)
+        good = (last.upto or 0) if cured is not None and cured.sample is wrong.sample else 0
     return case.judge.bisect(case.recipe, wrong, good)
 
 

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,10 +17,10 @@ from labkit.base.files import digest
 from labkit.base.records.bundle import ENGINE
 from labkit.base.records.check import Finding
 from labkit.base.records.engine import record_path
-from labkit.base.shapes import Profile
+from labkit.base.shapes import Profile, ShapeRange
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.findings import findings_of
-from labkit.check.problem.reference import runnable
+from labkit.check.problem.reference import choosing, runnable
 from labkit.check.problem.sizes import spell_sizes
 from labkit.check.search.bisection import first_wrong
 from labkit.engine.inquiry import Answer, ask
@@ -28,6 +29,7 @@ from labkit.graph.activation_ranges import Activation
 from labkit.graph.analysis import (
     DATA_SIZED,
     OUTSIDE,
+    holds_few,
     is_sequence,
     marked,
     nodes_inside,
@@ -39,14 +41,15 @@ from labkit.graph.model_file import save_whole, written_hash
 from labkit.graph.partition import alternate
 from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Failure, Misreading
-from labkit.graph.shapes import pinned
-from labkit.graph.subgraphs import apart, without
+from labkit.graph.shapes import pinned, predicted_sizes
+from labkit.graph.subgraphs import apart, ending_in, without
 
 _BUILDS_KEPT = 6
 MOST_ROUNDS = 30
 # The builder's time grows nearly with the square of the nodes. Past the first number, it is asked
 # about pieces of the second wherever no engine is needed.
 MOST_AT_ONCE, PIECE = 2000, 400
+_REACH = 4  # An engine takes a predicted size up to this factor beyond those that were seen.
 _ALONE = "labkit_lone_node"
 _UNKNOWN_SIZE = "Some nodes after a refused one: the size of its result is not known."
 # Where in NVIDIA's own source an error arose says nothing to a user.
@@ -62,7 +65,8 @@ def ask_in_parts(
     graph: ir.Model, problem: Problem, profile: Profile, folder: Path | None, *, draft: bool = False
 ) -> Answer:
     """Without a `folder`, TensorRT only parses. A `draft` is not meant to be run."""
-    if outside := marked(graph.graph, OUTSIDE):
+    outside = marked(graph.graph, OUTSIDE)
+    if outside or (problem.reference and predicted_sizes(graph)):
         return _in_turns(graph, alternate(graph, outside), problem, profile, folder)
     if folder and problem.reference and (sized := marked(graph.graph, DATA_SIZED)):
         parts = alternate(graph, sized)  # So that the fixed part can still be a CUDA graph.
@@ -110,7 +114,8 @@ def _in_turns(
     profile: Profile,
     folder: Path | None,
 ) -> Answer:
-    ranges, all_ = _declare_cuts(graph, parts, problem), Answer()
+    (ranges, sizes), all_ = _declare_cuts(graph, parts, problem), Answer()
+    problem = replace(problem, asked_values=problem.asked_values | sizes)
     for number, (outside, part) in enumerate(parts, 1):
         file = folder and folder / f"part{number:03}{'.onnx' if outside else '.plan'}"
         if outside and file:
@@ -120,34 +125,64 @@ def _in_turns(
             all_.refusals.extend(one.refusals)
             all_.misreadings.extend(one.misreadings)
             all_.warnings.extend(one.warnings)
-            all_.profile.update({n: x for n, x in one.profile.items() if n not in ranges})
+            all_.profile.update({n: x for n, x in one.profile.items() if n not in ranges | sizes})
             all_ = replace(all_, unbuilt=all_.unbuilt or one.unbuilt, hung=all_.hung or one.hung)
     return all_
 
 
-def _declare_cuts(graph: ir.Model, parts: list[tuple[bool, ir.Model]], problem: Problem) -> Profile:
-    """Give a type, and for an engine a range, to what crosses. Runs on the CPU show them."""
+def _declare_cuts(
+    graph: ir.Model, parts: list[tuple[bool, ir.Model]], problem: Problem
+) -> tuple[Profile, Profile]:
+    """Give what crosses a type. Returns the ranges of its shapes, and of what may be sizes.
+
+    Runs on the CPU show them.
+    """
     made = {value.name for node in graph.graph for value in node.outputs}
     unknown = [
-        value
+        (outside, value)
         for outside, part in parts
         for value in part.graph.inputs
         if value.name in made
-        and (not value.dtype or not (outside or static_shape(value) is not None))
+        and not (value.dtype and (outside or (static_shape(value) and not holds_few(value))))
     ]
-    exact, ranges = runnable(graph) if unknown else graph, Profile()
-    runs = [problem.workdir.run(exact, feeds).seen for feeds in problem.corners if unknown]
-    for value in unknown:
+    runs = _runs(graph, {value.name for _, value in unknown}, problem) if unknown else []
+    ranges, sizes = Profile(), Profile()
+    for outside, value in unknown:
         if not all(value.name in seen for seen in runs):
             raise RunError(f"cannot cut the graph at {value.name!r}, which is not a tensor")
-        found = [seen[value.name or ""] for seen in runs]
-        shapes = np.array([each.shape for each in found], int)
-        low, high = (tuple(end.tolist()) for end in (shapes.min(0), shapes.max(0)))
+        name = value.name or ""
+        found = [seen[name] for seen in runs]
         value.dtype = value.dtype or ir.DataType.from_numpy(found[0].dtype)
-        if not any(value in part.graph.inputs for outside, part in parts if outside):
+        if not outside:
+            ranges[name] = low, _, high = _range_of([each.shape for each in found])
             value.shape = ir.Shape([a if a == b else None for a, b in zip(low, high, strict=True)])
-            ranges[value.name or ""] = low, found[0].shape, high
-    return ranges
+            if holds_few(value) and value.dtype.is_integer():
+                sizes[name] = _range_of([np.ravel(each.values) for each in found])
+    return ranges, sizes
+
+
+def _runs(graph: ir.Model, names: set[str | None], problem: Problem) -> list[dict[str, Activation]]:
+    """Up to these values: at the ends of the range, and with predicted sizes far past theirs."""
+    exact, sizes = runnable(graph), [value.name or "" for value in predicted_sizes(graph)]
+    ends = [v for node in exact.graph for v in node.outputs if v.name in {*names, *sizes}]
+    ending_in(exact, ends)
+    runs = [(feeds, problem.workdir.run(exact, feeds)) for feeds in problem.corners]
+    found = [run.seen for _, run in runs]
+    for end, factor in ((min, 1 / _REACH), (max, _REACH)) if sizes else ():
+        feeds, run = end(runs, key=lambda pair: sum(pair[1].outputs[n].sum() for n in sizes))
+        own = {name: run.outputs[name] for name in sizes}
+        taken = {name: np.asarray(np.ceil(x * factor), x.dtype) for name, x in own.items()}
+        with suppress(RunError):  # The model does not run so, and the range is the narrower.
+            seen = problem.workdir.run(choosing(exact, taken), feeds).seen
+            found.append(seen | {name: Activation.of(array) for name, array in taken.items()})
+    return found
+
+
+def _range_of(rows: Sequence[Any]) -> ShapeRange:
+    """With the first as its opt."""
+    table = np.array(rows, int)
+    low, first, high = (tuple(row.tolist()) for row in (table.min(0), table[0], table.max(0)))
+    return low, first, high
 
 
 @dataclass

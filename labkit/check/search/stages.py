@@ -78,7 +78,7 @@ class Stages:
         self.original, self._quantizations = original, quantizations
         self.quantization = quantizations[0] if len(quantizations) == 1 else None
         has_gpu = not self.board.lacks("gpu")
-        start = replace(start, by_data=frozenset(self.problem.data_sized)).plus("outside", ())
+        start = replace(start, by_data=self.problem.by_data).plus("outside", ())
         needless = [SPLITTING] if bench.workdir.honours_tf32_flag else []
         self.start = replace(start, needless=frozenset(needless))
         is_spared = partial(lacks_the_fault, bench.workdir) if has_gpu else None
@@ -330,8 +330,7 @@ class Repeat(Stages):
     def rounded(self) -> History:
         recipe, bench = self.start, self.bench
         if recipe.by_data:
-            sized = self.problem.find_data_sized(bench.graph(recipe))
-            recipe = replace(recipe, by_data=frozenset(sized))
+            recipe = replace(recipe, by_data=self.problem.find_data_sized(bench.graph(recipe)))
         if recipe.quantized:
             asked = Quantization(recipe.precision, recipe.calibration, recipe.smooth)
             recipe = calibrated(bench, recipe, asked)[0]

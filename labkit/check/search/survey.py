@@ -7,12 +7,14 @@ from onnx_ir.passes import common as passes
 
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.findings import Outcome, findings_of
+from labkit.check.problem.original import Original
 from labkit.check.search.history import Asked
 from labkit.check.search.judges import Simulation
 from labkit.errors import RunError
 from labkit.graph.analysis import constant, variable_nodes
 from labkit.graph.precision.casts import FP32, HALVES, cast_before
 from labkit.graph.precision.convert import position_inputs
+from labkit.graph.rules.plugins import PLUGIN_OPERATOR
 from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Difference, Stage
 
@@ -21,11 +23,14 @@ Places = list[tuple[ir.Node, ir.Value]]
 Finder = Callable[[ir.Model], Places]
 
 
-def as_written(model: ir.Model, original: Outcome, asked: Asked) -> Outcome:
+def as_written(model: ir.Model, original: Original, asked: Asked) -> Outcome:
     """The model's own faults and TensorRT's, in the graph's order and with one for each node."""
     nodes = list(model.graph.all_nodes())
     found = Outcome(notes=original.notes, gaps=original.gaps)
     own = [each for node in nodes for each in findings_of("graph", node, node)]
+    if not PLUGIN_OPERATOR.nodes_in(model):  # They were spelled out for the reference.
+        plugins = PLUGIN_OPERATOR.nodes_in(original.problem.as_read)
+        own += [each for node in plugins for each in findings_of("refusal", node, node)]
     for findings in (own, asked.findings, original.findings):
         explained = {each.node for each in found.findings if each.node}
         found.findings += [each for each in findings if each.node not in explained]
@@ -40,7 +45,7 @@ def has_known_traps(problem: Problem) -> bool:
     """Whether some TensorRT would refuse a node, which is best told of the graph as written."""
     nodes = list(problem.model.graph.all_nodes())
     stages: tuple[Stage, ...] = ("graph", "refusal", "miscomputed")
-    return bool(problem.data_sized) or any(explain(s, node) for s in stages for node in nodes)
+    return problem.data_sized or any(explain(s, node) for s in stages for node in nodes)
 
 
 def lost_digits(simulation: Simulation, precision: str) -> Outcome:

@@ -31,6 +31,7 @@ from labkit.graph.precision.casts import HALVES, narrow_nodes
 from labkit.graph.precision.convert import always_fp32, fp32_nodes
 from labkit.graph.precision.tf32 import is_product
 from labkit.graph.recipe import SPLITTING, Bound, Recipe
+from labkit.graph.shapes import predicted_sizes
 
 
 def precision_of(model: ir.Model, asked: str, repaired: ir.Model) -> str:
@@ -107,6 +108,9 @@ def notes(stages: Stages) -> Iterator[str]:
         yield "The bundle's products sum in fp32. A plain fp16 engine of this model is further off."
     if prepared := history.last(Prepared):
         yield from _on_shapes(prepared)
+    yield from (alarm(bound, "") for bound in history.recipe.bounds if bound.kind == "setting")
+    for size in predicted_sizes(problem.model):
+        yield f"The size {size.name!r} depends on the data, so the host reads it between two parts."
     if loud := [bound for bound in history.recipe.bounds if bound.kind == "loudness"]:
         ends = ", ".join(f"{bound.value!r} up to ±{bound.ends[0]:g}" for bound in loud)
         yield f"The bundle takes {ends}. Past that it gives NaN, and raises at the next call."
@@ -124,6 +128,12 @@ def _on_shapes(prepared: Prepared) -> Iterator[str]:
 
 def alarm(bound: Bound, precision: str) -> str:
     """What the bundle says when this bound has been broken."""
+    if bound.kind == "setting":
+        only = ", ".join(f"{end:.0f}" for end in bound.ends)
+        return (
+            f"{bound.value!r} has to be {only}, since only that branch is built. For another "
+            "value, check the model again with that."
+        )
     if bound.kind == "loudness":
         return (
             f"{bound.value!r} held NaN or passed ±{bound.ends[0]:g}, beyond which this model "

@@ -28,6 +28,7 @@ from labkit.check.search.stages import Stages
 from labkit.errors import RunError, UsageError
 from labkit.graph.analysis import fed_inputs
 from labkit.graph.recipe import Recipe
+from labkit.graph.straighten import steering_inputs
 
 MOST_BYTES = 64 << 20  # For each test besides the first, and for all samples.
 
@@ -35,8 +36,8 @@ MOST_BYTES = 64 << 20  # For each test besides the first, and for all samples.
 def stand_ins(
     problem: Problem, feeds: Feeds, recipe: Recipe, sizes: Collection[str]
 ) -> Iterator[Feeds]:
-    """The likeliest to suit the model first. Noise, and the inputs that hold `sizes`, stay."""
-    kept = {*problem.noise, *problem.asked_values, *sizes}
+    """The likeliest to suit the model first. Noise, settings and what holds `sizes` stay."""
+    kept = {*problem.noise, *problem.asked_values, *sizes, *steering_inputs(problem.model)}
     declared = [value for value in fed_inputs(problem.model.graph) if value.name not in kept]
     shapes = {name: array.shape for name, array in feeds.items()}
     ends = {bound.value: bound.ends[0] for bound in recipe.bounds if bound.kind == "loudness"}

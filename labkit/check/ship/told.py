@@ -61,7 +61,8 @@ def _tell_of_rounding(told: Outcome, fault: Compared, step: Step, bench: Bench) 
 
 def _tell_of_the_engine(told: Outcome, fault: Compared, step: Step, applied: str) -> None:
     if fault.failure:
-        told.findings += findings_of("failure", fault.failure, None)
+        node = step.boundary.node if step.boundary and not step.late else None
+        told.add_once(findings_of("failure", fault.failure, node))
         return
     wrong, boundary = fault.judged[-1], step.boundary
     difference = Difference(wrong.comparison.problem, where=wrong.sample.where)

@@ -18,10 +18,12 @@ from labkit.check.ship import notes, tables, told
 from labkit.check.ship.output import EXPORTED, QUANTIZED, REPAIRED
 from labkit.check.ship.profile import profile_rows, ways_to_cut
 from labkit.graph.analysis import OUTSIDE, marked, narrow_floats, nodes_inside
+from labkit.graph.guards import add_guards
 from labkit.graph.precision.arithmetic import operations, share_of
 from labkit.graph.precision.convert import LARGEST, fp32_nodes
 from labkit.graph.quantize import products
 from labkit.graph.rules.rule import Failure
+from labkit.graph.subgraphs import ending_in
 
 # Two engines are timed apart, so a smaller gain may be drift.
 _WORTHWHILE = 1.05
@@ -107,6 +109,10 @@ class Verdict:
             graphs[QUANTIZED] = self.graph
         if self.ships and self.findings and not self.recipe.outside:
             graphs[REPAIRED] = self.graph
+        if settings := [bound for bound in self.recipe.bounds if bound.kind == "setting"]:
+            for name in graphs.keys() - {EXPORTED}:  # Other values would give plausible numbers.
+                add_guards(guarded := self.graph.clone(), settings)
+                graphs[name] = ending_in(guarded, guarded.graph.outputs[:-1])
         return graphs
 
     def result(self, asked: str, folder: Path) -> CheckResult:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from labkit.base.records.bundle import GRAPH
 from labkit.engine.runtime.chain import Chain
 from labkit.engine.runtime.runner import Runner, cuda_device
 from labkit.engine.runtime.shape_set import Memory, Replayer, Watch
+from labkit.errors import RunError
 
 MEMORY_MIB = 1024
 
@@ -38,8 +40,10 @@ class Program:
         faster = [open_plan(plan) for plan in static if memory.take(plan.stat().st_size)]
         outside = [part for part in self.opened if not isinstance(part, Runner)]
         joined: list[Any] = self.opened
-        if outside and not any(part.waits for part in outside):  # One CUDA graph can hold them all.
-            joined = [Chain(self.opened, self.device)]
+        self._predicts = any(x.holds_sizes for part in joined[1:] for x in part.inputs.values())
+        self._graph, self._in_torch = files[0].with_name(GRAPH), dict[int, Any]()
+        if outside and not self._predicts and not any(part.waits for part in outside):
+            joined = [Chain(self.opened, self.device)]  # One CUDA graph can hold them all.
         wanted = outputs and {*outputs, *(name for part in joined for name in part.inputs)}
         self.parts: list[Any] = [
             part if part in outside else Replayer(part, memory, wanted, faster, watch)
@@ -60,8 +64,10 @@ class Program:
         and `prepare` waits for one.
         """
         values = dict(inputs)
-        for part in self.parts:
+        for index, part in enumerate(self.parts):
             given = {name: between.get(name, values[name]) for name in part.inputs}
+            if self._predicts and index and isinstance(part, Replayer):
+                part = part if part.runner.takes(given) else self._past_its_range(index)
             if prepare and isinstance(part, Replayer):
                 part.prepare(given)
             runner = part.runner if plain and isinstance(part, Replayer) else part
@@ -71,8 +77,18 @@ class Program:
             values.update(results)
         return values
 
-    def _outside(self, onnx: Path) -> Any:
+    def _past_its_range(self, index: int) -> Any:
+        """An engine's own nodes in torch, for a predicted size that it was not built for."""
+        if not self._graph.exists():
+            raise RunError("the model predicts a size that its engine was not built for")
+        if index not in self._in_torch:
+            self._in_torch[index] = self._outside(self._graph, self.opened[index])
+        return self._in_torch[index]
+
+    def _outside(self, onnx: Path, like: Runner | None = None) -> Any:
         from labkit.engine.runtime.torch_graph import TorchGraph  # An engine needs no ONNX library.
         from labkit.graph.model_file import load_model
+        from labkit.graph.partition import between
 
-        return TorchGraph(load_model(onnx), self.device)
+        model = load_model(onnx)
+        return TorchGraph(between(model, like.inputs, like.outputs) if like else model, self.device)

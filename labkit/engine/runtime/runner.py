@@ -149,6 +149,16 @@ class Runner:
                 )
             return Call(context, bound, results, self.contracts)
 
+    def takes(self, inputs: Tensors) -> bool:
+        """Whether their shapes, and the sizes that they hold, are in a profile."""
+        try:
+            choose_profile(
+                list(self.inputs.values()), inputs, self.raw.num_optimization_profiles, None
+            )
+        except UsageError:
+            return False
+        return True
+
     @property
     def scratch_bytes(self) -> int:
         """The working memory of one call, which is enough for any of the engine's profiles."""

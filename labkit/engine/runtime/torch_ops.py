@@ -7,6 +7,7 @@ NotImplementedError for a form that it lacks, and has no parameter for an attrib
 import math
 from collections.abc import Callable
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import onnx_ir as ir
@@ -20,6 +21,7 @@ SIZES = {"axes", "ends", "k", "pads", "scales", "shape", "sizes", "split", "star
 SIZES |= {"most", "overlap", "least_score"}
 _MODES = {"linear": "bilinear", "cubic": "bicubic"}
 _MOST_BOXES = 1 << 14  # Each pair of them gets a number.
+_MOST_PASSES = 16  # Each waits for the GPU, so for more ONNX Runtime is the faster.
 _CODES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.float8_e4m3fn: (-448, 448)}
 
 
@@ -231,24 +233,33 @@ def _suppress(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    """A box is kept if no better one that is kept covers it. A few rounds settle all at once."""
-    _only(not center_point_box and scores.shape[:2] == (1, 1) and scores.numel() <= _MOST_BOXES)
+    _only(not center_point_box and 0 < math.prod(scores.shape[:2]) <= _MOST_PASSES)
     most, overlap, least_score = (
         x[0] if isinstance(x, list) else x for x in (most, overlap, least_score)
     )
-    best, order = scores[0, 0].sort(descending=True, stable=True)
-    order = order[best > least_score]
-    corners = boxes[0, order].float().reshape(-1, 2, 2).permute(2, 1, 0)
+    picks = []
+    for image, label in product(*map(range, scores.shape[:2])):
+        best, order = scores[image, label].sort(descending=True, stable=True)
+        order = order[best > least_score]
+        kept = order[_uncovered(boxes[image, order], overlap)][:most]
+        picks.append(torch.stack([kept * 0 + image, kept * 0 + label, kept], 1))
+    return torch.cat(picks)
+
+
+def _uncovered(boxes: Tensor, overlap: float) -> Tensor:
+    """A box is kept if no better one that is kept covers it. A few rounds settle all at once."""
+    _only(len(boxes) <= _MOST_BOXES)
+    corners = boxes.float().reshape(-1, 2, 2).permute(2, 1, 0)
     low, high = corners.amin(1), corners.amax(1)
     sides = torch.minimum(high[:, None], high[..., None]) - torch.maximum(
         low[:, None], low[..., None]
     )
     shared, area = sides.clamp_(min=0).prod(0), (high - low).prod(0)
     covers = (shared / (area + area[:, None] - shared) > overlap).tril_(-1)
-    kept = torch.ones_like(order, dtype=torch.bool)
+    kept = boxes.new_ones(len(boxes), dtype=torch.bool)
     while not torch.equal(kept, uncovered := ~(covers & kept).any(1)):
         kept = uncovered
-    return functional.pad(order[kept][:most, None], [2, 0])
+    return kept
 
 
 def _along(x: Tensor, scale: Tensor, axis: int) -> Tensor:
@@ -277,22 +288,11 @@ def _filled(shape: Numbers, *, value: Any = None) -> Tensor:
     return (torch.zeros(()) if value is None else torch.tensor(value.numpy().flat[0])).expand(shape)
 
 
-_ALIKE: tuple[str, ...] = (
-    "Abs",
-    "Add",
-    "Ceil",
-    "Cos",
-    "Erf",
-    "Exp",
-    "Floor",
-    "Greater",
-    "IsNaN",
-    "Less",
-    "Log",
-)
+_ALIKE: tuple[str, ...] = ("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Greater", "IsNaN")
+_ALIKE += ("Less", "Log", "MatMul", "Where")
 _ALIKE += ("Mul", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin", "Sqrt", "Sub", "Tanh")
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(torch, name.lower()) for name in (*_ALIKE, "MatMul", "Where")},
+    **{name: getattr(torch, name.lower()) for name in _ALIKE},
     **{name: getattr(torch, f"logical_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
     "ArgMax": lambda x, *, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "BatchNormalization": _batch_norm,
@@ -301,6 +301,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": _filled,
     "Conv": _conv,
+    "CumSum": lambda x, axes: x.cumsum(axes[0] if isinstance(axes, list) else axes, dtype=x.dtype),
     "DequantizeLinear": _dequantize,
     "Div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Einsum": lambda *parts, equation: torch.einsum(equation, *parts),
@@ -339,9 +340,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSum": _reduction(torch.sum),
     "Reshape": _reshape,
     "Resize": _resize,
+    "ScatterND": lambda x, at, updates: x.index_put(at.unbind(-1), updates),
     "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Slice": _slice,
     "Softmax": lambda x, *, axis=-1: x.softmax(axis),
+    "Softplus": functional.softplus,
     "Split": _split,
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes),
     "TopK": _top_k,

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from labkit.errors import RewriteError
 from labkit.graph.analysis import (
     constant,
+    declared_shape,
     depends_on_data,
     is_sequence,
     is_standard,
@@ -15,10 +16,11 @@ from labkit.graph.analysis import (
     subgraphs,
     values_of,
 )
-from labkit.graph.expressions import Term, Writer, constant_input, replace_nodes
+from labkit.graph.expressions import INT64, Term, Writer, constant_input, replace_nodes
 from labkit.graph.rules.rule import OUTSIDE_TENSORRT, Rule
 from labkit.graph.shapes import stacks_until_stopped
 from labkit.graph.simplify import fold_constants
+from labkit.graph.straighten import share_weights, write_out
 
 # What works on each element alike, whatever the shape, if its other inputs are scalars.
 _ELEMENTWISE = (
@@ -161,6 +163,45 @@ def if_rank_mismatch(node: ir.Node) -> str | None:
         ranks = sorted({len(v.shape) for v in pair if v.shape is not None})
         if len(ranks) > 1:
             return f"If has branches of rank {ranks[0]} and {ranks[1]}."
+    return None
+
+
+def _both_branches(model: ir.Model) -> None:
+    """Lay the two results end to end, and cut out the one that is meant."""
+
+    def formula(node: ir.Node, flag: Term) -> list[Term]:
+        writer, results = flag.writer, []
+        branches = (node.attributes[f"{name}_branch"].as_graph() for name in ("then", "else"))
+        pairs = [write_out(each, [], writer, f"{node.name}/{i}") for i, each in enumerate(branches)]
+        flag = writer.reshape(flag, 1)
+        for pair in zip(*pairs, strict=True):
+            yes, no = map(writer.read, pair)
+            joined = writer.reshape(yes, -1).apply("Concat", writer.reshape(no, -1), axis=0)
+            shapes = [each.apply("Shape", dtype=INT64) for each in (yes, no)]
+            first, second = (shape.apply("ReduceProd") for shape in shapes)
+            taken = joined.slice(flag.where(0, first), flag.where(first, first + second), 0)
+            results.append(writer.reshape(taken, flag.where(*shapes)))
+        return results
+
+    share_weights(model)
+    replace_nodes(model, if_shape_mismatch.nodes_in(model)[::-1], formula)
+
+
+@Rule(
+    code="if-shape-mismatch",
+    meaning="""An If whose branches differ in shape, before TensorRT 10.11. The repair computes both
+    branches, and takes one result. A check leaves the If outside if a branch cannot run where it is
+    not taken.""",
+    on=("If",),
+    repair=_both_branches,
+    fix="Pad both branches to one shape, or use TensorRT 10.11 or later.",
+)
+def if_shape_mismatch(node: ir.Node) -> str | None:
+    pairs = list(zip(*(branch.outputs for branch in subgraphs(node)), strict=False))
+    shapes = [[declared_shape(value) for value in pair] for pair in pairs]
+    alike_in_rank = all(a is not None and b is not None and len(a) == len(b) for a, b in shapes)
+    if alike_in_rank and any(a.shape != b.shape for a, b in pairs):
+        return "This If's branches differ in shape."
     return None
 
 

@@ -73,7 +73,8 @@ TENSORRT_CRASHED = Rule(
 
 ENGINE_FAILED = Rule(
     code="engine-failed",
-    meaning="The engine builds, and then does not load or run on the GPU.",
+    meaning="""The engine builds, and then does not load or run on the GPU. The node is the first
+    with which it fails, and the check tries the cures of `engine-mismatch` there.""",
     stage="failure",
     message=partial(_failed, "run", "The engine builds, and does not run{at}"),
     fix="Try smaller shapes if memory ran out, or another TensorRT release.",

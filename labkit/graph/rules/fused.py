@@ -4,6 +4,7 @@ Queries, keys and values are (batch, heads, length, head size).
 """
 
 import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -29,7 +30,6 @@ from labkit.graph.simplify import raise_opset
 # The score of a hidden key. It weighs nothing, as fp32's lowest number does, and fp16 holds it.
 _HIDDEN = -60000.0
 _Part = tuple[Term, int]  # Queries, keys or values, and the width of all their heads together.
-_OPSET = 18
 _PARAMETERS = ("alpha", "beta", "gamma")
 
 
@@ -140,21 +140,17 @@ def is_fused(node: ir.Node) -> bool:
     return own or is_standard(node, "SimplifiedLayerNormalization")
 
 
-def unfuse(model: ir.Model) -> None:
-    """Rewrite every such node of a flattened graph, which goes to opset 18 if it is older."""
-    # ONNX's converter stops at what ONNX Runtime has put in ONNX's domain, and skips other domains.
-    early = model.opset_imports.get("", _OPSET) < 17
-    strays = [
-        node
-        for node in model.graph.all_nodes()
-        if is_standard(node)
-        and (is_fused(node) or (early and node.op_type == "LayerNormalization"))
-    ]
-    model.opset_imports.setdefault(ONNX_RUNTIME_DOMAIN, 1)
-    for node in strays:
-        node.domain = ONNX_RUNTIME_DOMAIN
-    raise_opset(model, _OPSET)
-    replace_chain(model, is_fused, lambda node, *given: _FORMULAS[node.op_type](node, *given))
+def spell_out(
+    model: ir.Model, match: Callable[[ir.Node], object], formulas: Mapping[str, Formula], opset: int
+) -> None:
+    """Rewrite every node that matches, in a flattened graph that goes to `opset` if it is older."""
+    # ONNX's converter stops at what others have put in ONNX's domain, and skips other domains.
+    for node in filter(is_standard, model.graph.all_nodes()):
+        if not onnx.defs.has(node.op_type, model.opset_imports.get("", opset)):
+            node.domain = ONNX_RUNTIME_DOMAIN
+            model.opset_imports.setdefault(ONNX_RUNTIME_DOMAIN, 1)
+    raise_opset(model, opset)
+    replace_chain(model, match, lambda node, *given: formulas[node.op_type](node, *given))
 
 
 def _axis_and_epsilon(node: ir.Node) -> tuple[int, float]:
@@ -273,7 +269,7 @@ FUSED_OPERATOR = Rule(
     axes, or a past in a shared buffer.""",
     when=is_fused,
     message="This {node.op_type} is ONNX Runtime's own fused operator, which TensorRT lacks.",
-    repair=unfuse,
+    repair=lambda model: spell_out(model, is_fused, _FORMULAS, 18),
     opset=1,  # The repair converts the graph itself, since ONNX's converter needs help with it.
     fix="Use the model from before ONNX Runtime optimised it. TensorRT does its own fusing.",
 )

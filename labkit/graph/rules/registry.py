@@ -11,6 +11,7 @@ from labkit.graph.rules import (
     fused,
     normalization,
     outputs,
+    plugins,
     pooling,
     precision,
     quantized,
@@ -23,7 +24,7 @@ from labkit.graph.rules.rule import Rule, Stage
 from labkit.graph.rules.sampling import grid_sample, volumes, windows
 
 _FAMILIES = (
-    *(fused, failures, quantized, uint8, volumes, windows, pooling, resize),
+    *(fused, plugins, failures, quantized, uint8, volumes, windows, pooling, resize),
     *(grid_sample, attributes, normalization, recurrent, topk, scatter, bits, control_flow),
     *(fourier, precision, outputs),
 )

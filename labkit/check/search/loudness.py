@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from labkit.base.records.bundle import CACHE
 from labkit.check.problem.generated_inputs import readers_of
 from labkit.check.problem.reference import runnable
 from labkit.check.problem.workdir import Feeds
@@ -75,7 +76,8 @@ def _loudness_bounds(bench: Bench, recipe: Recipe) -> Iterator[Bound]:
 def _peak(value: ir.Value, loudest: Seen) -> float | None:
     """Of an input that can be loud: a float, or whole numbers that become floats, as pixels do."""
     readers = [node for node in value.consumers() if node.op_type != "Shape"]
-    if all(node.op_type == "Concat" and node.outputs[0].is_graph_output() for node in readers):
+    extended = all(n.op_type == "Concat" and n.outputs[0].is_graph_output() for n in readers)
+    if extended or (value.name or "").startswith(CACHE):
         return None  # A cache holds what the graph itself gave, and is long to read.
     if value.dtype is not None and value.dtype.is_floating_point():
         return loudest[value.name or ""].peak

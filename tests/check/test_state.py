@@ -76,7 +76,8 @@ def slow_mean(self, x):
 def difference(self, x):
     before = x if self.last is None else self.last
     self.last = x
-    return self.mix(x - before)
+    self.total = self.mix(x - before) + (0 if self.total is None else self.total / 2)
+    return self.total
 
 
 def another_first_call(self, x):
@@ -118,7 +119,7 @@ CARRIED = {
         {"causal.past", "hidden.0", "hidden.1", "frames.1", "frames.2"},
     ),
     "slow mean": (lambda: Model(slow_mean), {"mean"}),
-    "difference": (lambda: Model(difference, last=None), {"last", "started"}),
+    "difference": (lambda: Model(difference, last=None, total=None), {"last", "total", "started"}),
     "first call": (lambda: Model(another_first_call, last=None), {"last", "started"}),
     "ring": (lambda: Model(ring, rows=torch.zeros(4, 1, 2, 8), position=0), {"rows", "position"}),
     "cache": (
@@ -138,11 +139,26 @@ def test_the_graph_follows_the_model_over_a_long_sequence(check, case):
     shipped = OnTheCpu(result.bundle)
     assert shipped.state.keys() == {STATE + name for name in names}
     assert not any(array.any() for array in shipped.state.values())
+    if case == "difference":  # Only the first frame is selected, and the layer runs once.
+        assert [node.op_type for node in shipped.graph.rt_nodes_].count("MatMul") == 1
     with torch.no_grad():
         inputs = torch.randn({"slow mean": 1000, "average": 1000}.get(case, 40), 1, 2, 8) + 1
         got, want = (torch.stack(list(map(each, inputs))) for each in (shipped, model))
     for part in (slice(1), slice(-10, None)):
         labkit.compare(got[part], want[part], "fp16").require()
+
+
+def test_drift_through_a_product_is_seen_and_cured(check):
+    def turn(self, x):
+        self.mean = self.mix(self.mean) + x / 100
+        return self.mean * 2
+
+    model = Model(turn, mix=nn.Linear(8, 8, bias=False))
+    angle = torch.tensor([[0, -0.7], [0.7, 0]])
+    model.mix.weight.data, model.mean = torch.block_diag(*[angle.matrix_exp()] * 4), torch.ones(8)
+    result = check(model, torch.rand(8), precision="fp16")
+    assert [row["move"] for row in result.moves].count("keep the recurrence in fp32") == 1
+    assert any("200 calls" in row["name"] and not row["problem"] for row in result.comparisons)
 
 
 def test_inputs_are_written_back(check):
@@ -159,9 +175,9 @@ def test_inputs_are_written_back(check):
 
 
 def test_state_that_calls_have_left_is_stored_only_on_request(check):
-    model, x = Model(difference, last=None), torch.randn(1, 2, 8)
+    model, x = Model(difference, last=None, total=None), torch.randn(1, 2, 8)
     model(x)
-    with pytest.raises(UsageError, match="'self.last', is not blank.*keep.samples"):
+    with pytest.raises(UsageError, match="'self.last'.* is not blank.*keep.samples"):
         check(model, x)
     state = read_state(check(model, x, keep_samples=True).bundle)
     assert np.array_equal(state[f"{STATE}last"], x)

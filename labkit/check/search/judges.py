@@ -90,7 +90,8 @@ class Judge(ABC):
 
     def __call__(self, recipe: Recipe) -> Compared:
         judged: list[Judged] = []
-        for sample in (*self.bench.samples, *self.unseen):
+        stream = self.problem.stream
+        for sample in (*self.bench.samples, *self.unseen, *(stream.samples if stream else ())):
             found = self.on(recipe, sample)
             if isinstance(found, Failure):
                 return Compared(recipe, self.what_ran, judged, found)
@@ -160,6 +161,11 @@ class Judge(ABC):
         return self._scored[key]
 
     def _on(self, recipe: Recipe, sample: Sample, upto: int | None) -> Judged:
+        stream = self.problem.stream
+        if upto is None and stream and stream.has(sample):
+            # Through the state, the coarsest arithmetic may reach any output.
+            limit = replace(recipe.tolerance or tolerance_of(self.ready(recipe)[0]), outputs=())
+            return Judged(sample, sample.reference.judge(stream.ending(self.runner(recipe)), limit))
         if upto is None:
             return self.hold(*self.ready(recipe), self.problem.model, sample, recipe.tolerance)
         whole = self.bench.graph(recipe)

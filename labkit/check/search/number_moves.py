@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from labkit.base.comparing import Comparison
 from labkit.check.problem.reference import Judged, runnable
+from labkit.check.problem.stream import recurrence
 from labkit.check.search.bisection import Boundary, Layer, as_layers, crept, fewest, first, ranked
 from labkit.check.search.history import ENGINE, REWRITTEN, Compared, Scored, Step
 from labkit.check.search.judges import Judge
@@ -112,6 +113,15 @@ def with_fp32_sums(judge: Judge, recipe: Recipe, before: Judged) -> Step | None:
 
 def _is_broken(wrong: Judged) -> bool:
     return wrong.comparison.intermittent or _how_far(wrong) > _BROKEN
+
+
+def widen_the_recurrence(case: Case, fault: Compared) -> Iterator[Step]:
+    """Single calls are right, and a sequence drifts: rounding adds up in the state."""
+    stream, wrong = case.bench.problem.stream, _wrong(fault)
+    if stream and wrong is not None and stream.has(wrong.sample):
+        names = recurrence(case.bench.graph(case.recipe), stream.links, through_products=True)
+        recipe = _frozen(case, wrong).plus(case.judge.widest, names)
+        yield Step("keep the recurrence in fp32", recipe)
 
 
 def cure_the_node(case: Case, fault: Compared) -> Iterator[Step]:

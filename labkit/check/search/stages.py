@@ -50,6 +50,7 @@ MOVES: Moves = {
     Compared: (
         number_moves.avoid_tf32,
         *FIRST_MOVES,
+        number_moves.widen_the_recurrence,
         number_moves.cure_the_node,
         number_moves.widen_in_order,
         number_moves.leave_the_rest_outside,

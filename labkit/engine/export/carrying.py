@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
@@ -22,9 +22,6 @@ CALLS, _FEWEST_CALLS, _SECONDS = 200, 16, 5
 STARTED = f"{STATE}started"
 _ABSENT, _INDICES = ..., (torch.int32, torch.int64)
 Call = Callable[[Tensors], list[torch.Tensor]]
-Opening = Literal["alike", "seeded", "apart"]
-"""How a first call goes, cheapest first: as later ones do, with zeros for None; as they do from the
-state that it makes itself, as with a first frame; or by a course of its own."""
 
 
 class _Held(NamedTuple):
@@ -66,7 +63,8 @@ class Carried:
             self.first = {name: x for name, x in first.items() if name not in unread}
             if not any(x.dtype in _INDICES for x in self.first.values()):  # Nothing can fill up.
                 self.calls = CALLS
-            for self._opening in ("alike", "seeded", "apart"):
+            for seeded in self._openings():
+                self._seeded = seeded
                 if all(self._follows(watch, start, call, each) for each in sequences):
                     return
                 self.first[STARTED] = torch.zeros(1, dtype=torch.int32, device=device)
@@ -85,13 +83,21 @@ class Carried:
             return self._course(call, tensors, self._later, state)
         started = tensors[STARTED][0] > 0
         opening = self._course(call, tensors, self._before, {})
-        if self._opening == "seeded":
-            seeds = zip(state.items(), opening[len(opening) - len(state) :], strict=True)
-            state = {name: torch.where(started, own, seed) for (name, own), seed in seeds}
+        seeds = dict(zip(state, opening[len(opening) - len(state) :], strict=True))
+        state |= {n: torch.where(started, state[n], seeds[n]) for n in self._seeded or ()}
         results = self._course(call, tensors, self._later, state)
-        if self._opening == "apart":
+        if self._seeded is None:
             results = [torch.where(started, *pair) for pair in zip(results, opening, strict=True)]
         return [*results, tensors[STARTED].clamp(min=1)]
+
+    def _openings(self) -> list[list[str] | None]:
+        """How a first call may go, cheapest first.
+
+        It is like later ones, with zeros for None. Or the named tensors begin as it leaves them,
+        as a last frame does. Or, for None, it has a course of its own, and both courses run.
+        """
+        unset = [name for name in self.first if not torch.is_tensor(self._before.leaves.get(name))]
+        return [[], *([name] for name in unset if unset[1:]), unset, None]
 
     def _find(
         self, watch: Watch, start: Snapshot, call: Call, inputs: Sequence[Tensors]

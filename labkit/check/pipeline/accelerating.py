@@ -173,7 +173,7 @@ class _Work:
             except OSError:
                 raise
             except Exception as error:  # The module's own code may raise anything.
-                why = summary(error)
+                why = f"{summary(error)} {getattr(error, 'source', None) or ''}".strip()
                 continue
             stage.check, why = out.relative_to(self.checks.parent).as_posix(), result.verdict
             if result.bundle:
@@ -212,7 +212,7 @@ class _Work:
         for name, stage in self.stages.items():
             stage.before_ms, stage.after_ms = before[name], after.get(name)
         whole, outside = ([before[key], after.get(key)] for key in (WHOLE, OUTSIDE))
-        stages = list(self.stages.values())
+        stages = [self.stages[name] for name in sorted(self.stages, key=_parents_first)]
         return Record(stages, self.checks.name, whole, outside, error if self.swaps else None)
 
     def _judged(self, *names: str) -> tuple[str | None, float]:
@@ -226,7 +226,8 @@ class _Work:
         """The best times without the swaps and with them, in turns, so that both meet any noise."""
         swaps = [swap for each in self.swaps.values() for swap in each]
         before, after = [], []
-        while len(before) < (_ROUNDS if sum(x[WHOLE] for x in before) < _RACE_MS else RECURS):
+        fewest = RECURS if swaps else 1
+        while len(before) < (_ROUNDS if sum(x[WHOLE] for x in before) < _RACE_MS else fewest):
             before.append(self._timed([]))
             after += [self._timed(swaps)] if swaps else []
         return pd.DataFrame(before).min().to_dict(), pd.DataFrame(after).min().to_dict()
@@ -238,6 +239,12 @@ class _Work:
         timed = run(*(Timer(part, name, clock) for name in parts for part in parts[name]))[1]
         times = {name: clock.ms[name] for name in parts}
         return times | {OUTSIDE: timed - clock.ms[None], WHOLE: run()[1]}
+
+
+def _parents_first(name: str) -> tuple[bool, list[str]]:
+    return name != "pipeline", [
+        part.zfill(9) if part.isdigit() else part for part in name.split(".")
+    ]
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -11,7 +11,7 @@ from torch import nn
 
 from labkit.base.progress import announce
 from labkit.check.pipeline.weights import Weights, tensors_of
-from labkit.engine.export.state import _walk as walk
+from labkit.engine.export.state import walk
 from labkit.engine.runtime.caches import is_cache
 from labkit.engine.runtime.structure import assemble, describe, tensors_in
 from labkit.errors import RunError, UsageError

@@ -1,5 +1,7 @@
-"""Whether clearing the TF32 flag gives real fp32 here. It is found out by multiplying."""
+"""TF32 on or off: in torch, and in TensorRT, whose flag is tried by multiplying."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import onnx_ir as ir
@@ -9,6 +11,32 @@ from labkit.engine.backend import Log, backend
 from labkit.errors import PrecisionError, RunError
 from labkit.graph.model_file import all_nodes
 from labkit.graph.rules.precision import TF32_IGNORED
+
+
+@contextmanager
+def torch_tf32(allowed: bool) -> Iterator[None]:
+    """For torch's products and convolutions, whichever of its two kinds of setting was used.
+
+    The older setters keep both kinds in step. Their getters raise once the two disagree.
+    """
+    import torch
+
+    cudnn, older = torch.backends.cudnn, ("highest", True)
+    parts = [torch.backends.cuda.matmul, *(getattr(cudnn, op, None) for op in ("conv", "rnn"))]
+    newer = [(part, part.fp32_precision) for part in parts if hasattr(part, "fp32_precision")]
+    with suppress(RuntimeError):
+        older = torch.get_float32_matmul_precision(), cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    cudnn.allow_tf32 = allowed
+    for part, _ in newer:  # Or a convolution would inherit torch.backends.fp32_precision.
+        part.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older[0])
+        cudnn.allow_tf32 = older[1]
+        for part, value in newer:
+            part.fp32_precision = value
 
 
 def require_real_fp32(model: ir.Model) -> None:

@@ -3,8 +3,8 @@
 import copy
 import inspect
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -41,6 +41,7 @@ from labkit.engine.runtime.structure import (
     parts_of,
     tensors_in,
 )
+from labkit.engine.tf32 import torch_tf32
 from labkit.errors import ExportError, LabkitError, UsageError, listed, summary
 from labkit.graph.noise import NOISE
 
@@ -410,7 +411,7 @@ class TorchModel(torch.nn.Module):
 
     def _twins_answer(self, feeds: Feeds) -> list[np.ndarray] | None:
         if twin := self.twin:
-            with suppress(UsageError), _in_true_fp32():
+            with suppress(UsageError), torch_tf32(False):
                 arrays = twin.answer(feeds)
                 if self._is_slow:
                     self.watch.problem = self.watch.problem or twin.watch.problem
@@ -514,20 +515,3 @@ def _copy_of(model: TorchModel) -> TorchModel:
     with suppress(Exception):
         return pickle.loads(cloudpickle.dumps(model))
     return copy.deepcopy(model)
-
-
-@contextmanager
-def _in_true_fp32() -> Iterator[None]:
-    with products_in("highest"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
-@contextmanager
-def products_in(precision: str) -> Iterator[None]:
-    """torch's setting for fp32 matrix products, for the length of the block."""
-    usual = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(usual)

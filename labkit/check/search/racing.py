@@ -11,6 +11,7 @@ from labkit.check.problem.reference import runnable
 from labkit.check.problem.tolerances import tolerance_of
 from labkit.check.search.history import History, Raced, Timed
 from labkit.check.search.judges import Gpu
+from labkit.engine.tf32 import torch_tf32
 from labkit.errors import DataSizedError, RunError
 from labkit.graph.analysis import coarsest_arithmetic
 from labkit.graph.onnx_runtime import time_session
@@ -39,10 +40,9 @@ def race(gpu: Gpu, history: History) -> Timed:
         coarsest_arithmetic(graph),
     )
     if twin:  # The worker would take seconds to import the model's libraries.
-        from labkit.check.problem.torch_model import products_in
         from labkit.check.search import gpu_worker
 
-        with products_in("high"):
+        with torch_tf32(True):
             timed = Timed(history.recipe, *gpu_worker.race(*arguments))
     else:
         timed = Timed(history.recipe, *gpu.call("race", *arguments))

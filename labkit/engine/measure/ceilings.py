@@ -1,8 +1,7 @@
 """The least time that work can take: its bytes and operations, and the GPU's rates for them."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from labkit.engine.measure.contenders import Contender
 from labkit.engine.measure.stopwatch import time_contenders
 from labkit.engine.measure.timings import Clock
 from labkit.engine.runtime.cuda_graph import CudaGraph, require_gpu
+from labkit.engine.tf32 import torch_tf32
 from labkit.errors import UnavailableError, UsageError, summary
 
 MEASURES = {"bandwidth": "GB/s", "matrix_rate": "TFLOP/s", "launch_cost": "µs"}
@@ -111,7 +111,7 @@ def measure_ceilings() -> Ceilings:
     for precision in _DTYPES:
         torch.cuda.empty_cache()
         try:
-            with _tf32(precision == "tf32"), torch.autocast("cuda", enabled=False):
+            with torch_tf32(precision == "tf32"), torch.autocast("cuda", enabled=False):
                 rates[precision] = _matrix_rate(precision, room, random)
         except (UnavailableError, RuntimeError) as error:
             rates[precision] = None
@@ -174,22 +174,6 @@ def _product_seconds(precision: str, size: int, random: torch.Generator) -> floa
 def _empty_kernels() -> None:
     for _ in range(_LAUNCHES):
         torch.cuda._sleep(0)
-
-
-@contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    """Through the newer setting where torch has it: once that is used, the older cannot be read."""
-    matmul = torch.backends.cuda.matmul
-    newer = hasattr(matmul, "fp32_precision")
-    name, value = (
-        ("fp32_precision", "tf32" if allowed else "ieee") if newer else ("allow_tf32", allowed)
-    )
-    before = getattr(matmul, name)
-    setattr(matmul, name, value)
-    try:
-        yield
-    finally:
-        setattr(matmul, name, before)
 
 
 @dataclass(frozen=True)

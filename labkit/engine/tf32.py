@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import onnx_ir as ir
 
@@ -22,7 +23,8 @@ def torch_tf32(allowed: bool) -> Iterator[None]:
     import torch
 
     cudnn, older = torch.backends.cudnn, ("highest", True)
-    parts = [torch.backends.cuda.matmul, *(getattr(cudnn, op, None) for op in ("conv", "rnn"))]
+    parts: list[Any] = [getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)]
+    parts.append(torch.backends.cuda.matmul)
     newer = [(part, part.fp32_precision) for part in parts if hasattr(part, "fp32_precision")]
     with suppress(RuntimeError):
         older = torch.get_float32_matmul_precision(), cudnn.allow_tf32

@@ -1,17 +1,19 @@
 """A streaming model beside torch: its error over 1,000 calls, and the time of a call.
 
-    python benchmarks/streams.py [fp16|fp32]
+    python benchmarks/streams.py OUT_DIR [fp16|fp32]
 
 The model has causal convolutions, a frame difference that starts from None, a GRU and a slow
-moving average. It exits with 1 if any call is out of tolerance.
+moving average. It writes OUT_DIR/streams.json, and exits with 1 if any call is out of tolerance.
 """
 
 import copy
+import json
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -22,6 +24,8 @@ CALLS, WIDTH, CHUNK = 1000, 256, 16
 
 
 class Causal(nn.Conv1d):
+    past: torch.Tensor
+
     def __init__(self, dilation: int) -> None:
         super().__init__(WIDTH, WIDTH, 3, dilation=dilation)
         self.register_buffer("past", torch.zeros(1, WIDTH, 2 * dilation))
@@ -33,6 +37,8 @@ class Causal(nn.Conv1d):
 
 
 class Streaming(nn.Module):
+    mean: torch.Tensor
+
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(*(Causal(2 ** (index % 4)) for index in range(8)))
@@ -61,12 +67,14 @@ def milliseconds(call: Callable[[torch.Tensor], object], chunks: torch.Tensor) -
 
 
 @torch.no_grad()
-def main(precision: str = "fp16") -> bool:
+def main(out: str, precision: str = "fp16") -> bool:
     torch.manual_seed(0)
     model, chunks = Streaming().eval(), torch.randn(CALLS, 1, WIDTH, CHUNK)
     with tempfile.TemporaryDirectory() as folder:
         result = labkit.check_model(model, chunks[0], precision=precision, out=folder)
         print(repr(result))
+        if result.bundle is None:
+            return False
         bundle = labkit.load(result.bundle)
         expected = torch.stack(list(map(copy.deepcopy(model), chunks)))  # On the CPU, in true fp32.
         chunks = chunks.cuda()
@@ -74,16 +82,24 @@ def main(precision: str = "fp16") -> bool:
         limit = bundle.manifest.limits
         compared = [labkit.compare(*pair, limit) for pair in zip(got, expected, strict=True)]
         errors = [each.nrmse or 0 for each in compared]
-        print(f"nRMSE: first {errors[0]:.2g}, last {errors[-1]:.2g}, worst {max(errors):.2g}")
         fixed = bundle.example()
-        for name, call in {
+        routes: dict[str, Callable[[torch.Tensor], object]] = {
             "bundle": bundle,
             "bundle.run, state given and returned": lambda x: bundle.run(fixed | {"x": x}),
             "torch": model.cuda(),
-        }.items():
-            print(f"{name}: {milliseconds(call, chunks):.3f} ms a call")
+        }
+        figures = {
+            "gpu": torch.cuda.get_device_name(),
+            "precision": precision,
+            "calls": CALLS,
+            "nrmse": {"first": errors[0], "last": errors[-1], "worst": max(errors)},
+            "ms": {name: milliseconds(call, chunks) for name, call in routes.items()},
+        }
+    print(text := json.dumps(figures, indent=2))
+    Path(out).mkdir(parents=True, exist_ok=True)
+    (Path(out) / "streams.json").write_text(text)
     return all(compared)
 
 
 if __name__ == "__main__":
-    sys.exit(not main(*sys.argv[1:]))
+    sys.exit(not main(*sys.argv[1:]) if sys.argv[1:] else __doc__)

@@ -56,7 +56,7 @@ class Problem:
     """All the samples that were given. `feeds` is the first."""
     target: "Target | None" = None
     stream: Stream | None = None
-    """For a model that carries state, or writes to its inputs."""
+    """For a model that carries state, in itself or in its inputs."""
     prepared: list[dict[str, Shape]] = field(default_factory=list)
     """The shapes at which it is going to be called, if those are known."""
     decoder: "Decoder | None" = None

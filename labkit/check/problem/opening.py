@@ -268,7 +268,7 @@ def _exported(
         fed = [n for n in module.written if is_blank(feeds[n]) and not (data or n in asked)]
         links = module.state | {name: module.written[name] for name in fed}
         stream = Stream(links, {name: feeds[name] for name in links}, calls, module.carried.calls)
-        problem = replace(problem, stream=stream)
+        problem = replace(problem, stream=stream if links else None)
     return replace(
         problem, torch=module, feeds=feeds, asked=asked, asked_values=values, notes=notes
     )

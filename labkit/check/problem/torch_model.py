@@ -133,6 +133,7 @@ class TorchModel(torch.nn.Module):
         self._outputs: list[str] = []
         self._earlier_names: dict[str, str] = {}
         self._exporting = False
+        self.example: dict[str, torch.Tensor] = {}
         self.carried: Carried | None = None
         self.written: dict[str, str] = {}
         """For each input that forward writes to or replaces, the output with its new value."""
@@ -278,7 +279,7 @@ class TorchModel(torch.nn.Module):
             call["replaces"] = sorted(self._replaced)
         return call
 
-    def _in_effect(self) -> dict[str, bool]:
+    def _in_effect(self) -> Row:
         """The switches whose value changes nothing, whether it is said or not."""
         parameters = inspect.signature(self.model.forward).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -20,7 +20,8 @@ from labkit.base.records.check import CheckResult
 from labkit.check.pipeline import accelerating, recording
 from labkit.check.pipeline.results import Judge
 from labkit.check.pipeline.saved import load_into
-from labkit.check.pipeline.swap import modules_in
+from labkit.check.pipeline.swap import DecoderSwap, Stage, modules_in
+from labkit.engine.runtime.caches import is_cache
 from labkit.errors import EngineRefusedError, ExportError, UsageError
 
 CLOCK = SimpleNamespace(ms=0.0)
@@ -408,21 +409,22 @@ def test_generate_is_one_stage_with_its_encoder(bench, monkeypatch):
         decoder_start_token_id=0,
     )
     model, ids = transformers.T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
-    model.lm_head.register_forward_hook(tick)
+    for part in (model.lm_head, model.encoder.final_layer_norm):
+        part.register_forward_hook(tick)
 
     def load(bundle):
         (fast := bench.load(bundle)).encoder = bench.models[bundle][0].encoder
         return fast
 
     monkeypatch.setattr(accelerating, "load", load)
-    right = model.generate(ids, max_new_tokens=3, min_new_tokens=3)
-    done = bench.accelerate(model, lambda: model.generate(ids, max_new_tokens=3, min_new_tokens=3))
+    right = model.generate(ids, max_new_tokens=3, num_beams=2)
+    done = bench.accelerate(model, lambda: model.generate(ids, max_new_tokens=3, num_beams=2))
     (check,) = bench.checks
-    assert check.shapes == "batch=1/1/1,tokens=1/16/256" and torch.equal(
+    assert check.shapes == "batch=1/2/2,tokens=1/16/256" and torch.equal(
         check.samples["input_ids"], ids
     )
     assert [swap.module for swap in done.swaps] == [model, model.encoder]
-    assert torch.equal(model.generate(ids, max_new_tokens=3, min_new_tokens=3), right)
+    assert torch.equal(model.generate(ids, max_new_tokens=3, num_beams=2), right)
     assert done.table().fallbacks["pipeline"] == 0
 
 
@@ -463,3 +465,22 @@ def test_a_real_check_gets_the_calls_and_swaps_only_with_a_gpu(
     assert stage["error"] < 0.01 and (tmp_path / "stages.png").stat().st_size
     assert stage["left"] in (None, "torch is as fast")
     assert device == "cuda" or (untouched(net) and not done.swaps)
+
+
+def test_a_decoders_fallback_gets_a_cache_of_its_own_type():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[3, 4, 5]])
+    half, options = copy.deepcopy(model).half(), {"max_new_tokens": 4, "min_new_tokens": 4}
+
+    def fast(**named):
+        if next(filter(is_cache, named.values())).get_seq_length() > 3:
+            raise UsageError("the cache is full")
+        return half(**named)
+
+    stage = Stage("model", 4, 0, decodes=True, takes=["int64"])
+    right, swap = model.generate(ids, **options), DecoderSwap(model, stage, fast, lambda: None)
+    with swap:
+        found = model.generate(ids, **options, return_dict_in_generate=True)
+    assert torch.equal(found.sequences, right) and swap.fallbacks == 2
+    assert next(filter(is_cache, found.values())).layers[0].keys.dtype == torch.float32

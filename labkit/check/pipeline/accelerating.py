@@ -104,7 +104,7 @@ class _Work:
 
     def choose(self, precision: str) -> None:
         """The outermost modules first. Without one that fails, its children are the outermost."""
-        closed, least, count = dict(self.modules), 0.0, 0
+        closed, joined, least, count = dict(self.modules), set[str](), 0.0, 0
         while count != len(closed):
             clock, count = Clock(), len(closed)
             found = {module: Recorder(module, name, clock) for name, module in closed.items()}
@@ -115,7 +115,7 @@ class _Work:
             shares = defaultdict[str, float](float)  # Identical blocks count together.
             for each in new:
                 shares[repr(each.module)] += clock.ms[each.name]
-            for each in (x for x in new if x.name in closed):
+            for each in (x for x in new if x.name not in joined):
                 name, parts = each.name, parts_of(each.module, bool(each.longest))
                 stage = self.stages[name] = Stage(name, clock.calls[name], clock.ms[name])
                 encoders = [x for x in new if x.module in parts[1:]]
@@ -125,8 +125,10 @@ class _Work:
                     stage.left = "it takes too little of the time"
                     continue
                 self.convert(stage, precision)
-                for gone in [each] if stage.left else encoders:
-                    del closed[gone.name]
+                if stage.left:
+                    del closed[name]
+                else:
+                    joined.update(encoder.name for encoder in encoders)
 
     def convert(self, stage: Stage, precision: str) -> None:
         recorded, encoder = self.recorded[stage.name]

@@ -25,7 +25,7 @@ def checks_of(recorded: Recorder, encoder: Recorder | None) -> list[tuple[Any, A
     calls = (encoder or recorded).usual
     model, samples = _in_fp32(recorded.module, calls, "cpu")
     if recorded.longest:
-        return [(model, *_for_generate(model, samples[0], calls, recorded.longest))]
+        return [(model, *_for_generate(model, samples[0], recorded))]
     usual = max(calls.shapes, key=lambda each: (calls.shapes[each], sum(map(math.prod, each))))
     seen = list(zip(*calls.shapes, strict=True))
     low, high = ([tuple(map(end, zip(*x, strict=True))) for x in seen] for end in (min, max))
@@ -79,13 +79,13 @@ def _rounded_up(tokens: int) -> int:
     return 1 << (max(tokens, _FEWEST_TOKENS) - 1).bit_length()
 
 
-def _for_generate(model: Any, first: dict[str, Any], calls: Calls, longest: int) -> tuple[Any, str]:
+def _for_generate(model: Any, first: dict[str, Any], recorded: Recorder) -> tuple[Any, str]:
     example = {n: x for n, x in first.items() if n in (model.main_input_name, "attention_mask")}
     limits = (
         getattr(model.config, f"max_{x}", 0) for x in ("target_positions", "position_embeddings")
     )
-    most = min([max(256, 2 * _rounded_up(longest)), *filter(None, limits)])
-    batch = max(shapes[0][0] for shapes in calls.shapes)
+    most = min([max(256, 2 * _rounded_up(recorded.longest)), *filter(None, limits)])
+    batch = max(shapes[0][0] for shapes in recorded.usual.shapes)  # Beams are rows too.
     return example, f"batch=1/{batch}/{batch},tokens=1/{min(16, most)}/{most}"
 
 

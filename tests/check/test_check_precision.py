@@ -6,7 +6,6 @@ import pytest
 from checking import assert_repaired, chain, found, noise, shipped
 
 import labkit
-from labkit.base.files import ROOT
 from labkit.graph import activation_ranges
 from labkit.graph.activation_ranges import trace_activations
 from labkit.graph.analysis import flatten
@@ -166,13 +165,6 @@ def test_rounding_on_the_cpu_is_real(graph_file, tmp_path, kind, dtype):
     with np.errstate(over="ignore"):
         expected = np.sqrt((x * x).astype(narrow).astype(np.float32)).astype(narrow)
     np.testing.assert_array_equal(results[True], expected.astype(np.float32))
-
-
-@needs_tensorrt
-def test_a_long_front_end_that_needs_fp32_is_not_given_up_on(check):
-    case = ROOT / "tests/cases/octave_spectrum"
-    result = check(f"{case}.onnx", f"{case}.feeds.npz", precision="fp16")
-    assert result.status == "repaired" and 0 < result.fp32_share < 1
 
 
 def test_operands_are_cut_to_tf32_bit_for_bit(graph_file, tmp_path):

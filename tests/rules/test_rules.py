@@ -36,6 +36,7 @@ HARMLESS = "g (float[4] x) => (float[4] y) { y = Softsign(x) }"
 # How to check the examples that show their fault only so.
 OPTIONS = {
     "build-failed": {"precision": "bf16"},
+    "conv-plus-fill": {"shapes": "x:1x32x20/1x32x80/1x32x320"},
     "coordinates-rounded": {"precision": "fp16"},
     "fails-in-range": {"shapes": "x:1x3x4/2x3x4/8x3x4"},
     "fp16-overflow": {"precision": "fp16"},

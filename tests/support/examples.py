@@ -13,6 +13,8 @@ EXAMPLES = {code: rule.example for code, rule in RULES.items() if rule.example} 
         y = If(even) <then_branch = a () => (float[n,4] p) { p = Relu(x) },
                       else_branch = b () => (float[k,4] q) { q = Concat<axis=0>(x, x) }>
     }""",
+    "conv-plus-fill": """g (float[1,32,t] x, float[32,32,3] w) => (float[1,32,t] y) {
+        c = Conv<pads=[1,1]>(x, w)  s = Shape(c)  z = ConstantOfShape(s)  y = Add(c, z) }""",
     "if-rank-mismatch": (
         """g (float[n,4] x) => (float[m] y)
         <int64[1] one = {1}, int64[1] zero = {0}, int64[1] flat = {-1}> {

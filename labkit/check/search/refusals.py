@@ -39,12 +39,13 @@ from labkit.graph.analysis import (
 )
 from labkit.graph.model_file import save_whole, written_hash
 from labkit.graph.partition import alternate
-from labkit.graph.rules.registry import explain
+from labkit.graph.rewriting import Rewriter
+from labkit.graph.rules.registry import RULES, explain
 from labkit.graph.rules.rule import Failure, Misreading
 from labkit.graph.shapes import pinned, predicted_sizes
 from labkit.graph.subgraphs import apart, ending_in, without
 
-_BUILDS_KEPT = 6
+_BUILDS_KEPT, _BYTES_KEPT = 6, 1 << 29  # More are kept if they are small, as a hybrid has many.
 MOST_ROUNDS = 30
 # The builder's time grows nearly with the square of the nodes. Past the first number, it is asked
 # about pieces of the second wherever no engine is needed.
@@ -102,7 +103,8 @@ def ask_whole(
     answer, own = builds[key] = builds.pop(key)
     os.link(own, plan)
     os.link(record_path(own), record_path(plan))
-    if len(builds) > _BUILDS_KEPT:
+    size = sum(file.stat().st_size for _, file in builds.values())
+    if len(builds) > _BUILDS_KEPT and size > _BYTES_KEPT:
         builds.pop(next(iter(builds)))[1].unlink()
     return answer
 
@@ -338,7 +340,13 @@ class Inquiry:
             self.findings.setdefault((found.code, wrong.node or wrong.setting), found)
 
     def _locate(self, refusal: Failure, graph: ir.Model) -> Failure:
-        """TensorRT named no node, so look for the shortest prefix of the graph that fails."""
+        """TensorRT named no node. It is a known trap whose rewrite builds, or else is bisected."""
+        rewriter = Rewriter(graph)
+        rewriter.repair_refused([refusal])
+        cured = [rewrite.nodes[0] for rewrite in rewriter.rewrites if rewrite.means in RULES]
+        after = self._try(rewriter.graph, build=True) if len(cured) == 1 else None
+        if after and not after.refusals:
+            return replace(refusal, node=cured[0])
 
         def builds(_: int, part: ir.Model) -> bool | None:
             answer = self._try(part, build=refusal.stage != "parser")

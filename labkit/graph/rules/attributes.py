@@ -107,6 +107,36 @@ def pad_wrap_cropped(node: ir.Node) -> str | None:
     return message if (before * after < 0).any() else None
 
 
+def _filled_like(node: ir.Node) -> tuple[int, float] | None:
+    """Which input is a Conv's result, and the number that the other holds in the same shape."""
+    for slot, (x, other) in enumerate((node.inputs, node.inputs[::-1])):
+        conv, fill = (value.producer() if value else None for value in (x, other))
+        if x and conv and fill and (conv.op_type, fill.op_type) == ("Conv", "ConstantOfShape"):
+            shapes = [n for n in fill.predecessors() if n.op_type == "Shape" and not n.attributes]
+            if shapes and shapes[0].inputs[0] is x:
+                number = fill.attributes.get_tensor("value")
+                return slot, 0 if number is None else number.numpy().item()
+    return None
+
+
+def _add_a_number(node: ir.Node, *pair: Term) -> Term:
+    slot, number = _filled_like(node) or (0, 0)
+    return pair[slot] + number if number else pair[slot]
+
+
+CONV_PLUS_FILL = Rule(
+    code="conv-plus-fill",
+    meaning="""A convolution's result plus `zeros_like` of itself, as in the WaveNet of VITS. In one
+    dimension and at a dynamic length, the builder fails on it. The repair adds a plain number.""",
+    on=("Add",),
+    when=_filled_like,
+    message="TensorRT cannot fuse this Add of a filled tensor with the Conv before it.",
+    formula=_add_a_number,
+    opset=1,
+    fix="Leave out the sum with zeros_like, or add a number in its place.",
+)
+
+
 _PARSED_OPSET = 24
 # Elsewhere, a new attribute's default is what the operator did before it.
 _DEFAULTS_CHANGE_IN = {"HammingWindow": 29}

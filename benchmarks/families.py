@@ -35,6 +35,7 @@ import shrunk
 import torch
 
 import labkit
+from labkit.base.files import scratch_folder
 from labkit.base.records.check import CheckResult
 from labkit.check.problem.opening import open_model
 from labkit.check.problem.original import Original
@@ -157,6 +158,10 @@ def starter() -> Any:
     """A fork saves the imports, unless one of them has spoiled CUDA for it."""
     for module in _IMPORTED_ONCE:
         importlib.import_module(module)
+    torch.set_num_threads(1)  # A pool of threads would not survive the fork.
+    with scratch_folder() as folder:  # A first export loads much more.
+        layer, inputs = torch.nn.Linear(2, 2).eval(), {"input": torch.ones(2)}
+        labkit.export_onnx(layer, inputs, folder / "first.onnx", check=False)
     trial = multiprocessing.get_context("fork").Process(target=use_the_gpu)
     trial.start()
     trial.join()

@@ -19,6 +19,7 @@ import torch
 import torchvision
 import transformers as hf
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from labkit.errors import summary
@@ -94,7 +95,8 @@ def call(model: Any, example: Any) -> Any:
 
 def _make_lifelike(model: nn.Module, inputs: Inputs) -> None:
     """Fresh weights hide faults: some start near zero, and new batch norms fade the signal."""
-    call(model.eval(), inputs(BATCH))
+    with sdpa_kernel(SDPBackend.MATH):  # The fused kernel takes heads that do not fit.
+        call(model.eval(), inputs(BATCH))
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel() and not 1e-3 < weight.abs().max() < 1e4:
             weight.data.normal_(std=0.05)
@@ -126,7 +128,10 @@ def _shrink(config: Any, limits: dict[str, int], side: int | None) -> None:
     settings = vars(config)
     layers = getattr(config, "num_hidden_layers", None)
     width = getattr(config, "hidden_size", None)
+    ungrouped = settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads")
     for key, value in list(settings.items()):
+        if value is None and re.search("routed_experts$|experts_per_tok$|prediction_length", key):
+            value = settings[key] = 4  # These have no default.
         most = next((n for words, n in limits.items() if re.search(f"({words})$", key)), None)
         many = isinstance(value, list | tuple) and len(value) > 0
         if isinstance(value, hf.PretrainedConfig):
@@ -149,12 +154,20 @@ def _shrink(config: Any, limits: dict[str, int], side: int | None) -> None:
             settings[key] = min(value, 4 * patch if type(patch) is int and patch > 8 else side)
         elif most is not None and not (most > 8 and "depths" in settings):
             settings[key] = min(value, most)
+    if settings.get("attn_layer_indices", 0) is None:
+        settings["attn_layer_indices"] = [1]
+    if "attn_layer_period" in settings:
+        settings |= {"attn_layer_period": 2, "attn_layer_offset": 1}
+    if ungrouped:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
     if width != getattr(config, "hidden_size", None):
-        _fit_heads(settings)
+        _fit_heads(settings, config.model_type)
 
 
-def _fit_heads(settings: dict[str, Any]) -> None:
+def _fit_heads(settings: dict[str, Any], model_type: str) -> None:
     """The settings that must add up to a width."""
+    if settings.get("head_dim", 0) is None:
+        settings["head_dim"] = 16
     if "mamba_d_head" in settings:
         settings["mamba_d_head"] = 16 * settings.get("mamba_expand", 2)
     if "expand" in settings and "head_dim" in settings:
@@ -163,8 +176,8 @@ def _fit_heads(settings: dict[str, Any]) -> None:
         settings["num_key_value_heads"] = settings.get("num_attention_heads")
         settings["head_dim"] = settings["qk_rope_head_dim"]
     rope = settings.get("rope_parameters") or {}
-    if "mrope_section" in rope or "vl" in settings.get("model_type", ""):
-        rope["mrope_section"] = [2, 3, 3]
+    if "mrope_section" in rope or re.search("vl|omni|glm4v|ocr", model_type):
+        rope["mrope_section"] = [2, 1, 1] if rope.get("partial_rotary_factor") == 0.5 else [2, 3, 3]
 
 
 def _transformers_inputs(model: Any) -> Iterator[Inputs]:
@@ -188,7 +201,7 @@ def _transformers_inputs(model: Any) -> Iterator[Inputs]:
     floats = {
         "pixel_values": [picture, clip, (1, *picture)],
         "pixel_values_videos": [clip],
-        "input_values": [(4000,), (1, 4000), (setting("max_length", default=64), bins)],
+        "input_values": [(3840,), (1, 3840), (setting("max_length", default=64), bins)],
         "input_features": [(64, bins), (bins, frames)],
         "past_values": [(steps := setting("context_length", default=64), 1), (steps,)],
     }

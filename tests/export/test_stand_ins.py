@@ -62,9 +62,17 @@ def waves(x):
 
 
 def others(x):
-    return x.masked_scatter(x[:, :1] > 0, x.T), torch.ops.stand_ins.spread(x, 2.0)
+    torch._check_tensor_all(x < 100)
+    return (
+        torch.ops.stand_ins.spread(x, 2.0).squeeze(1),
+        x.masked_scatter(x[:, :1] > 0, x.T),
+        x.masked_select(x[:, :1] > 0),
+        x.round().argsort(dim=1, stable=True),
+        torch.searchsorted(torch.arange(-2.0, 3), x.round(), side="right"),
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*window")
 @pytest.mark.parametrize(
     "function", [experts, inverses, orders, pools, complex_values, waves, others]

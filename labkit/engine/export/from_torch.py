@@ -204,6 +204,7 @@ def write_export(
         if gc.isenabled():  # Going through torch's objects would take a sixth of the time.
             gc.disable()
             held.callback(gc.enable)
+        held.enter_context(torch.no_grad())  # With gradients, attention's strides may not agree.
         if not dynamic:
             watch.fill(inputs)
         axes = tuple(dict(dynamic[each]) if each in dynamic else None for each in inputs)

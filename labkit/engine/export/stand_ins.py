@@ -4,6 +4,7 @@ Each takes the arguments of torch's function of its name, and declines with NotI
 """
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,30 +18,31 @@ from torch.overrides import TorchFunctionMode
 from labkit.engine.export.complex_pairs import in_pairs
 
 _LARGEST_MATRIX, _MOST_DOUBLINGS = 16, 20
+_EXPERTS = "grouped_mm_fallback"  # An operator of transformers, whose own body reads values.
+_RARE = ("out", "axis", "keepdims", "sorter")
 _TRANSLATED = ("aten", "prims", "onnx", "onnx_symbolic", "quantized_decomposed", "torchvision")
 
 
 class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").removesuffix(".default"), kwargs or {}
-        if stand_in := _STAND_INS.get(name):
-            result = stand_in(*args, **kwargs)
-        elif body := _body(func, args):
+        if name != _EXPERTS and (body := _body(func)):
             with self:
-                result = body(*args, **kwargs)
-        else:
-            result = in_pairs(func, name, args, kwargs)
+                return body(*args, **kwargs)
+        result = in_pairs(func, name, args, kwargs)
+        if result is NotImplemented and name in _STAND_INS and kwargs.keys().isdisjoint(_RARE):
+            result = _STAND_INS[name](*args, **kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result
 
 
-def _body(func: Any, args: Any) -> Callable[..., Any] | None:
+def _body(func: Any) -> Callable[..., Any] | None:
     """The Python kernel of a torch.library operator. A trace uses its symbolic instead."""
-    operator = getattr(func, "default", func)
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in _TRANSLATED:
+    op = getattr(func, "default", func)
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in _TRANSLATED:
         return None
     for key in () if torch.jit.is_tracing() else ("CPU", "CompositeExplicitAutograd", "CUDA"):
-        if f"{operator.name().replace('::', '/')}/{key}" in torch.library._impls:
-            kernel = torch.library.get_kernel(operator, "CUDA" if key == "CUDA" else "CPU")
+        if f"{op.name().replace('::', '/')}/{key}" in torch.library._impls:
+            kernel = torch.library.get_kernel(op, "CUDA" if key == "CUDA" else "CPU")
             return partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
     return None
 
@@ -106,6 +108,33 @@ def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any
     if dim is None:
         return _median(input.flatten(), 0).values
     return torch.return_types.median(_kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim))
+
+
+def _searchsorted(
+    sorted_sequence: Tensor,
+    input: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+) -> Any:
+    """How many boundaries lie before each value."""
+    if not torch.is_tensor(input):
+        return NotImplemented
+    before = torch.le if right or side == "right" else torch.lt
+    boundaries = sorted_sequence if sorted_sequence.dim() == 1 else sorted_sequence[..., None, :]
+    return before(boundaries, input[..., None]).sum(-1).to(torch.int32 if out_int32 else torch.long)
+
+
+def _sort(kind: Any, *args: Any, stable: bool = False, **kwargs: Any) -> Any:
+    """ONNX's TopK is stable as it is."""
+    return kind(*args, **kwargs)
+
+
+def _squeeze(input: Tensor, dim: Any = None, *more: int) -> Any:
+    """ONNX refuses to squeeze an axis that is longer than one, which torch leaves alone."""
+    kept = type(dim) is int and not more and input.dim() and type(input.shape[dim]) is int
+    return input if kept and input.shape[dim] != 1 else NotImplemented
 
 
 def _solve(A: Tensor, B: Tensor | None = None, *, left: bool = True) -> Any:
@@ -195,15 +224,22 @@ def _istft(
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), _grouped_mm),
+    **dict.fromkeys(("_grouped_mm", _EXPERTS), _grouped_mm),
     **dict.fromkeys(("inverse", "linalg_inv", "linalg_solve"), _solve),
     **{f"adaptive_avg_pool{n}d": partial(_adaptive_pool, n, True) for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": partial(_adaptive_pool, n, False) for n in (1, 2, 3)},
+    "_is_all_true": torch.all,
+    "_is_any_true": torch.any,
+    "argsort": partial(_sort, torch.argsort),
     "cummax": partial(_running, torch.return_types.cummax, torch.gt),
     "cummin": partial(_running, torch.return_types.cummin, torch.lt),
     "histc": _histc,
     "istft": _istft,
     "kthvalue": _kthvalue,
     "masked_scatter": _masked_scatter,
+    "masked_select": lambda input, mask: operator.getitem(*torch.broadcast_tensors(input, mask)),
     "median": _median,
+    "searchsorted": _searchsorted,
+    "sort": partial(_sort, torch.sort),
+    "squeeze": _squeeze,
 }

@@ -102,6 +102,11 @@ def export_by_tracing(
         for each in owners:
             each.name = re.sub(r"^(/model)+/", "", each.name or "")
     optimize_ir(traced)  # As the newer exporter does.
+    read = dict.fromkeys(value for node in traced.graph.all_nodes() for value in node.inputs)
+    for index, value in enumerate(read):  # Of two new constants of one name, it drops the first.
+        if value and value.const_value and not (value.producer() or value.is_initializer()):
+            value.name = f"{value.name}_{index}"
+            traced.graph.register_initializer(value)
     if watched.numbers is None:
         return traced, Guards()
     axes = {(name, i): inputs[name].shape[i] for name, each in dynamic.items() for i in each}

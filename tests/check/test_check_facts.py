@@ -213,6 +213,21 @@ def test_ties_that_torch_settles_otherwise_than_its_export_are_no_finding(check)
     assert found(check(Best(), torch.randn(2000, 4, generator=torch.manual_seed(0)))) == []
 
 
+@pytest.mark.parametrize("slope", [1, -1])
+def test_ties_inside_a_selection_are_no_finding_and_hide_none(check, slope):
+    import torch
+
+    class Detector(torch.nn.Module):
+        def forward(self, x):
+            rows = x[x[:, 0] > 0]
+            torch._check(rows.shape[0] >= 50)
+            best = rows[rows[:, 0].sign().topk(50).indices]
+            return best[best[:, 1] * (slope if torch.compiler.is_exporting() else 1) > 0]
+
+    result = check(Detector(), torch.randn(2000, 4, generator=torch.manual_seed(0)))
+    assert ("export-mismatch" in dict(found(result))) == (slope < 0)
+
+
 @needs_tensorrt
 @pytest.mark.slow
 def test_a_near_tie_in_a_pooling_window_is_followed_in_torch_and_in_16_bits(check):

@@ -4,24 +4,22 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
-from labkit.base.comparing import faults
+from labkit.base.comparing import Comparison, faults
 from labkit.check.problem.data.data_set import progress
 from labkit.check.problem.definition import LOUDEST, Problem
 from labkit.check.problem.findings import Outcome, findings_of
 from labkit.check.problem.opening import blames_inputs
 from labkit.check.problem.reference import (
-    CHOICES,
     Reference,
     Sample,
-    allowing_for_ties,
-    decider,
+    evidence_in,
     in_order_of,
     runnable,
 )
@@ -222,16 +220,15 @@ class Original(Outcome):
 
     def _add(self, sample: Sample, answer: list[np.ndarray] | None) -> None:
         """`answer` is torch's, if the model is a torch model."""
-        torch = self.problem.torch
+        problem, torch = self.problem, self.problem.torch
         if answer is not None and torch and torch.repeatable and not torch.constants.problem:
-            outputs: Feeds = dict(zip(sample.reference.outputs, answer, strict=True))
-            if self.problem.data_sized:
-                limit, own = tolerance_of(self.problem.model).nrmse, sample.reference.outputs
-                outputs = {name: in_order_of(own[name], x, limit) for name, x in outputs.items()}
-            model, choices = self.problem.model, partial(self._torchs_choices, sample)
-            judge = partial(Reference.judge, outputs=outputs, precision=tolerance_of(model))
-            judged = allowing_for_ties(judge, sample, model, model, choices, self.problem.workdir)
-            found = judged.comparison
+            found = self._judge(sample, answer)
+            if not found and (
+                evidence := evidence_in(problem.model, sample.feeds, problem.workdir)
+            ):
+                # Either may have taken the other side of a near-tie.
+                again = torch.steered(sample.feeds, evidence, found.tolerance.nrmse)
+                found = self._judge(sample, again)
             if not found:
                 self.add_once(
                     findings_of("export", Difference(found.problem, where=sample.where), None)
@@ -239,17 +236,12 @@ class Original(Outcome):
         if not sample.reference.with_nan:
             self.samples.append(sample)
 
-    def _torchs_choices(self, sample: Sample, graph: ir.Model) -> Feeds:
-        """By the graph's names: each node gets the next of torch's that has its size."""
-        assert self.problem.torch is not None
-        made, taken = self.problem.torch.choices(sample.feeds), {}
-        for node in graph.graph:
-            seen = sample.reference.seen.get(name := node.outputs[-1].name or "")
-            if seen and node.op_type in CHOICES and decider(node.outputs[-1]):
-                alike = (i for i, array in enumerate(made) if array.size == np.prod(seen.shape))
-                if (index := next(alike, None)) is not None:
-                    taken[name] = made.pop(index).reshape(seen.shape).astype(seen.dtype)
-        return taken
+    def _judge(self, sample: Sample, answer: list[np.ndarray]) -> Comparison:
+        own, limit = sample.reference.outputs, tolerance_of(self.problem.model)
+        outputs: Feeds = dict(zip(own, answer, strict=True))
+        if self.problem.data_sized:
+            outputs = {name: in_order_of(own[name], x, limit.nrmse) for name, x in outputs.items()}
+        return sample.reference.judge(outputs, limit)
 
     def _failed(self, size: Size, fault: Exception, *, torch_ran: bool) -> None:
         said, sizes = str(fault), spell_sizes(size.shapes)

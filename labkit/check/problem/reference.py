@@ -28,8 +28,9 @@ from labkit.graph.activation_ranges import Activation, finite_peak
 from labkit.graph.analysis import DATA_SIZED, constant, is_standard, marked, variable_nodes
 from labkit.graph.grid_sample import uses_plugin, without_plugin
 from labkit.graph.precision.casts import FP32, HALVES, in_fp32
+from labkit.graph.subgraphs import ending_in
 
-CHOICES = ("ArgMax", "ArgMin", "TopK", "MaxPool")
+_CHOICES = ("ArgMax", "ArgMin", "TopK", "MaxPool")
 _ROUNDING: dict[str, Any] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MOST_SWAPPED = 200
@@ -142,7 +143,7 @@ def decider(value: ir.Value) -> ir.Node | None:
         return None
     if first.dtype is None or not first.dtype.is_floating_point():
         return decider(first) if node.op_type in ("Cast", "Identity") else None
-    picks = node.op_type in CHOICES and value.dtype == ir.DataType.INT64
+    picks = node.op_type in _CHOICES and value.dtype == ir.DataType.INT64
     truncates = node.op_type == "Cast" and value.dtype is not None and value.dtype.is_integer()
     # Only where it decides a size, as a speech model's durations do. Elsewhere it is a position.
     rounds = node.op_type in _ROUNDING and bool(marked(node.graph or (), DATA_SIZED))
@@ -228,6 +229,16 @@ def in_order_of(want: np.ndarray, got: np.ndarray, limit: float) -> np.ndarray:
         free.remove(nearest := min(free, key=lambda i: np.abs(ours[i] - theirs[row]).max()))
         ordered[row] = got[nearest]
     return ordered
+
+
+def evidence_in(model: ir.Model, feeds: Feeds, workdir: Workdir) -> list[np.ndarray]:
+    """The floats by which the graph makes its choices on these inputs."""
+    exact = runnable(model)
+    chosen, read = _choices(exact), list[ir.Value]()
+    for value in (value for node in exact.graph for value in node.outputs if value.name in chosen):
+        read += _evidence(node) if (node := decider(value)) else [value]
+    floats = [value for value in read if value.dtype == FP32 and constant(value) is None]
+    return list(workdir.run(ending_in(exact, floats), feeds).outputs.values()) if floats else []
 
 
 def has_choices(model: ir.Model) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -58,8 +58,6 @@ _SWITCHES = {
     "output_attentions": False,
     "output_hidden_states": False,
 }
-_CHOOSING = {"topk", "sort", "argmax", "argmin", "max", "min"}
-_POOLING = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3}  # The axes of a plane.
 _DRAWING = {"rand", "rand_like", "randn", "randn_like"}
 
 
@@ -97,26 +95,40 @@ class Constants:
 
 
 class _Steering(TorchDispatchMode):
-    """Each draw gets the next of the graph's noise inputs. Each choice is added to `indices`."""
+    """Each draw gets the next of the graph's noise inputs.
 
-    def __init__(self, feeds: Feeds, indices: list[np.ndarray] | None) -> None:
+    `evidence` are the floats that the graph makes its choices by. A result within `limit` of one
+    is replaced by it, and of equal values the earlier wins, so that torch chooses alike.
+    """
+
+    def __init__(self, feeds: Feeds, evidence: Sequence[np.ndarray], limit: float) -> None:
         super().__init__()
         self.noise = [array for name, array in feeds.items() if name.startswith(NOISE)]
-        self.indices = indices
+        self.evidence, self.limit = [torch.tensor(array) for array in evidence], limit
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in _DRAWING and self.noise:
             result.copy_(torch.tensor(np.resize(self.noise.pop(0), result.shape)))
-        if self.indices is None:
-            return result
-        if name in _CHOOSING and args[0].is_floating_point():
-            last = pytree.tree_leaves(result)[-1]
-            self.indices += [] if last.is_floating_point() else [np.array(last.tolist())]
-        elif axes := _POOLING.get(name):  # ONNX counts on across planes.
-            within, area = result[1].flatten(-axes).flatten(0, -2), args[0].shape[-axes:].numel()
-            self.indices.append(within.cpu().numpy() + area * np.arange(len(within))[:, None])
+        if name == "topk" and self.evidence:
+            return _earlier_first(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.is_floating_point():
+            sized = (x for x in self.evidence if x.numel() == result.numel())
+            alike = (x.to(result).reshape(result.shape) for x in sized)
+            if close := [x for x in alike if self._is_close(result, x)]:
+                nearest = min(close, key=lambda x: (x - result).nan_to_num().abs().sum().item())
+                return result.copy_(nearest) if name.endswith("_") else nearest.clone()
         return result
+
+    def _is_close(self, ours: torch.Tensor, its: torch.Tensor) -> bool:
+        usual = its.abs().clamp(max=1).mean().nan_to_num().item()  # A mask's -1e9 excuses nothing.
+        return torch.allclose(ours, its, self.limit, self.limit * usual)
+
+
+def _earlier_first(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
+    return tuple(
+        each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True)
+    )
 
 
 class TorchModel(torch.nn.Module):
@@ -408,7 +420,7 @@ class TorchModel(torch.nn.Module):
         """A bad index would spoil this process's CUDA, so the twin gets only what a graph took."""
         negative = any(a.dtype.kind == "i" and a.min(initial=0) < 0 for a in feeds.values())
         safe = self._is_slow and graph_ran and not negative
-        return (self._twins_answer(feeds) if safe else None) or self._answer(feeds, None)
+        return (self._twins_answer(feeds) if safe else None) or self.steered(feeds)
 
     def _twins_answer(self, feeds: Feeds) -> list[np.ndarray] | None:
         if twin := self.twin:
@@ -421,9 +433,12 @@ class TorchModel(torch.nn.Module):
                 return arrays
         return None
 
-    def _answer(self, feeds: Feeds, choices: list[np.ndarray] | None) -> list[np.ndarray]:
-        steering = _Steering(feeds, choices)
-        needed = steering.noise or choices is not None
+    def steered(
+        self, feeds: Feeds, evidence: Sequence[np.ndarray] = (), limit: float = 0
+    ) -> list[np.ndarray]:
+        """Its answer with the graph's noise, and with the graph's `evidence` for its choices."""
+        steering = _Steering(feeds, evidence, limit)
+        needed = steering.noise or evidence
         try:
             tensors = self.tensors(feeds)
             may_fill_up = self.carried and any(x.is_cuda for x in tensors.values())
@@ -444,12 +459,6 @@ class TorchModel(torch.nn.Module):
         }
         with torch.no_grad():
             return list(map(to_numpy, pytree.tree_leaves(half(**tensors))))
-
-    def choices(self, feeds: Feeds) -> list[np.ndarray]:
-        """The indices that each topk, sort, argmax, argmin or pool gives, in running order."""
-        recorded: list[np.ndarray] = []
-        self._answer(feeds, recorded)
-        return recorded
 
     def export(self, feeds: Feeds, profile: Profile, path: Path, named: Mapping[str, Axis]) -> None:
         """Axes that have a range are dynamic. The exporter finds which of them must be equal."""

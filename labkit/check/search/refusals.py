@@ -170,12 +170,13 @@ def _runs(graph: ir.Model, names: set[str | None], problem: Problem) -> list[dic
     ending_in(exact, ends)
     runs = [(feeds, problem.workdir.run(exact, feeds)) for feeds in problem.corners]
     found = [run.seen for _, run in runs]
+    read = any(value.uses() for value in ends if value.name in sizes)
     for end, factor in ((min, 1 / _REACH), (max, _REACH)) if sizes else ():
         feeds, run = end(runs, key=lambda pair: sum(pair[1].outputs[n].sum() for n in sizes))
         own = {name: run.outputs[name] for name in sizes}
         taken = {name: np.asarray(np.ceil(x * factor), x.dtype) for name, x in own.items()}
         with suppress(RunError):  # The model does not run so, and the range is the narrower.
-            seen = problem.workdir.run(choosing(exact, taken), feeds).seen
+            seen = problem.workdir.run(choosing(exact, taken), feeds).seen if read else run.seen
             found.append(seen | {name: Activation.of(array) for name, array in taken.items()})
     return found
 

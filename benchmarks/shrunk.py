@@ -41,6 +41,7 @@ LIGHTER = {
     r"d_inner|linear_units|moe_hidden_size": 128,
     r"max_position_embeddings": 2048,
     r"num_queries": 10,
+    r"^context_length": 128,
 }
 NARROWER = {
     r"key_value_heads|kv_heads|linear_num_key_heads|n_groups": 2,

@@ -29,8 +29,7 @@ REASONS = {
 
 def case(row):
     name = row["model"].removesuffix(".onnx").rpartition(":")[2]
-    on_any_machine = row["model"].endswith(".onnx") or name in REASONS
-    return pytest.param(name, row, id=name, marks=() if on_any_machine else pytest.mark.gpu)
+    return pytest.param(name, row, id=name)
 
 
 def changed(x):
@@ -50,7 +49,7 @@ def test_a_case_ends_as_the_table_says(check, name, row, monkeypatch, this_board
         assert row["outcome"] == "line" and "torch_cases.py:" in str(error)
         return
     if row["outcome"] == "line" and not result.bundle:
-        assert "torch_cases.py:" in repr(result)
+        assert "torch_cases.py:" in repr(result) and "float(" in result.findings[0].source
         return
     assert result.bundle and (row["outcome"] != "engine" or not result.outside), repr(result)
     assert REASONS.get(name, lambda _: True)(result), repr(result)

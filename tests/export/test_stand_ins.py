@@ -32,14 +32,14 @@ def inverses(x):
 def orders(x):
     tied = x.round()
     running = *tied.cummax(1), *torch.cummin(tied.T, dim=0)
-    return *running, *x.median(0), x.median(), x.kthvalue(3).values, x.histc(5)
+    return *running, *x.median(0), x.median(), x.kthvalue(3).values, x.histc(5), x.cumprod(1)
 
 
 def pools(x):
     image = x[None, None]
     return (
         F.adaptive_avg_pool2d(image, (3, None)),
-        F.adaptive_avg_pool1d(x.T, 11),
+        F.interpolate(x.T[None], 11, mode="area"),
         F.adaptive_max_pool2d(image, (4, 5)),
     )
 

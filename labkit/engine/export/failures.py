@@ -42,8 +42,13 @@ class ValueRead(Exception):
         self.stack = stack
 
 
-def explained(error: BaseException, model: torch.nn.Module, inputs: list[str]) -> ExportError:
-    """`model` is the user's. Its tracebacks say where it was, or hold the node that it made."""
+def explained(
+    error: BaseException, model: torch.nn.Module, inputs: list[str], fixing: str | None = None
+) -> ExportError:
+    """The tracebacks say where `model` was, or hold the node that it made.
+
+    `fixing` is a line that left a dynamic axis one size, which torch only objects to afterwards.
+    """
     chain = [error]
     while cause := chain[-1].__cause__:
         chain.append(cause)
@@ -67,6 +72,7 @@ def explained(error: BaseException, model: torch.nn.Module, inputs: list[str]) -
     if torch.__version__ < "2.7":
         fix += " Before 2.7, torch can only trace, so a newer one may take it as it is."
     module, source = _place(stack, node, model)
+    source = source or fixing
     where = f" In {module!r}, at" if module else " At"
     lines = [f"torch could not export {type(model).__name__}: {why}"]
     lines += [f" {where} {source}"] if source else []

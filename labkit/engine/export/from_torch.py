@@ -27,7 +27,7 @@ from labkit.base.comparing import Deviation, deviation, tolerance_for
 from labkit.base.files import StrPath, scratch_folder, user_path
 from labkit.base.shapes import spell_shape
 from labkit.engine.export.failures import FIXED, ValueRead, explained, output_kept
-from labkit.engine.export.guards import Guards, sources_so_far
+from labkit.engine.export.guards import Guards, fixes_an_axis, sources_so_far
 from labkit.engine.export.stand_ins import StandIns
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
 from labkit.engine.export.tracing import export_by_tracing
@@ -116,7 +116,8 @@ class ByName(torch.nn.Module):
             return self.invoke(arguments)
         with StandIns():
             result = self.invoke(arguments)
-        self.note_sources(sources_so_far(values))
+        if not torch.jit.is_tracing():
+            self.note_sources(sources_so_far(values))
         return result
 
     def invoke(self, arguments: Mapping[str, Any]) -> Any:
@@ -225,7 +226,8 @@ def write_export(
         except Exception as error:
             before.restore()
             traceback.print_exc()
-            failure = explained(error, watch.model, list(inputs))
+            fixing = next((line for fact, line in lines.items() if fixes_an_axis(fact)), None)
+            failure = explained(error, watch.model, list(inputs), fixing)
             if FIXED.search(str(error)) or not trace:
                 raise failure from error
         if program:

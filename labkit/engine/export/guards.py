@@ -124,16 +124,21 @@ def sources_so_far(fakes: Iterable[torch.Tensor]) -> dict[Any, str | None]:
     """The model's line for each assumption. torch forgets their stacks once forward is over."""
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
-    sizes = [size for fake in fakes for size in fake.shape if isinstance(size, torch.SymInt)]
     sources, inner = {}, uninteresting_files()
-    for known in {size.node.shape_env for size in sizes}:
+    for known in {fake.fake_mode.shape_env for fake in fakes if hasattr(fake, "fake_mode")}:
         stacks = {guard.expr: [guard.sloc.framework_loc] for guard in known.guards}
         for each in itertools.chain(*known.deferred_runtime_asserts.values()):
             stacks[each.expr] = each.stack.summary()
         for expression, stack in stacks.items():
             frames = [at for at in stack if hasattr(at, "filename") and at.filename not in inner]
-            sources[expression] = own_line([(f.filename, f.lineno, f.line) for f in frames[-1:]])
+            # An operator's assumptions are mostly harmless, unless it leaves an axis one size.
+            frames = frames[::-1] if fixes_an_axis(expression) else frames[-1:]
+            sources[expression] = own_line([(f.filename, f.lineno, f.line) for f in frames])
     return sources
+
+
+def fixes_an_axis(fact: Any) -> bool:
+    return bool(fact.is_Equality and fact.lhs.is_Symbol and fact.rhs.is_Integer)
 
 
 def _grid(spans: Mapping[str, range]) -> Iterator[Point]:

@@ -5,7 +5,7 @@ Each takes the arguments of torch's function of its name, and declines with NotI
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -84,19 +84,31 @@ def _histc(input: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor
     return ((place == _count(bins, input)) & inside).sum(0).to(input.dtype)
 
 
-def _running(kind: Any, beats: Any, input: Tensor, dim: int) -> Any:
-    """cummax and cummin. Each step doubles how far back a place has looked."""
-    size, values = input.shape[dim], input.movedim(dim, -1)
-    places = _count(size, input)
-    indices = places.expand(values.shape)
+def _doublings(size: Any, like: Tensor) -> Iterator[Tensor]:
+    """For a scan: the place 1, 2, 4 and more before each place, which is negative at the start."""
     if isinstance(size, torch.SymInt):
         torch._check(size <= 2**_MOST_DOUBLINGS)
-    for step in range((size - 1).bit_length() if type(size) is int else _MOST_DOUBLINGS):
-        back = (places - 2**step).clamp(min=0)
-        better = beats(earlier := values.index_select(-1, back), values)
+    steps = (size - 1).bit_length() if type(size) is int else _MOST_DOUBLINGS
+    return (_count(size, like) - 2**step for step in range(steps))
+
+
+def _running(kind: Any, beats: Any, input: Tensor, dim: int) -> Any:
+    """cummax and cummin."""
+    values = input.movedim(dim, -1)
+    indices = _count(input.shape[dim], input).expand(values.shape)
+    for back in _doublings(input.shape[dim], input):
+        better = beats(earlier := values.index_select(-1, back.clamp(min=0)), values)
         values = torch.where(better, earlier, values)
-        indices = torch.where(better, indices.index_select(-1, back), indices)
+        indices = torch.where(better, indices.index_select(-1, back.clamp(min=0)), indices)
     return kind((values.movedim(-1, dim), indices.movedim(-1, dim)))
+
+
+def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    values = input.to(dtype or (input.dtype if input.is_floating_point() else torch.long))
+    values = values.movedim(dim, -1)
+    for back in _doublings(input.shape[dim], input):
+        values = values * torch.where(back < 0, 1, values.index_select(-1, back.clamp(min=0)))
+    return values.movedim(-1, dim)
 
 
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
@@ -181,6 +193,11 @@ def _adaptive_pool(
     return input
 
 
+def _interpolate(input: Tensor, size: Any = None, mode: str = "", **_: Any) -> Any:
+    pools = mode == "area" and size is not None
+    return _adaptive_pool(input.dim() - 2, True, input, size) if pools else NotImplemented
+
+
 def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Each chosen place counts those before it, so that no size depends on the data."""
     input, mask = torch.broadcast_tensors(input, mask)
@@ -233,7 +250,9 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "argsort": partial(_sort, torch.argsort),
     "cummax": partial(_running, torch.return_types.cummax, torch.gt),
     "cummin": partial(_running, torch.return_types.cummin, torch.lt),
+    "cumprod": _cumprod,
     "histc": _histc,
+    "interpolate": _interpolate,
     "istft": _istft,
     "kthvalue": _kthvalue,
     "masked_scatter": _masked_scatter,

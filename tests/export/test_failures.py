@@ -1,0 +1,52 @@
+"""A model that cannot be exported is told its module, its line and a way forward."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import labkit
+from labkit.errors import ExportError
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+class Untranslated(nn.Module):
+    def forward(self, x):
+        return torch.linalg.matrix_exp(x)
+
+
+class ThroughNumpy(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(np.unwrap(x.detach().numpy()))
+
+
+class OfOneSize(nn.Module):
+    def forward(self, x):
+        return torch.ones(3) @ x
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "why"),
+    [
+        (Branching, "x.sum() > 0", "torch.where"),
+        (Untranslated, "matrix_exp(x)", "no ONNX for aten.linalg_matrix_exp"),
+        (ThroughNumpy, "np.unwrap", "with numpy"),
+        (OfOneSize, "torch.ones(3) @ x", "axis 0 of 'input' was fixed at 3"),
+    ],
+)
+def test_the_error_names_the_module_and_the_line(kind, code, why, tmp_path, capfd):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.ReLU(), kind())).eval()
+    dynamic = {"input": {0: "rows"}} if kind is OfOneSize else None
+    with pytest.raises(ExportError, match=why) as caught:
+        inputs = {"input": torch.randn(3, 3)}
+        labkit.export_onnx(model, inputs, tmp_path / "m.onnx", dynamic=dynamic, trace=True)
+    error = caught.value
+    assert error.module == (None if dynamic else "1.1")
+    assert "test_failures.py:" in error.source and code in error.source
+    assert error.source in str(error) and "labkit.accelerate" in str(error)
+    assert len(str(error).splitlines()) == 5 and "Traceback" in error.log.read_text()
+    assert capfd.readouterr() == ("", "")

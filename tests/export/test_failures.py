@@ -50,3 +50,21 @@ def test_the_error_names_the_module_and_the_line(kind, code, why, tmp_path, capf
     assert error.source in str(error) and "labkit.accelerate" in str(error)
     assert len(str(error).splitlines()) == 5 and "Traceback" in error.log.read_text()
     assert capfd.readouterr() == ("", "")
+
+
+class Masked(nn.Module):
+    def __init__(self, in_torch):
+        super().__init__()
+        self.in_torch = in_torch
+
+    def forward(self, x, mask):
+        return x * mask if self.in_torch and not torch.compiler.is_exporting() else x + 0.0
+
+
+@pytest.mark.tensorrt
+def test_a_check_takes_an_input_that_is_unused_unless_only_the_export_ignores_it(check):
+    example = torch.randn(2, 3), torch.ones(2, 3, dtype=torch.long)
+    result = check(Masked(in_torch=False), example, shapes="*:1x3/2x3/4x3")
+    assert result.bundle and [row["name"] for row in result.inputs] == ["x", "mask"]
+    with pytest.raises(ExportError, match="'mask'.* was lost"):
+        check(Masked(in_torch=True), example)

@@ -478,11 +478,12 @@ class TorchModel(torch.nn.Module):
         self._require_inside_windows(profile)
         path.parent.mkdir(exist_ok=True)
         by_name, self._exporting = ByName(self, list(self.example), {}), True
+        given = self.example.keys() - self.state.keys()
         outputs = [*self._outputs, *self.written.values(), *self.state.values()]
         try:
             with Snapshot(self.arguments, weights=False):
                 self.guards, self.traced = write_export(
-                    by_name, self.watch, self.tensors(example), outputs, dynamic, path
+                    by_name, self.watch, self.tensors(example), outputs, dynamic, path, spare=given
                 )
         except ExportError as error:
             if self.carried:

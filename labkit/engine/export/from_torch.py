@@ -8,7 +8,7 @@ import math
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -192,9 +192,11 @@ def write_export(
     opset: int = 20,
     external_weights: bool = True,
     trace: bool = True,
+    spare: Collection[str] = (),
 ) -> tuple[Guards, bool]:
     """The export's guards, and whether it is a trace. `watch` puts the model back as it was.
 
+    The export need not read a `spare` input, if the model does not either.
     Weights in a file of their own are written and read back four times as fast as in protobuf.
     """
     # Copies, because the exporter merges inputs that are one object.
@@ -242,7 +244,10 @@ def write_export(
                 if failure is None or isinstance(error, ValueRead):
                     failure = explained(error, watch.model, list(inputs))
                 raise failure from error
-        _require_as_asked(graph, inputs, outputs, dynamic, opset)
+        lost = [v.name or "" for v in graph.graph.inputs if not (v.uses() or v.is_graph_output())]
+        ignored = [each for each in lost if each in spare and _ignores(watch, inputs, each)]
+        needed = {each: x for each, x in inputs.items() if each not in ignored}
+        _require_as_asked(graph, needed, outputs, dynamic, opset)
         _save(graph, path, external_weights)
     return guards, not program
 
@@ -291,6 +296,15 @@ def _save(model: ir.Model, path: Path, external_weights: bool) -> None:
             value.const_value = ir.LazyTensor(copied, old.dtype, old.shape, name=old.name)
     data = f"{path.name}.data" if external_weights or size > _MOST_INLINE_BYTES else None
     ir.save(model, path, "protobuf", external_data=data)
+
+
+def _ignores(watch: Watch, inputs: Tensors, name: str) -> bool:
+    """Whether the result is the same with every value of that input changed."""
+    x = inputs[name]
+    other = -1 - x.abs() if x.is_floating_point() else (x == 0).to(x.dtype)
+    with suppress(Exception):
+        return all(map(torch.equal, watch.call(inputs), watch.call({**inputs, name: other})))
+    return False
 
 
 def _require_stateless(watch: Watch) -> None:
@@ -376,7 +390,7 @@ def _require_as_asked(
             "Look for a size or another Python number in the result, and return it as a tensor."
         )
     for name, axes in dynamic.items():
-        shape = live[name].shape
+        shape = live[name].shape if name in live else None
         if fixed := [axis for axis in axes if shape is not None and shape.is_static(axis)]:
             raise ExportError(
                 f"axis {fixed[0]} of {name!r} was fixed in export. Give an example larger than 1 "

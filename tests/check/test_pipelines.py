@@ -369,7 +369,7 @@ class Found:
 
 
 def detection(score=0.9, label="cat", xmin=300):
-    return [[{"score": score, "label": label, "box": {"xmin": xmin, "ymin": 2}}]]
+    return [[{"score": score, "label": label, "box": {"xmin": xmin, "ymin": xmin - 298}}]]
 
 
 PIXELS = np.arange(100, 148, dtype=np.uint8).reshape(4, 4, 3)

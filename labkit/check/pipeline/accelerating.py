@@ -22,12 +22,13 @@ from labkit.base.records.chapter import new_run_folder
 from labkit.base.records.check import AUTO, PRECISIONS, CheckResult
 from labkit.check.loading import load
 from labkit.check.model_check import check_model
+from labkit.check.pipeline import saved
 from labkit.check.pipeline.converting import batched_ms, checks_of
-from labkit.check.pipeline.recording import Clock, Recorder, Timer, run_alike
+from labkit.check.pipeline.recording import Clock, Recorder, Timer, run_alike, type_name
 from labkit.check.pipeline.results import Judge
-from labkit.check.pipeline.saved import Accelerated, Record, earlier_checks, swaps_for, unswapped
-from labkit.check.pipeline.swap import OUTSIDE, WHOLE, Stage, Swap, parts_of
-from labkit.check.pipeline.weights import fingerprint, tensors_of
+from labkit.check.pipeline.saved import OUTSIDE, WHOLE, Accelerated, Record
+from labkit.check.pipeline.swap import Stage, Swap, parts_of
+from labkit.check.pipeline.weights import fingerprint
 from labkit.check.problem.tolerances import coarsest
 from labkit.engine.backend import backend
 from labkit.engine.export.state import Snapshot, precision_of
@@ -63,7 +64,7 @@ def accelerate(
         require_gpu("accelerating a pipeline")
     folder = user_path(out) if out else new_run_folder("pipelines")
     with own_folder(folder), ExitStack() as on_failure:
-        modules, earlier = unswapped(pipeline), earlier_checks(folder)
+        modules, earlier = saved.unswapped(pipeline), saved.earlier_checks(folder)
         checks = folder / f"checks-{uuid.uuid4().hex[:8]}"  # The earlier ones last until the end.
         on_failure.callback(shutil.rmtree, checks, ignore_errors=True)
         with Snapshot({"pipeline": pipeline}, weights=False) as start:
@@ -139,18 +140,16 @@ class _Work:
         if isinstance(result, str):
             return self.put_back(stage, result)
         calls = recorded.usual
-        home = next(iter(tensors_of(module) or tensors_in(calls.samples))).device
         errors = [row["nrmse"] for row in result.comparisons if row["nrmse"] is not None]
         stage.precision, stage.error = result.applied, max(errors, default=None)
         stage.decodes, stage.fingerprint = bool(recorded.longest), fingerprint(module)
         stage.autocast, stage.gradients = bool(calls.autocast), calls.gradients
         given = tensors_in([calls.samples, encoder.usual.samples if encoder else ()])
-        stage.takes = sorted({_name(x.dtype) for x in given})
-        stage.gives = [(_name(dtype), device == home) for dtype, device in calls.gives]
+        stage.takes, stage.gives = sorted(set(map(type_name, given))), calls.gives
         stage.batched_ms = batched_ms(recorded)
         try:
             if cuda_starts():
-                self.swaps[stage.name] = swaps_for(module, stage, self.checks.parent, load)
+                self.swaps[stage.name] = saved.swaps_for(module, stage, self.checks.parent, load)
         except LabkitError as error:
             self.put_back(stage, summary(error))
 
@@ -247,7 +246,3 @@ def _parents_first(name: str) -> tuple[bool, list[str]]:
     return name != "pipeline", [
         part.zfill(9) if part.isdigit() else part for part in name.split(".")
     ]
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -65,13 +65,12 @@ def _beyond(named: TorchModel, sample: Any, low: Shapes, high: Shapes) -> tuple[
 
     takes = partial(_takes, named.model, sample)
     low = single if (single := moved(low, min, batch=1)) != low and takes(single) else low
-    for (name, tensor), longest in zip(named.example.items(), high, strict=True):
-        if not tensor.is_floating_point() and named.axes[name][1:] == ["tokens"]:
-            for most in (2 * _rounded_up(longest[1]), _rounded_up(longest[1]), longest[1]):
-                if takes(short := moved(low, min, tokens=2)) and takes(
-                    moved(low, max, tokens=most)
-                ):
-                    return short, moved(high, max, tokens=most)
+    for (name, tensor), shape in zip(named.example.items(), high, strict=True):
+        is_text = not tensor.is_floating_point() and named.axes[name][1:] == ["tokens"]
+        if is_text and takes(short := moved(low, min, tokens=2)):
+            longer = (2 * _rounded_up(shape[1]), _rounded_up(shape[1]))
+            most = next((n for n in longer if takes(moved(low, max, tokens=n))), shape[1])
+            return short, moved(high, max, tokens=most)
     return low, high
 
 

@@ -83,7 +83,7 @@ class Calls:
     shapes: Counter[tuple[torch.Size, ...]] = field(default_factory=Counter)
     samples: dict[object, Any] = field(default_factory=dict)
     peak: float = 0
-    gives: list[tuple[torch.dtype, torch.device]] = field(default_factory=list)
+    gives: list[tuple[str, str | None]] = field(default_factory=list)
 
     def add(self, arguments: Any) -> None:
         """It keeps calls 1, 2, 4, 8 and so on, and the loudest, which sets a bundle's limits."""
@@ -145,7 +145,9 @@ class Recorder(Timer):
         elif any(m.training and hasattr(m, "running_mean") for m in self.module.modules()):
             self.obstacle = "it is in training mode. Call eval()"
         else:
-            calls.gives = [(x.dtype, x.device) for x in tensors_in(result) if torch.is_tensor(x)]
+            usual = tensors_in((given, named))[0].device
+            for x in filter(torch.is_tensor, tensors_in(result)):
+                calls.gives.append((type_name(x), None if x.device == usual else str(x.device)))
         return result
 
     def _keep(self, arguments: Any) -> Calls | None:
@@ -162,6 +164,10 @@ class Recorder(Timer):
             return None
         (calls := self.kinds.setdefault(kind, Calls(*mode))).add(arguments)
         return calls
+
+
+def type_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _has_hook_inside(module: nn.Module) -> bool:

@@ -19,7 +19,8 @@ from labkit.errors import UsageError
 
 # Whole numbers that measure something, and may round either way. All others are labels.
 _MEASURES = (np.uint8, np.int16, np.uint16)
-_PLACES = re.compile(r"box|point|coord|landmark|\b[xy](min|max|\d)?$", re.IGNORECASE)
+_PLACES = re.compile(r"box|point|coord|landmark", re.IGNORECASE)
+_AXIS = re.compile(r"^[xy]_?(min|max|\d)?$")  # A box's sides share a scale, and so a column.
 
 
 def _leaves(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -39,7 +40,7 @@ def _leaves(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tup
         yield path, re.sub(" at 0x[0-9a-f]+", "", repr(value))
         return
     for key, part in parts.items():
-        own = path if isinstance(value, list) else f"{path}.{key}"
+        own = path if isinstance(value, list) else f"{path}.{_AXIS.sub('coordinates', str(key))}"
         yield from _leaves(part, own, (*within, id(value)))
 
 

@@ -13,20 +13,13 @@ import pandas as pd
 from labkit.base.files import replacing, strict_json, write_text
 from labkit.base.progress import announce
 from labkit.base.records.stored import reading
-from labkit.check.pipeline.swap import (
-    OUTSIDE,
-    WHOLE,
-    DecoderSwap,
-    Stage,
-    Swap,
-    modules_in,
-    parts_of,
-)
+from labkit.check.pipeline.swap import DecoderSwap, Stage, Swap, modules_in, parts_of
 from labkit.check.pipeline.weights import fingerprint, tensors_of
 from labkit.errors import EngineRefusedError, UsageError
 from labkit.workbook.report.pages import render
 
 FORMAT = 1
+WHOLE, OUTSIDE = "the whole run", "outside any module"
 RECORD, PAGE, PLOT = "pipeline.json", "report.html", "stages.png"
 
 

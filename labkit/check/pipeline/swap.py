@@ -3,20 +3,19 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import nn
 
 from labkit.base.progress import announce
-from labkit.check.pipeline.weights import Weights, tensors_of
+from labkit.check.pipeline.weights import Weights
 from labkit.engine.export.state import walk
 from labkit.engine.runtime.caches import is_cache
 from labkit.engine.runtime.structure import assemble, describe, tensors_in
 from labkit.errors import RunError, UsageError
 
-WHOLE, OUTSIDE = "the whole run", "outside any module"
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -39,8 +38,8 @@ class Stage:
     autocast: bool = False
     gradients: bool = False
     takes: list[str] = field(default_factory=list)
-    gives: list[tuple[str, bool]] = field(default_factory=list)
-    """The type of each tensor in the result, and whether it is on the module's device."""
+    gives: list[tuple[str, str | None]] = field(default_factory=list)
+    """The type of each tensor in the result, and its device unless that is the first input's."""
 
 
 def modules_in(pipeline: Any) -> dict[str, nn.Module]:
@@ -104,8 +103,7 @@ class Swap(Forward):
         self.stage, self.weights, self.fallbacks = stage, Weights(module), 0
         self._fast, self._confirm, self._lock = fast, confirm, threading.Lock()
         self._takes = {None, *(getattr(torch, name) for name in stage.takes)}
-        self._gives = [(getattr(torch, name), at_home) for name, at_home in stage.gives]
-        self._home = next(iter(tensors_of(module)), None)
+        self._gives = [(getattr(torch, name), device) for name, device in stage.gives]
 
     def __enter__(self) -> None:
         super().__enter__()
@@ -145,8 +143,8 @@ class Swap(Forward):
 
     def _verified(self, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         result = self._fast(*given, **named)
-        home = tensors_in((given, named))[0] if self._home is None else self._home
-        ways = ((home.device if at_home else "cpu", dtype) for dtype, at_home in self._gives)
+        usual = tensors_in((given, named))[0].device
+        ways = ((device or usual, dtype) for dtype, device in self._gives)
         result = mapped(result, lambda tensor: tensor.to(*next(ways)))
         self.weights.require_same()  # The GPU is busy now, so this takes no time.
         self._confirm()
@@ -156,13 +154,17 @@ class Swap(Forward):
 class DecoderSwap(Swap):
     """A step extends the caller's cache, so it can be refused only beforehand."""
 
+    @cached_property
+    def _weight(self) -> torch.Tensor:
+        return next(self.module.parameters())
+
     def _verified(self, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         self.weights.require_same()
         result = self._fast(*given, **named)
         if isinstance(result, tuple):
-            result = result[0].to(self._home), *result[1:]
+            result = result[0].to(self._weight), *result[1:]
         else:
-            result[next(iter(result))] = result[0].to(self._home)
+            result[next(iter(result))] = result[0].to(self._weight)
         try:
             self._confirm()
         except UsageError as error:
@@ -174,7 +176,6 @@ class DecoderSwap(Swap):
         for cache in filter(is_cache, named.values()):
             for part in filter(is_cache, (cache, *vars(cache).values())):
                 for layer in (x for x in vars(part).get("layers", ()) if x.get_seq_length()):
-                    layer.keys, layer.values = (
-                        x.to(self._home) for x in (layer.keys, layer.values)
-                    )
+                    layer.keys = layer.keys.to(self._weight)
+                    layer.values = layer.values.to(self._weight)
         return self.__wrapped__(*given, **named)

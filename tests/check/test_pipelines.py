@@ -478,7 +478,7 @@ def test_a_decoders_fallback_gets_a_cache_of_its_own_type():
             raise UsageError("the cache is full")
         return half(**named)
 
-    stage = Stage("model", 4, 0, decodes=True, takes=["int64"])
+    stage = Stage("model", "GPT2", 4, 0, decodes=True, takes=["int64"])
     right, swap = model.generate(ids, **options), DecoderSwap(model, stage, fast, lambda: None)
     with swap:
         found = model.generate(ids, **options, return_dict_in_generate=True)

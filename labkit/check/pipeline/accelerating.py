@@ -118,9 +118,9 @@ class _Work:
                 shares[repr(each.module)] += clock.ms[each.name]
             for each in (x for x in new if x.name not in joined):
                 name, parts = each.name, parts_of(each.module, bool(each.longest))
-                stage = self.stages[name] = Stage(name, clock.calls[name], clock.ms[name])
+                stage = Stage(name, type(each.module).__name__, clock.calls[name], clock.ms[name])
                 encoders = [x for x in new if x.module in parts[1:]]
-                self.recorded[name] = each, encoders[0] if encoders else None
+                self.stages[name], self.recorded[name] = stage, (each, next(iter(encoders), None))
                 too_short = cuda_starts() and stage.before_ms < SHORTEST_MS * stage.calls
                 if too_short or shares[repr(each.module)] < least:
                     stage.left = "it takes too little of the time"
@@ -226,7 +226,7 @@ class _Work:
     def _race(self) -> tuple[dict[str, float], dict[str, float]]:
         """The best times without the swaps and with them, in turns, so that both meet any noise."""
         swaps = [swap for each in self.swaps.values() for swap in each]
-        before, after = [], []
+        before, after = list[dict[str, float]](), list[dict[str, float]]()
         fewest = RECURS if swaps else 1
         while len(before) < (_ROUNDS if sum(x[WHOLE] for x in before) < _RACE_MS else fewest):
             before.append(self._timed([]))

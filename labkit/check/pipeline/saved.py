@@ -18,7 +18,7 @@ from labkit.check.pipeline.weights import fingerprint, tensors_of
 from labkit.errors import EngineRefusedError, UsageError
 from labkit.workbook.report.pages import render
 
-FORMAT = 1
+FORMAT, _MOST_BARS = 1, 16
 WHOLE, OUTSIDE = "the whole run", "outside any module"
 RECORD, PAGE, PLOT = "pipeline.json", "report.html", "stages.png"
 
@@ -73,13 +73,13 @@ class Accelerated:
             if stage.batched_ms and stage.batched_ms < (stage.after_ms or 0):
                 note = f"batching in torch would gain more. {note}".strip()
             rows[stage.name] = [
-                *(stage.calls, stage.before_ms, stage.after_ms, stage.batched_ms),
+                *(stage.module, stage.calls, stage.before_ms, stage.after_ms, stage.batched_ms),
                 *(stage.precision or "torch", stage.error, sum(x.fallbacks for x in own), note),
             ]
-        rows[OUTSIDE] = [None, *record.outside_ms, None, "", None, None, ""]
-        rows[WHOLE] = [1, *record.whole_ms, None, "", record.error, None, ""]
+        rows[OUTSIDE] = ["", None, *record.outside_ms, None, "", None, None, ""]
+        rows[WHOLE] = ["", 1, *record.whole_ms, None, "", record.error, None, ""]
         times = ["before ms", "after ms", "batched ms"]
-        columns = ["calls", *times, "runs in", "error", "fallbacks", "note"]
+        columns = ["module", "calls", *times, "runs in", "error", "fallbacks", "note"]
         types = dict.fromkeys([*times, "error"], float) | {"calls": "Int64", "fallbacks": "Int64"}
         return pd.DataFrame(list(rows.values()), list(rows), columns).astype(types)
 
@@ -87,9 +87,12 @@ class Accelerated:
         """The table's times, as a matplotlib figure."""
         from labkit.plots import plot_bars  # A program that only loads need not wait for it.
 
-        times = self.table().filter(like=" ms").nlargest(16, "before ms").dropna(axis=1, how="all")
+        table = self.table()
+        table.index += (" (" + table.module + ")").replace(" ()", "")
+        longest = table["before ms"].rank(method="first", ascending=False) <= _MOST_BARS
+        times = table[longest].filter(like=" ms").dropna(axis=1, how="all")
         times.columns = [x.removesuffix(" ms").replace("batched", "torch, batched") for x in times]
-        return plot_bars(times, str(self), "time in one run (ms); shorter is better", "{:,.2f}")
+        return plot_bars(times, "Each stage's time in one run", "ms; shorter is better", "{:,.1f}")
 
     def save(self) -> None:
         from labkit.plots import save_png
@@ -106,10 +109,10 @@ class Accelerated:
 
     def __repr__(self) -> str:
         (before, after), stages = self.record.whole_ms, self.record.stages
-        ready = f"{sum(not stage.left for stage in stages)} of {len(stages)} stages"
+        ready = f"{sum(not stage.left for stage in stages)} of {len(stages)}"
         if not (before and after):
-            return f"{ready} have a bundle. None was swapped in and timed."
-        return f"{ready} run in TensorRT, and the whole is {before / after:.2f}× as fast."
+            return f"Stages with a bundle: {ready}. None was swapped in."
+        return f"Stages in TensorRT: {ready}. The whole run is {before / after:.2f}× as fast."
 
 
 def unswapped(pipeline: Any) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Stage:
     """A module's row in pipeline.json. Times are sums over one run."""
 
     name: str
+    module: str
     calls: int
     before_ms: float
     after_ms: float | None = None

@@ -31,7 +31,7 @@ def fingerprint(module: nn.Module) -> str:
     for table, key in held_by(module):
         if torch.is_tensor(value := table[key]):
             hashed.update(f"{key} {value.dtype} {list(value.shape)}".encode())
-            hashed.update(value.detach().cpu().clone().reshape(-1).view(torch.uint8).numpy())
+            hashed.update(value.detach().cpu().clone().reshape(-1).view(torch.uint8).numpy().data)
         elif type(value) in (int, float) and not key.startswith("_"):
             hashed.update(f"{key} {value}".encode())
     return hashed.hexdigest()

@@ -6,7 +6,7 @@ import json
 import pickle
 import random
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -283,6 +283,15 @@ def test_each_run_starts_from_the_same_state_which_is_left_as_it_was(bench):
     assert (pipeline.history, pipeline.level, random.getstate()) == ([], 0, state)
 
 
+def test_a_check_gets_the_state_from_before_any_call(bench):
+    (net := Net().eval()).register_buffer("total", torch.zeros(()))
+    net.linear.register_forward_hook(tick)
+    net.forward = MethodType(lambda self, x: self.linear(x) + self.total.add_(1), net)
+    bench.refuse = lambda model: True
+    bench.accelerate(net, lambda: net(X))
+    assert bench.checks[0].model.total == net.total == 0
+
+
 class Text(nn.Module):
     def __init__(self, most):
         super().__init__()
@@ -397,6 +406,7 @@ def test_any_result_is_judged(right, near, wrong):
     assert judge(near)[0] is None and judge(wrong)[0]
 
 
+@pytest.mark.slow
 def test_generate_is_one_stage_with_its_encoder(bench, monkeypatch):
     transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(
@@ -467,6 +477,7 @@ def test_a_real_check_gets_the_calls_and_swaps_only_with_a_gpu(
     assert device == "cuda" or (untouched(net) and not done.swaps)
 
 
+@pytest.mark.slow
 def test_a_decoders_fallback_gets_a_cache_of_its_own_type():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2)

@@ -14,6 +14,7 @@ from labkit.check.pipeline.swap import mapped, widened
 from labkit.check.pipeline.weights import tensors_of
 from labkit.check.problem.inputs import resized
 from labkit.check.problem.torch_model import TorchModel
+from labkit.engine.export.state import Snapshot
 from labkit.engine.runtime.structure import tensors_in
 
 Shapes = list[tuple[int, ...]]
@@ -91,7 +92,7 @@ def _for_generate(model: Any, first: dict[str, Any], recorded: Recorder) -> tupl
 def _takes(model: nn.Module, sample: Any, shapes: Any) -> bool:
     """It is tried on the CPU, since an index past a table would spoil this process's CUDA."""
     sizes = iter(shapes)
-    with suppress(Exception), torch.no_grad():
+    with suppress(Exception), torch.no_grad(), Snapshot({"self": model}, weights=False):
         _call(model, mapped(sample, lambda x: torch.tensor(resized(x.numpy(), next(sizes)))))
         return True
     return False

@@ -51,6 +51,8 @@ from labkit.errors import UnavailableError, UsageError
 from labkit.graph.recipe import Recipe
 from labkit.graph.rules.rule import Failure
 
+# In GPT-2 torch's own half is off by 0.009 in the gaps between logits, and more at single tokens.
+_DECODERS_NRMSE = 0.02
 _WORSE = ("passed", "partial", "repaired", "hybrid", "failed")
 
 
@@ -151,6 +153,8 @@ class ModelCheck:
             problem = open_model(model, inputs, shapes, self._workdir, preprocess, coarsest, call)
             if problem.torch and not keep_samples:
                 problem.torch.require_blank_state()
+            if problem.decoder and coarsest == "fp16" and not (metrics or limits):
+                limits = {None: _DECODERS_NRMSE}
             problem = with_target(problem, coarsest, metrics, limits, reference)
             if self._out:
                 require_free(self._out, problem.files)
@@ -181,6 +185,8 @@ class ModelCheck:
                 return repeat
         # Another spelling is only worth its risk where an engine can show it to be right.
         start = Recipe(self._floats, respelled=self._floats != "fp32" and not board.lacks("gpu"))
+        if start.respelled and self._problem.decoder:  # A step waits for memory, so they are free.
+            start = replace(start, fp32_sums=True)
         return Stages(bench, original, start, self._quantizations)
 
     def inputs(self) -> pd.DataFrame:
@@ -280,6 +286,7 @@ class ModelCheck:
         module, example, shapes = decoder.encoder
         options = {"precision": self._floats, "shapes": shapes, "fail_on": self._fail_on}
         options |= {"keep_samples": self._keep_samples, "like": like and like / ENCODER}
+        options["tolerance"] = _DECODERS_NRMSE if self._floats == "fp16" else None
         return check_model(module, example, out=out, time_budget=self._time_budget / 2, **options)
 
     def original(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:

@@ -230,3 +230,12 @@ def test_a_quantised_bundle_is_timed_loads_and_is_held_to_its_metric(check, mlp,
     write_manifest(result.bundle, manifest)
     with pytest.raises(EngineRefusedError, match="misses its metric"):
         labkit.load(result.bundle)
+
+
+def test_a_stated_nrmse_holds_at_every_size_of_the_range(check, graph_file):
+    """The example's differences are exact in fp16. Those of its repeats, made unequal, are not."""
+    graph = graph_file("g (float[n,64] x) => (float[n,64] y) { y = Sub(x, c) }", c=np.float32(40))
+    inputs = {"x": 40 + np.resize(np.float32([0.125, -0.125]), (1, 64))}
+    options = {"precision": "fp16", "shapes": "n=1/1/16"}
+    assert check(graph, inputs, **options).kept_fp32
+    assert not check(graph, inputs, tolerance=0.1, **options).kept_fp32

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from labkit.base.comparing import faults, to_numpy, tolerance_for
 from labkit.base.records.bundle import CACHE, CHUNK, Decoding
@@ -16,7 +17,7 @@ from labkit.check.problem.sizes import Axis, named_axes, read_ranges
 from labkit.check.problem.tolerances import coarsest
 from labkit.check.problem.torch_model import TorchModel
 from labkit.check.problem.workdir import Feeds
-from labkit.engine.decoding.calls import PAST, Calls
+from labkit.engine.decoding.calls import PAST, Calls, Encoded
 from labkit.engine.decoding.steps import Tensors
 from labkit.engine.export.decoder import Encoder, Step
 from labkit.engine.export.state import precision_of
@@ -104,59 +105,54 @@ def _axes(module: TorchModel, given: Any, shapes: str | ProfileSpec | None) -> d
 
 
 def _decoder(model: Any, given: dict[str, Any], axes: dict[str, Axis], half: bool) -> Decoder:
-    main, encoder, prefix = model.main_input_name, None, ""
-    source = given[main][: axes["batch"][2]]
-    spec = Decoding(
-        name=next(
-            k for k in type(model).__mro__ if k.__module__.startswith("transformers.")
-        ).__name__,
-        config={k: x for k, x in _as_json(model.config).items() if k != "_name_or_path"},
-        generation=_as_json(model.generation_config),
-        axes=axes,
-        dtype=str(model.dtype).removeprefix("torch."),
+    known = next(
+        kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")
     )
-    others: dict[str, Tensor] = {}
-    ids = source
+    settings = _stored(model.config), _stored(model.generation_config)
+    spec = Decoding(known.__name__, *settings, axes, str(model.dtype).removeprefix("torch."))
+    ids, encoder, prefix = given[model.main_input_name][: axes["batch"][2]], None, ""
+    others: dict[str, Any] = {}
     if model.config.is_encoder_decoder:
-        encoder, prefix = _encoder(model, source, given.get("attention_mask"), axes), "decoder_"
-        example = {name: x[:1] for name, x in encoder[1].items()}
-        hidden, cross = encoder[0](**example).values()
-        count, heads, own, width = cross.shape[1:]
-        spec = replace(
-            spec, source=main, source_width=hidden.shape[2], masks_source=len(example) > 1
-        )
-        spec = replace(
-            spec,
-            cross=[count, heads, axes["source"][2] if example.keys() - {"source"} else own, width],
-        )
-        others = dict(zip((main, "attention_mask"), example.values(), strict=False))
-        ids = model.generate(**others, max_new_tokens=CHUNK, return_dict_in_generate=True).sequences
+        encoder, prefix = _encoder(model, ids, given.get("attention_mask"), axes), "decoder_"
+        spec, ids, others = _with_source(model, spec, {n: x[:1] for n, x in encoder[1].items()})
     cache = model(**others, **{f"{prefix}input_ids": ids[:1, :1]}, use_cache=True)[PAST]
     layers = getattr(cache, "self_attention_cache", cache).layers
     _, heads, _, width = layers[0].keys.shape
     positions = f"{prefix}position_ids" in inspect.signature(model.forward).parameters
-    spec = replace(
-        spec, cache=[2 * len(layers), heads, spec.length, width], takes_positions=positions
-    )
+    spec = replace(spec, cache=[2 * len(layers), heads, spec.length, width])
+    spec = replace(spec, takes_positions=positions)
     try:
-        samples = _compared(model, spec, ids, others)
+        steps = _compared(model, spec, ids, others)
     except ExportError:
-        samples = _compared(model, spec := replace(spec, counts_padding=False), ids, others)
+        spec = replace(spec, counts_padding=False)
+        steps = _compared(model, spec, ids, others)
     if half and model.dtype == torch.float32:
         spec = replace(spec, dtype="float16")
-    dtype = getattr(torch, spec.dtype)
-    samples = [
-        {n: x.to(dtype) if x.is_floating_point() else x for n, x in s.items()} for s in samples
-    ]
-    named = [
-        (f"the step at token {int(s['start'])}", {n: to_numpy(x) for n, x in s.items()})
-        for s in samples
-    ]
-    return Decoder(spec, TorchModel(Step(model, spec), _arguments(samples[0])), named, encoder)
+        steps = [{n: x.half() if n.startswith(CACHE) else x for n, x in s.items()} for s in steps]
+    samples = [(f"token {int(s['start'])}", {n: to_numpy(x) for n, x in s.items()}) for s in steps]
+    return Decoder(spec, TorchModel(Step(model, spec), _arguments(steps[0])), samples, encoder)
 
 
-def _as_json(config: Any) -> dict[str, Any]:
-    return json.loads(config.to_json_string())
+def _stored(config: Any) -> dict[str, Any]:
+    """Without the folder that it was loaded from."""
+
+    def without_path(keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if key != "_name_or_path"}
+
+    return json.loads(config.to_json_string(), object_hook=without_path)
+
+
+def _with_source(model: Any, spec: Decoding, row: Tensors) -> tuple[Decoding, Tensor, dict]:
+    """With the sizes of what the encoder gives; the model's own answer; its decoder's arguments."""
+    hidden, cross = Encoder(model)(**row).values()
+    count, heads, own, width = cross.shape[1:]
+    length = spec.axes["source"][2] if "mask" in row else own
+    spec = replace(spec, cross=[count, heads, length, width], masks_source="mask" in row)
+    spec = replace(spec, source=model.main_input_name, source_width=hidden.shape[2])
+    mask = {"attention_mask": row["mask"]} if "mask" in row else {}
+    answer = model.generate(row["source"], **mask, max_length=CHUNK, return_dict_in_generate=True)
+    encoded = Encoded(last_hidden_state=hidden, cross=cross)
+    return spec, answer.sequences, mask | {"encoder_outputs": encoded}
 
 
 def _encoder(
@@ -178,7 +174,7 @@ def _arguments(tensors: Tensors) -> dict[str, Any]:
     return own | {CACHE: [x for name, x in tensors.items() if name.startswith(CACHE)]}
 
 
-def _compared(model: Any, spec: Decoding, ids: Tensor, others: Tensors) -> list[Tensors]:
+def _compared(model: Any, spec: Decoding, ids: Tensor, others: dict) -> list[Tensors]:
     """Steps to the cache's end, with left padding, against one call. Returns a few steps' inputs.
 
     The first of them is a chunk behind which there is room, so it can be cut to any other size.
@@ -201,18 +197,17 @@ def _compared(model: Any, spec: Decoding, ids: Tensor, others: Tensors) -> list[
     ids = text[torch.arange(rows * length, device=ids.device) % len(text)].view(rows, length)
     mask = torch.ones_like(ids)
     mask[-1, : chunk // 4] = 0
-    others = {name: x.expand(rows, *x.shape[1:]) for name, x in others.items()}
-    ours = Calls(
-        replace(spec, axes=spec.axes | {"batch": [rows]}), bind, Encoder(model), ids.device
-    )
+    others = tree_map(lambda x: x.expand(rows, *x.shape[1:]), others)
+    ours = Calls(replace(spec, axes=spec.axes | {"batch": [rows]}), bind, None, ids.device)
     names, cache, pieces = (f"{ours.prefix}input_ids", f"{ours.prefix}attention_mask"), None, []
     for begin, end in ((0, length - 2), (length - 2, length - 1), (length - 1, length)):
         tokens = dict(zip(names, (ids[:, begin:end], mask[:, :end]), strict=True))
-        outputs = ours.forward(**others, **tokens, past_key_values=cache)
+        outputs = ours.forward(**others, **tokens, **{PAST: cache})
         cache, pieces = outputs[PAST], [*pieces, outputs.logits]
     theirs = model(**others, **dict(zip(names, (ids, mask), strict=True)), use_cache=False).logits
     # Only the differences between a token's logits count, and their mean may be far larger.
-    seen = [x[mask.bool()].float() for x in (torch.cat(pieces, 1), theirs)]
+    some = slice(None, None, max(1, theirs.shape[2] // _MOST_COMPARED))
+    seen = [x[..., some][mask.bool()].float() for x in (torch.cat(pieces, 1), theirs)]
     actual, expected = ({"logits": x - x.mean(-1, keepdim=True)} for x in seen)
     if found := faults(actual, expected, tolerance_for(coarsest(precision_of(model, [])))):
         raise ExportError(f"steps on a static cache do not give what one call does: {found[0]}")

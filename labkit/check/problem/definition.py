@@ -119,6 +119,7 @@ class Problem:
         own = {name: self.feeds[name].shape for name in self.asked}
         own |= {name: values_in(self.feeds[name]) for name in self.asked_values}
         sizes = sizes_to_try(ranges, names)
+        sizes = [size for size in sizes if size.shapes in self.prepared or not self.prepared]
         return [size for size in sizes if size.shapes != own]
 
     def sizes_outside_guards(self) -> Iterator[Size]:

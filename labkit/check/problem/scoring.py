@@ -105,11 +105,14 @@ class Target:
     def allowing(self, wrong: Judged, run: Callable[[], Run]) -> Tolerance | None:
         """A wider nRMSE, if the user's own metric is met where the usual one is not."""
         found = wrong.comparison
-        if not self.chosen or wrong.sample.kind or found.intermittent:
+        if not self.chosen or found.intermittent:
             return None
-        errors = [each.least_tolerance for each in found.outputs.values() if each.problem]
-        if any(error is None or error > MOST_EXCUSED for error in errors):
-            return None
+        # No metric is measured at other sizes, so there only a stated nRMSE excuses anything.
+        stated = {gate.output: gate.limit for gate in self.gates if gate.metric == "nrmse"}
+        for name, each in found.outputs.items():
+            most = stated.get(name, 0) if wrong.sample.kind else MOST_EXCUSED
+            if each.problem and (each.least_tolerance is None or each.least_tolerance > most):
+                return None
         wider = self.widened(found.tolerance, [found])
         return None if wider == found.tolerance or problem_of(self.score(run())) else wider
 

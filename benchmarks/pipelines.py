@@ -28,7 +28,7 @@ from labkit.base.files import ROOT
 from labkit.check.pipeline.recording import Clock, Recorder, Timer, now
 from labkit.check.pipeline.results import Judge
 from labkit.check.pipeline.swap import modules_in
-from labkit.errors import EngineRefusedError, summary
+from labkit.errors import EngineRefusedError
 
 Made = tuple[Any, Callable[[], Any]]
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -172,31 +172,43 @@ def main(asked: argparse.Namespace) -> None:
         (asked.out / f"{asked.name}.json").write_text(json.dumps(results, indent=1))
         print(asked.name, key, value if key != "stages" else "", flush=True)
 
+    def started(role: str) -> Any:
+        command, pipe = [sys.executable, *sys.argv, "--role", role], subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe) if DEVICE == "cuda" else None
+
+    fresh, rival = started("fresh"), started("compiled")
     with turn(asked.out, fcntl.LOCK_SH):
         pipeline, run = made = PIPELINES[asked.name](asked)
         judge, modules = Judge(run(), "fp16", None, None), outermost(made)
-        command, pipe = [sys.executable, *sys.argv, "--fresh"], subprocess.PIPE
-        fresh = subprocess.Popen(command, stdin=pipe, stdout=pipe) if DEVICE == "cuda" else None
         began, done = time.monotonic(), labkit.accelerate(pipeline, run, out=asked.out / asked.name)
     note("seconds", time.monotonic() - began)
     note("stages", json.loads(done.table().to_json(orient="index")))
     print(done, done.table().to_string(max_colwidth=200), sep="\n", flush=True)
     if not fresh:
         return
-    said = fresh.communicate(b"load\n")[0].decode().strip().rpartition("\n")[2]
-    note("fresh process", json.loads(said) if fresh.returncode == 0 else "failed")
+    note("fresh process", _last_line(fresh, b"load\n"))
     note("accelerate", measured(run, modules, judge, asked.out))
     note("fallbacks", sum(swap.fallbacks for swap in done.swaps))
     done.undo()
     note("torch", measured(run, modules, judge, asked.out))
+    note("torch.compile", _last_line(rival))
+
+
+def _last_line(process: Any, told: bytes | None = None) -> Any:
+    said = process.communicate(told)[0].decode().strip().rpartition("\n")[2]
+    return json.loads(said) if process.returncode == 0 else "failed"
+
+
+def compiled(asked: argparse.Namespace) -> None:
+    """In a process of its own, so that it compiles while the checks run."""
     # `generate` keeps a step's outputs, which a CUDA graph's next replay would overwrite.
     mode = None if asked.name == "speech" else "reduce-overhead"
+    with turn(asked.out, fcntl.LOCK_SH):
+        _, run = made = PIPELINES[asked.name](asked)
+        judge, modules = Judge(run(), "fp16", None, None), outermost(made)
     for module in modules:
         module.forward = torch.compile(module.forward, mode=mode)
-    try:
-        note("torch.compile", measured(run, modules, judge, asked.out) | {"mode": mode})
-    except Exception as error:
-        note("torch.compile", summary(error))
+    print(json.dumps(measured(run, modules, judge, asked.out) | {"mode": mode}))
 
 
 if __name__ == "__main__":
@@ -205,7 +217,7 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=PIPELINES)
     parser.add_argument("--weights", type=Path)
     parser.add_argument("--audio", type=Path)
-    parser.add_argument("--fresh", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--role", default="main", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    (in_a_fresh_process if arguments.fresh else main)(arguments)
+    {"main": main, "fresh": in_a_fresh_process, "compiled": compiled}[arguments.role](arguments)

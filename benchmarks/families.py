@@ -9,8 +9,8 @@ torch on inputs that its check has not seen.
 """
 
 import argparse
+import gc
 import hashlib
-import importlib
 import json
 import multiprocessing
 import os
@@ -24,18 +24,17 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking CUDA itself would spoil it for a fork.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import shrunk
 import torch
 
 import labkit
-from labkit.base.files import scratch_folder
 from labkit.base.records.check import CheckResult
 from labkit.check.problem.opening import open_model
 from labkit.check.problem.original import Original
@@ -45,11 +44,6 @@ from labkit.errors import summary
 
 Row = dict[str, Any]
 APART = "not in torch"
-_IMPORTED_ONCE = (
-    *("labkit.check.model_check", "labkit.check.problem.torch_source", "torch._dynamo"),
-    *("torch.onnx._internal.exporter._compat", "onnxscript.function_libs.torch_lib.ops"),
-    *("transformers.modeling_utils", "transformers.generation.utils", "onnxruntime"),
-)
 
 
 def is_held_out(name: str) -> bool:
@@ -74,7 +68,7 @@ def described(result: CheckResult) -> Row:
     row |= {"outside_share": result.outside_share or 0, "fp32_share": result.fp32_share}
     row["findings"] = sorted({found.code for found in result.findings})
     if not result.bundle:
-        left = next((found for found in result.findings if not found.repaired), None)
+        left = next((found for found in reversed(result.findings) if not found.repaired), None)
         row["cause"] = f"{left.code}: {left.message}" if left else result.verdict
         row["line"] = left and left.source
     return row
@@ -134,68 +128,93 @@ def stages(name: str, folder: Path, asked: argparse.Namespace) -> Iterator[Row]:
             yield {"right": False, "unseen": summary(error)}
 
 
-def work(name: str, asked: argparse.Namespace, line: Connection) -> None:
-    os.setsid()  # So that its workers can be stopped with it.
-    folder = asked.out / name.replace("/", "-")
-    with Path(f"{folder}.log").open("w") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+def work(asked: argparse.Namespace, line: Connection) -> None:
+    """One family after another, since the imports take longer than most checks. None is "idle"."""
+    os.setsid()  # So that its own workers can be stopped with it.
     warnings.simplefilter("ignore")
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // asked.jobs))
-    for row in stages(name, folder, asked):
-        sys.stdout.flush()
-        line.send(row)
-    if not asked.keep:
-        shutil.rmtree(folder, ignore_errors=True)
+    while True:
+        line.send(None)
+        name = line.recv()
+        folder = asked.out / name.replace("/", "-")
+        with Path(f"{folder}.log").open("w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        for row in stages(name, folder, asked):
+            sys.stdout.flush()
+            line.send(row)
+        if not asked.keep:
+            shutil.rmtree(folder, ignore_errors=True)
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # If this family has spoiled CUDA, the process ends here.
+            torch.cuda.empty_cache()
 
 
-def use_the_gpu() -> None:
-    if torch.cuda.is_available():
-        torch.zeros(1).cuda()
+@dataclass
+class Job:
+    """A process that does `work`, with the `row` of its family so far."""
 
+    process: Any
+    line: Connection
+    row: Row | None = None
+    started: float = 0
+    idle: bool = False
 
-def starter() -> Any:
-    """A fork saves the imports, unless one of them has spoiled CUDA for it."""
-    for module in _IMPORTED_ONCE:
-        importlib.import_module(module)
-    torch.set_num_threads(1)  # A pool of threads would not survive the fork.
-    with scratch_folder() as folder:  # A first export loads much more.
-        layer, inputs = torch.nn.Linear(2, 2).eval(), {"input": torch.ones(2)}
-        labkit.export_onnx(layer, inputs, folder / "first.onnx", check=False)
-    trial = multiprocessing.get_context("fork").Process(target=use_the_gpu)
-    trial.start()
-    trial.join()
-    return multiprocessing.get_context("spawn" if trial.exitcode else "fork")
+    @classmethod
+    def start(cls, asked: argparse.Namespace) -> "Job":
+        context = multiprocessing.get_context("spawn")  # Some imports spoil CUDA for a fork.
+        ours, theirs = context.Pipe()
+        process = context.Process(target=work, args=(asked, theirs))
+        process.start()
+        theirs.close()
+        return cls(process, ours)
+
+    def give(self, name: str) -> None:
+        self.row = {"family": name, "outcome": APART}
+        self.started, self.idle = time.monotonic(), False
+        self.line.send(name)
+
+    def listen(self) -> None:
+        with suppress(EOFError, ConnectionError):
+            while self.line.poll():
+                if (known := self.line.recv()) is None:
+                    self.idle = True
+                elif self.row:
+                    self.row |= known
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
 
 
 def sweep(names: list[str], asked: argparse.Namespace) -> Iterator[Row]:
-    context, deadline = starter(), time.monotonic() + asked.total_limit
-    running: dict[Any, tuple[Any, float, Row]] = {}
-    wanted = asked.count or len(names)
-    while running or (names and wanted and time.monotonic() < deadline):
-        while names and wanted and len(running) < asked.jobs and time.monotonic() < deadline:
-            ours, theirs = context.Pipe(duplex=False)
-            name, wanted = names.pop(0), wanted - 1
-            process = context.Process(target=work, args=(name, asked, theirs))
-            process.start()
-            theirs.close()
-            running[ours] = process, time.monotonic(), {"family": name, "outcome": APART}
-        wait(list(running), timeout=0.5)
-        for line, (process, started, row) in list(running.items()):
-            ended, now = not process.is_alive(), time.monotonic()
-            with suppress(EOFError):
-                while line.poll():
-                    row |= line.recv()
-            if ended or now > min(started + asked.limit, deadline):
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.join()
-                if row["outcome"] in (APART, "stopped"):
-                    why = f"it died with {process.exitcode}" if ended else "it ran out of time"
-                    row.setdefault("cause", why)
-                del running[line]
-                wanted += row["outcome"] == APART
-                yield row | {"seconds": round(now - started, 1)}
+    deadline, wanted = time.monotonic() + asked.total_limit, asked.count or len(names)
+    jobs = [Job.start(asked) for _ in range(min(asked.jobs, wanted))]
+    try:
+        while any(job.row for job in jobs) or (names and wanted and time.monotonic() < deadline):
+            wait([job.line for job in jobs], timeout=0.5)
+            for index, job in enumerate(jobs):
+                died, now = not job.process.is_alive(), time.monotonic()
+                job.listen()
+                if died and not job.started:
+                    raise SystemExit("a process died before its first family")
+                late = now > min(job.started + asked.limit, deadline)
+                if (row := job.row) and (job.idle or died or late):
+                    if not job.idle:
+                        row["stopped"] = "its process died" if died else "it ran out of time"
+                        job.stop()
+                        jobs[index] = Job.start(asked)
+                    job.row, wanted = None, wanted + (row["outcome"] == APART)
+                    yield row | {"seconds": round(now - job.started, 1)}
+                if job.idle and names and wanted and now < deadline:
+                    job.give(names.pop(0))
+                    wanted -= 1
+    finally:
+        for job in jobs:
+            job.stop()
 
 
 def main() -> None:
@@ -221,7 +240,9 @@ def main() -> None:
         rows.append(row)
         with (asked.out / "families.jsonl").open("a") as file:
             print(json.dumps(row, allow_nan=False), file=file)
-        said = (row.get("cause") or row.get("unseen") or "").partition("\n")[0][:160]
+        said = (row.get("cause") or row.get("stopped") or row.get("unseen") or "").partition("\n")[
+            0
+        ][:160]
         print(f"{row['family']}, {row['seconds']} s: {row['outcome']} {said}", flush=True)
     print("Outcomes:", dict(Counter(row["outcome"] for row in rows)))
     print("Right on unseen inputs:", dict(Counter(row["right"] for row in rows if "right" in row)))

@@ -7,6 +7,7 @@ Nothing is downloaded, and nothing here depends on what labkit can take.
 
 import inspect
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -104,6 +105,9 @@ def _make_lifelike(model: nn.Module, inputs: Inputs) -> None:
     norms = [part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
     for norm in norms:
         norm.train().momentum = 1
+        if norm.affine:  # Centred on zero, each ReLU adds a fifth to any error. Training ends that.
+            norm.weight.data.uniform_(0.4, 0.6)
+            norm.bias.data.normal_(0.5, 0.1)
     if norms:
         call(model, inputs(12))
     leaves = torch.utils._pytree.tree_leaves(call(model.eval(), inputs(BATCH)))
@@ -209,6 +213,7 @@ def _transformers_inputs(model: Any) -> Iterator[Inputs]:
 
     def draw(shapes: dict[str, Any], text: bool, marks: int, batch: int) -> dict[str, Any]:
         given = {name: torch.randn(batch, *shape) for name, shape in shapes.items()}
+        given |= {name: _pictures(shapes[name], batch)[0] for name in shapes if "pixel" in name}
         if text:
             ids = torch.randint(min(4, words - 1), words, (batch, TOKENS + marks))
             ids[:, 1 : 1 + marks] = setting("image_token_id", "image_token_index", default=0)
@@ -291,7 +296,10 @@ def _torchvision(family: str) -> Attempts:
 
 
 def _pictures(shape: tuple[int, ...], batch: int) -> tuple[torch.Tensor]:
-    return (torch.randn(batch, *shape),)
+    """As in a photograph, most of the signal is coarse."""
+    planes = torch.randn(batch, math.prod(shape[:-2]), 3, 3)
+    coarse = nn.functional.interpolate(planes, shape[-2:], mode="bilinear")
+    return (coarse.reshape(batch, *shape) + 0.5 * torch.randn(batch, *shape),)
 
 
 def _without_repeats(model: nn.Module) -> nn.Module:

@@ -122,6 +122,18 @@ def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any
     return torch.return_types.median(_kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim))
 
 
+def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A trace would leave booleans as they are."""
+    return input.long().cumsum(*args, **kwargs) if input.dtype == torch.bool else NotImplemented
+
+
+def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n != 1 or input.dtype == torch.bool or not torch.jit.is_tracing():
+        return NotImplemented
+    joined = torch.cat([x for x in (prepend, input, append) if x is not None], dim).movedim(dim, -1)
+    return (joined[..., 1:] - joined[..., :-1]).movedim(-1, dim)
+
+
 def _searchsorted(
     sorted_sequence: Tensor,
     input: Any,
@@ -251,6 +263,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "cummax": partial(_running, torch.return_types.cummax, torch.gt),
     "cummin": partial(_running, torch.return_types.cummin, torch.lt),
     "cumprod": _cumprod,
+    "cumsum": _cumsum,
+    "diff": _diff,
     "histc": _histc,
     "interpolate": _interpolate,
     "istft": _istft,

@@ -8,7 +8,6 @@ from checking import found, noise
 
 import labkit
 from labkit.base.records.bundle import read_manifest
-from labkit.check.problem.reference import in_order_of
 from labkit.errors import BuildError, ExportError
 from labkit.graph.analysis import flatten, narrow_floats
 from labkit.graph.lowering import lower
@@ -169,13 +168,6 @@ def test_a_random_node_is_compared_and_the_bundle_still_draws(
         assert not np.array_equal(*drawn[1:])
     for each in drawn:
         assert (each.mean(), each.std()) == pytest.approx((mean, spread), abs=0.08)
-
-
-def test_a_few_swapped_boxes_are_put_back_and_nothing_else_is():
-    boxes = noise(40, 4)
-    assert np.array_equal(in_order_of(boxes, boxes[[1, 0, *range(2, 40)]], 1e-3), boxes)
-    for wrong in (boxes[::-1], boxes[[0, 0, *range(2, 40)]], boxes[1:]):
-        assert not labkit.compare(in_order_of(boxes, wrong, 1e-3), boxes)
 
 
 class Sampling(torch.nn.Module):

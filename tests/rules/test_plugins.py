@@ -8,6 +8,7 @@ from rewriting import assert_same, rewritten, run_as_written
 from torch.nn import functional
 
 from labkit.engine.runtime.torch_graph import TorchGraph
+from labkit.errors import RewriteError
 from labkit.graph.model_file import load_model
 
 HEADER = '<ir_version: 8, opset_import: ["" : 11, "mmdeploy" : 1]>'
@@ -132,3 +133,10 @@ def test_mmdeploys_nodes_give_what_torch_does(graph_file, node, others, expected
         {{ y = mmdeploy.{node}({", ".join(["x", *weights])}) }}"""
     actual = run_as_written(rewritten(graph_file(text, **weights)), {"x": X.numpy()})
     assert_same(actual, {"y": expected})
+
+
+@pytest.mark.parametrize("node", ["grid_sampler(x)", "grid_sampler<padding_mode=7>(x, x)"])
+def test_a_node_that_is_not_as_documented_is_declined(graph_file, node):
+    text = f"{HEADER} g (float[2,4,6,2] x) => (float[?,?,?,?] y) {{ y = mmdeploy.{node} }}"
+    with pytest.raises(RewriteError, match="'make_y' has inputs or attributes"):
+        rewritten(graph_file(text))

@@ -171,7 +171,8 @@ def home_of(checksum: str, tensorrt: str, gpu: str | None) -> Path:
 
 def parts_in(folder: Path | None) -> list[Path]:
     """The engines and ONNX files that a build has written, in running order."""
-    return sorted(f for f in folder.iterdir() if f.suffix in (".plan", ".onnx")) if folder else []
+    files = sorted(folder.iterdir()) if folder else []
+    return [file for file in files if file.suffix in (".plan", ".onnx") and file.name != GRAPH]
 
 
 def read_test(file: Path) -> tuple[Arrays, ...]:

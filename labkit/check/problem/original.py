@@ -20,7 +20,6 @@ from labkit.check.problem.reference import (
     Reference,
     Sample,
     evidence_in,
-    in_order_of,
     runnable,
 )
 from labkit.check.problem.sizes import BETWEEN, Size, breaks_a_sum, spell_sizes
@@ -237,11 +236,8 @@ class Original(Outcome):
             self.samples.append(sample)
 
     def _judge(self, sample: Sample, answer: list[np.ndarray]) -> Comparison:
-        own, limit = sample.reference.outputs, tolerance_of(self.problem.model)
-        outputs: Feeds = dict(zip(own, answer, strict=True))
-        if self.problem.data_sized:
-            outputs = {name: in_order_of(own[name], x, limit.nrmse) for name, x in outputs.items()}
-        return sample.reference.judge(outputs, limit)
+        outputs = dict(zip(sample.reference.outputs, answer, strict=True))
+        return sample.reference.judge(outputs, tolerance_of(self.problem.model))
 
     def _failed(self, size: Size, fault: Exception, *, torch_ran: bool) -> None:
         said, sizes = str(fault), spell_sizes(size.shapes)

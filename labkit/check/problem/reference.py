@@ -33,7 +33,6 @@ from labkit.graph.subgraphs import ending_in
 _CHOICES = ("ArgMax", "ArgMin", "TopK", "MaxPool")
 _ROUNDING: dict[str, Any] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_MOST_SWAPPED = 200
 
 
 @dataclass(frozen=True)
@@ -213,22 +212,6 @@ def allowing_for_ties(
             "with a reference that reads the same."
         )
     return Judged(sample, judge(forced := replace(forced, outputs=results)), note, forced)
-
-
-def in_order_of(want: np.ndarray, got: np.ndarray, limit: float) -> np.ndarray:
-    """`got` with its few swapped rows put back. Two boxes whose scores all but tie swap so."""
-    if got.shape != want.shape or not want.ndim or not want.size:
-        return got
-    ours, theirs = (side.reshape(len(side), -1).astype(float) for side in (got, want))
-    margin = limit * finite_peak(theirs) if want.dtype.kind == "f" else 0
-    moved = np.flatnonzero(np.abs(ours - theirs).max(1) > margin)
-    if len(moved) > min(max(2, len(want) // 10), _MOST_SWAPPED):
-        return got
-    ordered, free = got.copy(), list(moved)
-    for row in moved:
-        free.remove(nearest := min(free, key=lambda i: np.abs(ours[i] - theirs[row]).max()))
-        ordered[row] = got[nearest]
-    return ordered
 
 
 def evidence_in(model: ir.Model, feeds: Feeds, workdir: Workdir) -> list[np.ndarray]:

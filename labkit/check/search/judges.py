@@ -125,7 +125,7 @@ class Judge(ABC):
 
         return first_wrong(self.bench.graph(recipe), wrong.comparison, judge, good)
 
-    def bisect_failure(self, recipe: Recipe, sample: Sample) -> Boundary[bool]:
+    def bisect_failure(self, recipe: Recipe, sample: Sample, good: int) -> Boundary[bool]:
         """For a graph that does not run. A part that runs is good, whatever numbers it gives."""
 
         def runs(count: int, _: ir.Model) -> bool | None:
@@ -134,7 +134,7 @@ class Judge(ABC):
                 return None if found.stage == "builder" else False
             return None if found is None else True
 
-        return first_wrong(self.bench.graph(recipe), False, runs)
+        return first_wrong(self.bench.graph(recipe), False, runs, good)
 
     def last_sample(self, compared: Compared) -> Sample:
         """The one at which it stopped."""

@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.base.comparing import Comparison
-from labkit.check.problem.reference import Judged, runnable
+from labkit.check.problem.reference import Judged, Sample, runnable
 from labkit.check.problem.stream import recurrence
 from labkit.check.search.bisection import Boundary, Layer, as_layers, crept, fewest, first, ranked
 from labkit.check.search.history import ENGINE, REWRITTEN, Compared, Scored, Step
@@ -144,7 +144,8 @@ def cure_the_node(case: Case, fault: Compared) -> Iterator[Step]:
 def _cure_the_failure(case: Case, fault: Compared) -> Iterator[Step]:
     """As for an engine that builds, and for which TensorRT can then make no context."""
     case.bench.say("the engine does not run; finding where")
-    boundary = case.judge.bisect_failure(case.recipe, case.judge.last_sample(fault))
+    sample = case.judge.last_sample(fault)
+    boundary = case.judge.bisect_failure(case.recipe, sample, _cured_upto(case, sample))
     if len(_cures(case)) < MOST_CURES:
         yield from _cures_at(case, case.recipe, boundary, set())
     yield from _rest_outside(case, case.recipe, boundary)
@@ -314,12 +315,15 @@ def _cures(case: Case) -> list[Step]:
 
 
 def _boundary(case: Case, wrong: Judged) -> Boundary[Comparison]:
-    """After a cure on this sample, it goes on from the node that was cured."""
-    last, good = case.history.last(Step), 0
+    return case.judge.bisect(case.recipe, wrong, _cured_upto(case, wrong.sample))
+
+
+def _cured_upto(case: Case, sample: Sample) -> int:
+    """After a cure on this sample, a bisection goes on from the node that was cured."""
+    last = case.history.last(Step)
     if last and isinstance(last.fault, Compared) and last.fault.what_ran == case.judge.what_ran:
-        cured = _wrong(last.fault)
-        good = (last.upto or 0) if cured is not None and cured.sample is wrong.sample else 0
-    return case.judge.bisect(case.recipe, wrong, good)
+        return (last.upto or 0) if case.judge.last_sample(last.fault) is sample else 0
+    return 0
 
 
 def _place(node: ir.Node) -> tuple[str, list[str]]:

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from labkit.base.files import digest
-from labkit.base.records.bundle import ENGINE
+from labkit.base.records.bundle import ENGINE, GRAPH
 from labkit.base.records.check import Finding
 from labkit.base.records.engine import record_path
 from labkit.base.shapes import Profile, ShapeRange
@@ -118,6 +118,8 @@ def _in_turns(
 ) -> Answer:
     (ranges, sizes), all_ = _declare_cuts(graph, parts, problem), Answer()
     problem = replace(problem, asked_values=problem.asked_values | sizes)
+    if folder and predicted_sizes(graph):  # Past an engine's range, its nodes are taken from here.
+        save_whole(without_provenance(graph), folder / GRAPH)
     for number, (outside, part) in enumerate(parts, 1):
         file = folder and folder / f"part{number:03}{'.onnx' if outside else '.plan'}"
         if outside and file:
@@ -158,8 +160,8 @@ def _declare_cuts(
         if not outside:
             ranges[name] = low, _, high = _range_of([each.shape for each in found])
             value.shape = ir.Shape([a if a == b else None for a, b in zip(low, high, strict=True)])
-            if holds_few(value) and value.dtype.is_integer():
-                sizes[name] = _range_of([np.ravel(each.values) for each in found])
+            if holds_few(value) and found[0].dtype.kind == "i":
+                sizes[name] = _range_of([x.values.ravel() for x in found if x.values is not None])
     return ranges, sizes
 
 

@@ -89,7 +89,8 @@ class Bundle(torch.nn.Module):
         self._padding = Padding(axes, manifest.inputs, ready, device) if axes else None
         if self._alarm and not all(map(_can_be_spoilt, self._results_of_an_example())):
             self._alarm.waits = True
-        if self._alarm and any(x["kind"] == "setting" for x in manifest.recipe.get("bounds", ())):
+        bounds = (manifest.recipe or {}).get("bounds", ())
+        if self._alarm and any(bound["kind"] == "setting" for bound in bounds):
             self._alarm.waits = True  # A wrong setting is refused at once.
         if self._alarm and self._alarm.waits:
             self._replay = None

@@ -11,7 +11,6 @@ from labkit.base.records.bundle import GRAPH
 from labkit.engine.runtime.chain import Chain
 from labkit.engine.runtime.runner import Runner, cuda_device
 from labkit.engine.runtime.shape_set import Memory, Replayer, Watch
-from labkit.errors import RunError
 
 MEMORY_MIB = 1024
 
@@ -79,8 +78,6 @@ class Program:
 
     def _past_its_range(self, index: int) -> Any:
         """An engine's own nodes in torch, for a predicted size that it was not built for."""
-        if not self._graph.exists():
-            raise RunError("the model predicts a size that its engine was not built for")
         if index not in self._in_torch:
             self._in_torch[index] = self._outside(self._graph, self.opened[index])
         return self._in_torch[index]

@@ -150,7 +150,14 @@ def spell_out(
             node.domain = ONNX_RUNTIME_DOMAIN
             model.opset_imports.setdefault(ONNX_RUNTIME_DOMAIN, 1)
     raise_opset(model, opset)
-    replace_chain(model, match, lambda node, *given: formulas[node.op_type](node, *given))
+
+    def formula(node: ir.Node, *given: Term | None) -> Any:
+        try:
+            return formulas[node.op_type](node, *given)
+        except (TypeError, LookupError, AttributeError):  # No schema has vouched for them.
+            raise RewriteError("has inputs or attributes that the rewrite does not cover") from None
+
+    replace_chain(model, match, formula)
 
 
 def _axis_and_epsilon(node: ir.Node) -> tuple[int, float]:

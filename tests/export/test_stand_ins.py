@@ -88,3 +88,22 @@ def test_it_matches_torch_at_other_sizes(function, tmp_path):
         expected = torch.utils._pytree.tree_leaves(function(x))
         for got, want in zip(actual, expected, strict=True):
             torch.testing.assert_close(torch.tensor(got), want, rtol=1e-4, atol=1e-4)
+
+
+class Causal(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+
+    def forward(self, x, mask):
+        allowed = torch.ones(5, 5, dtype=torch.bool).tril() & mask[:, None, None]
+        return F.scaled_dot_product_attention(x, x, x, allowed)[:, :, self.first :]
+
+
+@pytest.mark.parametrize("first", [0, 4])
+def test_left_padding_gives_zeros_where_a_result_shows_it(first, tmp_path):
+    inputs = {"x": torch.randn(2, 2, 5, 8), "mask": torch.arange(5) >= torch.tensor([[0], [2]])}
+    export = labkit.export_onnx(Causal(first).eval(), inputs, tmp_path / "model.onnx")
+    assert export.check["y"].nrmse < 1e-5
+    reduces = any(node.op_type.startswith("Reduce") for node in labkit.load_model(export).graph)
+    assert reduces == (first == 0)

@@ -9,7 +9,7 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from labkit.base.blocks import contiguous
 from labkit.base.comparing import Deviation, deviation, tolerance_for
 from labkit.base.files import StrPath, scratch_folder, user_path
 from labkit.base.shapes import spell_shape
+from labkit.engine.export import blind_queries
 from labkit.engine.export.failures import FIXED, ValueRead, explained, output_kept
 from labkit.engine.export.guards import Guards, fixes_an_axis, sources_so_far
 from labkit.engine.export.stand_ins import StandIns
@@ -104,7 +105,7 @@ class ByName(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.names, self.constants = model, list(names), dict(constants)
-        self.training = False
+        self.training = self.has_blind_queries = False
         self.note_sources: Callable[[Any], object] = len
         """A function, since the exporter undoes whatever forward writes to the module."""
         parameters = inspect.signature(model.forward).parameters.values()
@@ -114,7 +115,7 @@ class ByName(torch.nn.Module):
         arguments = {**dict(zip(self.names, values, strict=True)), **self.constants}
         if torch.compiler.is_dynamo_compiling():
             return self.invoke(arguments)
-        with StandIns():
+        with StandIns(), blind_queries.Filling(0) if self.has_blind_queries else nullcontext():
             result = self.invoke(arguments)
         if not torch.jit.is_tracing():
             self.note_sources(sources_so_far(values))
@@ -202,6 +203,7 @@ def write_export(
     # Copies, because the exporter merges inputs that are one object.
     copies = tuple(tensor.detach().clone() for tensor in inputs.values())
     export = partial(torch.onnx.export, args=copies, input_names=list(inputs), output_names=outputs)
+    model.has_blind_queries = blind_queries.they_show(watch, inputs)
     program, failure, name = None, None, type(watch.model).__name__
     with watch.borrowed(), output_kept(name), quiet_exporter(), ExitStack() as held:
         if gc.isenabled():  # Going through torch's objects would take a sixth of the time.
@@ -303,7 +305,7 @@ def _ignores(watch: Watch, inputs: Tensors, name: str) -> bool:
     x = inputs[name]
     other = -1 - x.abs() if x.is_floating_point() else (x == 0).to(x.dtype)
     with suppress(Exception):
-        return all(map(torch.equal, watch.call(inputs), watch.call({**inputs, name: other})))
+        return all(map(torch.equal, watch.peek(inputs), watch.peek({**inputs, name: other})))
     return False
 
 

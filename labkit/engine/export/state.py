@@ -218,6 +218,11 @@ class Watch:
             self.probed |= not slow
         return result
 
+    def peek(self, tensors: Tensors, within: Context = None) -> list[torch.Tensor]:
+        """The same without the search for state."""
+        with self.borrowed():
+            return self._run(tensors, within)
+
     def fill(self, tensors: Tensors) -> None:
         """Have the borrowed model fill its tables, which an export then takes for constants."""
         if self._harmless:

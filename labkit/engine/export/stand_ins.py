@@ -112,7 +112,7 @@ def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 
 
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    picked = [x.narrow(dim, k - 1, 1) for x in input.sort(dim)]
+    picked: Any = [x.narrow(dim, k - 1, 1) for x in input.sort(dim)]
     return torch.return_types.kthvalue([x if keepdim else x.squeeze(dim) for x in picked])
 
 
@@ -120,6 +120,12 @@ def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any
     if dim is None:
         return _median(input.flatten(), 0).values
     return torch.return_types.median(_kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim))
+
+
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
+    """The exporter fails on one bound that is an int beside one that is a float."""
+    mixed = {type(min), type(max)} == {int, float}
+    return input.clamp(float(min), float(max)) if mixed else NotImplemented
 
 
 def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -260,6 +266,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "_is_all_true": torch.all,
     "_is_any_true": torch.any,
     "argsort": partial(_sort, torch.argsort),
+    **dict.fromkeys(("clamp", "clip"), _clamp),
     "cummax": partial(_running, torch.return_types.cummax, torch.gt),
     "cummin": partial(_running, torch.return_types.cummin, torch.lt),
     "cumprod": _cumprod,

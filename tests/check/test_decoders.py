@@ -111,6 +111,13 @@ def test_rows_end_where_they_do_in_torch(ends):
     assert torch.equal(*(model.generate(**given, **how) for model in beside("gpt2")))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "opt"])
+def test_a_call_without_positions_numbers_the_tokens_as_the_model_does(name):
+    given = prompts(name, 3)
+    logits = [model(**given).logits[given["attention_mask"].bool()] for model in beside(name)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
 def test_caches_that_are_interleaved_copied_or_the_originals_stay_right():
     model, ours = beside("gpt2")
     first, second = torch.randint(3, 50, (2, 1, 30))

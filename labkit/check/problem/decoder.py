@@ -121,11 +121,8 @@ def _decoder(model: Any, given: dict[str, Any], axes: dict[str, Axis], half: boo
     positions = f"{prefix}position_ids" in inspect.signature(model.forward).parameters
     spec = replace(spec, cache=[2 * len(layers), heads, spec.length, width])
     spec = replace(spec, takes_positions=positions)
-    try:
-        steps = _compared(model, spec, ids, others)
-    except ExportError:
-        spec = replace(spec, counts_padding=False)
-        steps = _compared(model, spec, ids, others)
+    spec = replace(spec, counts_padding=_counts_padding(model, prefix, ids, others, positions))
+    steps = _compared(model, spec, ids, others)
     if half and model.dtype == torch.float32:
         spec = replace(spec, dtype="float16")
         steps = [{n: x.half() if n.startswith(CACHE) else x for n, x in s.items()} for s in steps]
@@ -169,6 +166,17 @@ def _encoder(
     return Encoder(model), example, dict.fromkeys(example, three)
 
 
+def _counts_padding(model: Any, prefix: str, ids: Tensor, others: dict, positions: bool) -> bool:
+    """Whether, given no positions, it numbers a masked token too. OPT does not."""
+    places = torch.arange(3, device=ids.device)[None]
+    tokens = {"input_ids": ids[:1, :1].repeat(1, 3), "attention_mask": places.sign()}
+    usual, numbered = (
+        model(**others, **{prefix + name: x for name, x in (tokens | more).items()}).logits[:, 1:]
+        for more in ({}, {"position_ids": places} if positions else {})
+    )
+    return torch.equal(usual, numbered)
+
+
 def _arguments(tensors: Tensors) -> dict[str, Any]:
     own: dict[str, Any] = {name: x for name, x in tensors.items() if not name.startswith(CACHE)}
     return own | {CACHE: [x for name, x in tensors.items() if name.startswith(CACHE)]}
@@ -199,12 +207,15 @@ def _compared(model: Any, spec: Decoding, ids: Tensor, others: dict) -> list[Ten
     mask[-1, : chunk // 4] = 0
     others = tree_map(lambda x: x.expand(rows, *x.shape[1:]), others)
     ours = Calls(replace(spec, axes=spec.axes | {"batch": [rows]}), bind, None, ids.device)
-    names, cache, pieces = (f"{ours.prefix}input_ids", f"{ours.prefix}attention_mask"), None, []
+    whole, cache, pieces = {"input_ids": ids, "attention_mask": mask}, None, []
+    if spec.takes_positions and spec.counts_padding:  # As `generate` gives them.
+        whole["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    whole = {ours.prefix + name: x for name, x in whole.items()}
     for begin, end in ((0, length - 2), (length - 2, length - 1), (length - 1, length)):
-        tokens = dict(zip(names, (ids[:, begin:end], mask[:, :end]), strict=True))
+        tokens = {n: x[:, :end] if x is mask else x[:, begin:end] for n, x in whole.items()}
         outputs = ours.forward(**others, **tokens, **{PAST: cache})
         cache, pieces = outputs[PAST], [*pieces, outputs.logits]
-    theirs = model(**others, **dict(zip(names, (ids, mask), strict=True)), use_cache=False).logits
+    theirs = model(**others, **whole, use_cache=False).logits
     # Only the differences between a token's logits count, and their mean may be far larger.
     some = slice(None, None, max(1, theirs.shape[2] // _MOST_COMPARED))
     seen = [x[..., some][mask.bool()].float() for x in (torch.cat(pieces, 1), theirs)]

@@ -200,7 +200,8 @@ def test_what_torch_export_refuses_is_traced_unless_that_freezes_something(check
     torch.manual_seed(0)
     result = check(Selecting(), x := torch.randn(6, 8))
     assert result.bundle and "it was traced" in str(result.notes)
-    assert "export-mismatch" in dict(found(check(Selecting(frozen=True), x)))
+    with pytest.raises(ExportError, match="a loop over a selection"):
+        check(Selecting(frozen=True), x)
     with pytest.raises(ExportError, match="could not export Selecting"):
         labkit.export_onnx(Selecting().eval(), {"x": x}, result.folder / "other.onnx")
 

@@ -150,6 +150,8 @@ def through_a_copy(x):
         lambda x: 7 in x,
         lambda x: len(x[x > 1]) > 0,
         lambda x: (x > 1).nonzero().numel() > 0,
+        lambda x: sum(1 for _ in (x > 1).nonzero()),
+        lambda x: dict.fromkeys("01234567")[f"{x.argmax()}"],
         through_a_copy,
     ],
 )

@@ -67,6 +67,7 @@ def others(x):
         torch.ops.stand_ins.spread(x, 2.0).squeeze(1),
         x.masked_scatter(x[:, :1] > 0, x.T),
         x.clamp(0.5, 1),
+        1.0 - x.long(),
         x.masked_select(x[:, :1] > 0),
         x.round().argsort(dim=1, stable=True),
         torch.searchsorted(torch.arange(-2.0, 3), x.round(), side="right"),

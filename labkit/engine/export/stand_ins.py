@@ -128,6 +128,12 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
     return input.clamp(float(min), float(max)) if mixed else NotImplemented
 
 
+def _rsub(input: Tensor, other: Any) -> Any:
+    """And on `1.0 - mask`."""
+    mixed = type(other) is float and not input.is_floating_point()
+    return other - input.to(torch.get_default_dtype()) if mixed else NotImplemented
+
+
 def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A trace would leave booleans as they are."""
     return input.long().cumsum(*args, **kwargs) if input.dtype == torch.bool else NotImplemented
@@ -263,6 +269,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("inverse", "linalg_inv", "linalg_solve"), _solve),
     **{f"adaptive_avg_pool{n}d": partial(_adaptive_pool, n, True) for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": partial(_adaptive_pool, n, False) for n in (1, 2, 3)},
+    "__rsub__": _rsub,
     "_is_all_true": torch.all,
     "_is_any_true": torch.any,
     "argsort": partial(_sort, torch.argsort),

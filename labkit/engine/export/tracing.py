@@ -21,6 +21,7 @@ from labkit.engine.export.guards import Guards
 _READS = {
     *("__array__", "__bool__", "__complex__", "__contains__", "__dlpack__", "__float__"),
     *("__index__", "__int__", "allclose", "equal", "is_nonzero", "item", "numpy", "tolist"),
+    "__format__",
 }
 _traced = torch._C._get_value_trace  # type: ignore[attr-defined]
 _NEWEST_OPSET = 20
@@ -55,6 +56,7 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # The trace would take .data for a constant.
         tensors = list(filter(torch.is_tensor, (*args, *kwargs.values())))
+        loops = name == "unbind" and args[1:] == (0,)  # As `for row in tensor` does.
         if name in _READS and any(self._varies(_traced(x)) for x in tensors):
             self._read(name.strip("_"))
         elif name in _READS or name == "__len__":
@@ -63,6 +65,8 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
             measured = [read] if name == "__len__" else _measured_by(read)
             if any(self._varies(mask) for value in measured for mask in _masks_of(value)):
                 self._read("the size of a selection")
+        elif loops and any(map(self._varies, _masks_of(_traced(args[0])))):
+            self._read("a loop over a selection")
         elif name == "__setitem__" and any(self._varies(_traced(x)) for x in tensors[1:]):
             self.varying.add(_traced(args[0]).unique())
         return func(*args, **kwargs)

@@ -11,7 +11,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -102,17 +102,25 @@ def _make_lifelike(model: nn.Module, inputs: Inputs) -> None:
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel() and not 1e-3 < weight.abs().max() < 1e4:
             weight.data.normal_(std=0.05)
-    norms = [part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
-    for norm in norms:
-        norm.train().momentum = 1
-        if norm.affine:  # Centred on zero, each ReLU adds a fifth to any error. Training ends that.
-            norm.weight.data.uniform_(0.4, 0.6)
-            norm.bias.data.normal_(0.5, 0.1)
-    if norms:
-        call(model, inputs(12))
+    norms: list[Any] = [p for p in model.modules() if getattr(p, "running_var", None) is not None]
+    with ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(_calibrate))
+            if norm.weight is not None:  # Centred on zero, each ReLU adds a fifth to any error.
+                norm.weight.data.uniform_(0.4, 0.6)
+                norm.bias.data.normal_(0.5, 0.1)
+        if norms:
+            call(model, inputs(12))
     leaves = torch.utils._pytree.tree_leaves(call(model.eval(), inputs(BATCH)))
     if any(torch.is_tensor(leaf) and leaf.isnan().any() for leaf in leaves):
         raise DoesNotRun("it gives NaN")
+
+
+def _calibrate(norm: Any, arguments: tuple[torch.Tensor, ...]) -> None:
+    """Frozen batch norms too, as in the backbones of detectors."""
+    channels = arguments[0].transpose(0, 1).flatten(1)
+    norm.running_mean.copy_(channels.mean(1))
+    norm.running_var.copy_(channels.var(1))
 
 
 def _transformers(family: str) -> Attempts:

@@ -42,10 +42,10 @@ _ON_SIZES = (
 def pin(model: ir.Model, inputs: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     """Give inputs these shapes, have their readers take these `values`, and infer the rest anew."""
     for value in model.graph.inputs:
-        if value.name in inputs:
-            value.shape = ir.Shape(inputs[value.name])
-        if value.name in values and value.dtype and value.uses():
-            array = np.array(values[value.name], value.dtype.numpy())
+        if (name := value.name or "") in inputs:
+            value.shape = ir.Shape(inputs[name])
+        if name in values and value.dtype and value.uses():
+            array = np.array(values[name], value.dtype.numpy())
             array = array.reshape(-1 if value.shape else ())
             fixed = add_constant(model.graph, f"{value.name}_fixed", array)
             for node, slot in value.uses():

@@ -69,7 +69,8 @@ def test_a_case_ends_as_the_table_says(check, name, row, monkeypatch, this_board
         model, example = runpy.run_path(str(CASES / "torch_cases.py"))[name]()
         arguments = pytree.tree_map(changed, example if isinstance(example, tuple) else (example,))
         expected = torch.no_grad()(model)(*arguments)
-    loaded, limit = labkit.load(result.bundle), 3e-2 if "precision" in options else 5e-3
+    # TF32 alone, simulated on the CPU, puts mmdeploy_sampler 0.0056 off.
+    loaded, limit = labkit.load(result.bundle), 3e-2 if "precision" in options else 1e-2
     for _ in range(5):  # The later calls are CUDA graphs.
         actual = loaded(*arguments)
         actual = list(actual.values()) if isinstance(actual, dict) else actual

@@ -80,7 +80,8 @@ def as_decoder(module: TorchModel, shapes: str | ProfileSpec | None, half: bool)
 
 def _axes(module: TorchModel, given: Any, shapes: str | ProfileSpec | None) -> dict[str, Axis]:
     """The range of the batch, the tokens and an encoder's source. Empty for calls of one size."""
-    config, named = module.model.config, named_axes(shapes, module.example)
+    config: Any = module.model.config
+    named = named_axes(shapes, module.example)
     rows, count = given[module.model.main_input_name].shape[:2]
     longest = min(getattr(config, name, None) or _TOKENS for name in _LIMITS)
     axes = {"batch": (1, 1, max(rows, _ROWS)), "tokens": (1, CHUNK, min(longest, _TOKENS))}
@@ -207,7 +208,7 @@ def _compared(model: Any, spec: Decoding, ids: Tensor, others: dict) -> list[Ten
     mask[-1, : chunk // 4] = 0
     others = tree_map(lambda x: x.expand(rows, *x.shape[1:]), others)
     ours = Calls(replace(spec, axes=spec.axes | {"batch": [rows]}), bind, None, ids.device)
-    whole, cache, pieces = {"input_ids": ids, "attention_mask": mask}, None, []
+    whole, cache, pieces = {"input_ids": ids, "attention_mask": mask}, None, list[Any]()
     if spec.takes_positions and spec.counts_padding:  # As `generate` gives them.
         whole["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     whole = {ours.prefix + name: x for name, x in whole.items()}

@@ -20,6 +20,8 @@ from labkit.errors import RunError
 class Decoder(Bundle):
     """Its engine takes one step. An encoder-decoder's `encoder` runs a bundle of its own."""
 
+    _model: Any
+
     def __init__(
         self,
         folder: Path,

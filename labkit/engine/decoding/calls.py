@@ -107,9 +107,9 @@ class Calls:
             )
         if self.spec.cross:
             encoded = self.encoder(source, source_mask) if encoded is None else encoded
-            if getattr(encoded, "cross", None) is None or len(encoded.cross) != rows:
+            if (cross := getattr(encoded, "cross", None)) is None or len(cross) != rows:
                 raise UsageError(f"encoder_outputs must be the bundle's own, with {rows} rows")
-            steps.attend_to(encoded.cross, source_mask)
+            steps.attend_to(cross, source_mask)
         written = self._written(own, steps, rows)
         steps.hide(rows, mask)
         if positions is None and mask is not None and not self.spec.counts_padding:
@@ -120,7 +120,9 @@ class Calls:
         logits = steps.extend(written, tokens, keep=keep)
         if self.spec.cross:
             cache = self._with_cross(cache or EncoderDecoderCache(own, DynamicCache()), encoded)
-        returned = None if named.get("use_cache") is False else cache if self.spec.cross else own
+        returned: Any = (
+            None if named.get("use_cache") is False else cache if self.spec.cross else own
+        )
         if not self.spec.cross:
             return CausalLMOutputWithPast(None, logits, returned), steps, written
         hidden = encoded.last_hidden_state
@@ -160,7 +162,8 @@ class Calls:
 
     def _written(self, cache: DynamicCache, steps: Steps, rows: int) -> Written:
         """The sequence that this cache stands for. One that is not in place is copied there."""
-        layers, length = cache.layers, cache.get_seq_length()
+        layers: list[Any] = cache.layers
+        length = cache.get_seq_length()
         if length and all(type(layer) is Held and layer.is_untouched for layer in layers):
             written = layers[0].written
             if steps.holds(written) and written.memory.shape[1] == rows:

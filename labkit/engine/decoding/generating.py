@@ -31,7 +31,7 @@ def weightless_model(calls: Calls, device: torch.device) -> Any:
     def forward(*given: Any, **named: Any) -> Any:
         return calls.forward(**dict(zip(positions, given, strict=False)), **named)
 
-    def sample(self: Any, input_ids: Tensor, **named: Any) -> Any:
+    def sample(self: Any, input_ids: Any, **named: Any) -> Any:
         if _is_plain(**named):
             return _on_the_gpu(self, calls, input_ids, **named)
         return original._sample(self, input_ids, **named)
@@ -76,8 +76,8 @@ def _on_the_gpu(
     """Greedy decoding or sampling, in which a token goes to the next step without the host."""
     named = {name: x for name, x in named.items() if name not in ("synced_gpus", "tokenizer")}
     first = model.prepare_inputs_for_generation(prompt, **named) | {"logits_to_keep": 1}
-    ends = [each.eos_token_id for each in stopping_criteria if hasattr(each, "eos_token_id")]
-    ends = torch.cat([prompt.new_zeros(0), *(end.to(prompt).flatten() for end in ends)])
+    listed = [each.eos_token_id for each in stopping_criteria if hasattr(each, "eos_token_id")]
+    ends = torch.cat([prompt.new_zeros(0), *(end.to(prompt).flatten() for end in listed)])
     (rows, begun), most = prompt.shape, stopping_criteria.max_length
     position = first.get(f"{calls.prefix}position_ids")
     position = prompt.new_full((1, 1), begun - 1) if position is None else position[:, -1:]

@@ -23,11 +23,12 @@ class _Layer(StaticLayer):
         self.max_cache_len, self.is_initialized = keys.shape[2], True
         self._rows, self._here = rows, here
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        self.new = keys, values
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        self.new = key_states, value_states
+        pairs: Any = zip(self.new, (self.keys, self.values), strict=True)
         return tuple(
             torch.where(self._here, new.index_select(2, self._rows), old.to(new.dtype))
-            for new, old in ((keys, self.keys), (values, self.values))
+            for new, old in pairs
         )
 
 
@@ -58,13 +59,13 @@ class Step(torch.nn.Module):
         rows = rows.clamp(min=0).clamp(max=count - 1)
         pairs = list(zip(labkit_cache[::2], labkit_cache[1::2], strict=True))
         own, cross = pairs[: spec.cache[0] // 2], pairs[spec.cache[0] // 2 :]
-        layers = [_Layer(keys, values, start, rows, here) for keys, values in own]
-        given = {"input_ids": input_ids, "attention_mask": mask}
+        layers: list[Any] = [_Layer(keys, values, start, rows, here) for keys, values in own]
+        given: dict[str, Any] = {"input_ids": input_ids, "attention_mask": mask}
         if position_ids is not None:
             given["position_ids"] = position_ids
         cache = Cache(layers=layers)
         if cross:
-            dtype = self.model.dtype
+            dtype: Any = self.model.dtype
             known = {index: (k.to(dtype), v.to(dtype)) for index, (k, v) in enumerate(cross)}
             cache = join_caches([cache, make_cache(known, [None] * len(cross), None)])
             unread = known[0][0].new_zeros(mask.shape[0], spec.cross[2], spec.source_width)

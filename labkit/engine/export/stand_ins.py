@@ -112,8 +112,9 @@ def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 
 
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    picked: Any = [x.narrow(dim, k - 1, 1) for x in input.sort(dim)]
-    return torch.return_types.kthvalue([x if keepdim else x.squeeze(dim) for x in picked])
+    kept = [x.narrow(dim, k - 1, 1) for x in input.sort(dim)]
+    picked: Any = [x if keepdim else x.squeeze(dim) for x in kept]
+    return torch.return_types.kthvalue(picked)
 
 
 def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:

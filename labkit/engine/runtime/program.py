@@ -66,7 +66,7 @@ class Program:
         for index, part in enumerate(self.parts):
             given = {name: between.get(name, values[name]) for name in part.inputs}
             if self._predicts and index and isinstance(part, Replayer):
-                part = part if part.runner.takes(given) else self._past_its_range(index)
+                part = part if self.opened[index].takes(given) else self._past_its_range(index)
             if prepare and isinstance(part, Replayer):
                 part.prepare(given)
             runner = part.runner if plain and isinstance(part, Replayer) else part

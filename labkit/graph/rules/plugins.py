@@ -75,7 +75,7 @@ def _efficient_nms(node: ir.Node, boxes: Term, scores: Term, anchors: Term | Non
     scores = scores.apply("Sigmoid") if get("score_activation") else scores
     # The plugin counts a value that equals its threshold, and ONNX does not.
     limits = [node.attributes.get_float(f"{name}_threshold", 0.5) for name in ("iou", "score")]
-    overlap, least = np.nextafter(np.float32(limits), np.float32([0, -1]))
+    overlap, least = np.nextafter(np.array(limits, "f"), np.array([0, -1], "f"))
     filled, boxes, scores, labels, _ = _best_boxes(
         boxes,
         _without_class(scores, get("background_class", -1)),

@@ -1,6 +1,6 @@
 """Bundles on shapes that change, from the first call after `load`, beside torch in fp16.
 
-    python benchmarks/changing.py OUT_DIR NAME [--weights FOLDER] [--audio CLIP.wav]
+    python benchmarks/changing.py OUT_DIR NAME [--weights FOLDER] [--audio CLIP.wav] [--tolerance X]
 
 NAME is `batches` (MiniLM), `speech` (whisper-tiny) or a causal language model, such as
 openai-community/gpt2. The options, and running several at once, are as in pipelines.py.
@@ -40,7 +40,9 @@ def timed(work: Callable[..., Any], *given: Any, **named: Any) -> tuple[float, A
 
 def checked(model: Any, example: Any, shapes: str | None, asked: argparse.Namespace) -> Any:
     out = asked.out / f"check-{asked.label}"
-    result = labkit.check_model(model, example, precision="fp16", shapes=shapes, out=out)
+    result = labkit.check_model(
+        model, example, precision="fp16", shapes=shapes, out=out, tolerance=asked.tolerance
+    )
     print(repr(result), *result.notes, *result.moves, sep="\n", flush=True)
     return result
 
@@ -116,8 +118,8 @@ def language(asked: argparse.Namespace) -> Rows:
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     example, *prompts = (dict(tokenizer(each, return_tensors="pt")) for each in sentences()[:7])
     prompts = [{name: x.cuda() for name, x in prompt.items()} for prompt in prompts]
-    how = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
-    how["pad_token_id"] = tokenizer.eos_token_id
+    how: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
+    how |= {"do_sample": False, "pad_token_id": tokenizer.eos_token_id}
     with turn(asked.out, fcntl.LOCK_SH):
         result = checked(model, example, "batch=1/1/4,tokens=1/32/256", asked)
         half = copy.deepcopy(model.cuda()).half()
@@ -197,6 +199,7 @@ if __name__ == "__main__":
     parser.add_argument("name")
     parser.add_argument("--weights", type=Path)
     parser.add_argument("--audio", type=Path)
+    parser.add_argument("--tolerance", type=float)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     arguments.label = arguments.name.rpartition("/")[2]

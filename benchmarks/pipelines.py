@@ -32,7 +32,7 @@ from labkit.errors import EngineRefusedError
 
 Made = tuple[Any, Callable[[], Any]]
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-WARM_UPS, RUNS = 4, 7
+WARM_UPS, RUNS = 3, 5
 
 
 def located(model: str, asked: argparse.Namespace) -> str:
@@ -48,7 +48,7 @@ def sentences() -> list[str]:
 
 
 def face(asked: argparse.Namespace) -> Made:
-    names: dict[str, Any] = {"__name__": "chapter"}
+    names: dict[str, Any] = {"__name__": __name__}
     for cell in json.loads((ROOT / "notebooks/11_your_pipeline.ipynb").read_text())["cells"]:
         if "pipeline" in cell["metadata"].get("tags", ()):
             exec("".join(cell["source"]), names)
@@ -126,20 +126,28 @@ def outermost(made: Made) -> list[torch.nn.Module]:
 
 def measured(run: Callable[[], Any], modules: list[Any], judge: Judge, out: Path) -> dict[str, Any]:
     """Median times, end to end and inside the modules, and whether the answer is the same."""
+    clock = Clock()
+    timers = [Timer(module, str(number), clock) for number, module in enumerate(modules)]
+
+    def inside_ms() -> float:
+        before = clock.ms[None]
+        with ExitStack() as held:
+            for timer in timers:
+                held.enter_context(timer)
+            run()
+        return clock.ms[None] - before
+
     with turn(out, fcntl.LOCK_SH):
         for _ in range(WARM_UPS):
             problem, error = judge(run())
+            inside_ms()
     whole, inside = [], []
     with turn(out, fcntl.LOCK_EX):
         for _ in range(RUNS):
-            began, clock = now(), Clock()
+            began = now()
             run()
             whole.append(now() - began)
-            with ExitStack() as timers:
-                for number, module in enumerate(modules):
-                    timers.enter_context(Timer(module, str(number), clock))
-                run()
-            inside.append(clock.ms[None])
+            inside.append(inside_ms())
     times = {"whole_ms": statistics.median(whole), "inside_ms": statistics.median(inside)}
     return times | {"problem": problem, "error": error if np.isfinite(error) else None}
 

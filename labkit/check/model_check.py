@@ -40,6 +40,7 @@ from labkit.check.search.bench import Bench
 from labkit.check.search.eight_bits import Quantization
 from labkit.check.search.history import ENGINE, ROUNDED, History
 from labkit.check.search.judges import WORKER
+from labkit.check.search.number_moves import MOST_LIKE_TORCH
 from labkit.check.search.stages import Repeat, Stages
 from labkit.check.ship import tables
 from labkit.check.ship.bundle import write_bundle
@@ -284,9 +285,9 @@ class ModelCheck:
         if decoder is None or decoder.encoder is None:
             return None
         module, example, shapes = decoder.encoder
-        options = {"precision": self._floats, "shapes": shapes, "fail_on": self._fail_on}
+        options: Row = {"precision": self._floats, "shapes": shapes, "fail_on": self._fail_on}
         options |= {"keep_samples": self._keep_samples, "like": like and like / ENCODER}
-        options["tolerance"] = _DECODERS_NRMSE if self._floats == "fp16" else None
+        options["tolerance"] = MOST_LIKE_TORCH if self._floats == "fp16" else None
         return check_model(module, example, out=out, time_budget=self._time_budget / 2, **options)
 
     def original(self) -> Callable[[Mapping[str, Any]], dict[str, Any]]:

@@ -169,7 +169,7 @@ def test_a_cache_that_cannot_be_rebuilt_is_refused(check, mistral, monkeypatch):
 
 @pytest.mark.slow
 def test_a_sliding_window_is_right_until_it_drops_a_token_and_is_then_refused(check, mistral):
-    ids = torch.randint(50, (1, 8))
+    ids, mistral = torch.randint(50, (1, 8)), mistral.model  # With its head it would generate.
     ours, theirs = (mistral(ids[:, :2]).past_key_values for _ in range(2))
     example = {"input_ids": ids[:, :1], "past_key_values": ours}
     result = check(mistral, example, shapes="past_key_values*:1x2x1x8/1x2x2x8/1x2x5x8")
@@ -177,7 +177,7 @@ def test_a_sliding_window_is_right_until_it_drops_a_token_and_is_then_refused(ch
     shipped = OnTheCpu(result.bundle)
     for token in ids[:, 2:6].split(1, 1):
         got, want = shipped(token, past_key_values=ours), mistral(token, past_key_values=theirs)
-        assert labkit.compare(got.logits, want.logits)
+        assert labkit.compare(got.last_hidden_state, want.last_hidden_state)
         assert ours.get_seq_length() == got.past_key_values.get_seq_length()
         assert ours.get_seq_length() == theirs.get_seq_length() and ours.is_sliding == [True]
     with pytest.raises(UsageError, match="5 of its 6 tokens"):

@@ -92,6 +92,24 @@ def test_sums_go_to_fp32_through_the_bias(graph_file):
     assert len(marked(model.graph, WIDE)) == 1 and len(model.graph.node("make_y").inputs) == 2
 
 
+@pytest.mark.parametrize(
+    ("sizes", "body"),
+    [
+        ((3, 5, 16), "y = MatMul(x, w)"),
+        ((3, 5, 8), "t = Transpose(w)\n y = MatMul(x, t)"),
+        ((5, 16), "y = Gemm(x, w, b)"),
+        ((5, 8), "y = Gemm<transB=1>(x, w)"),
+    ],
+)
+def test_so_do_those_of_a_gemm_and_of_a_layer_without_a_bias(graph_file, sizes, body):
+    axes = ",".join(["n", *map(str, sizes[1:])])
+    text = f"g (float[{axes}] x) => (float[{','.join('?' * len(sizes))}] y) {{ {body} }}"
+    weights = {"w": randn(16, 8)} | ({"b": randn(8)} if "b)" in body else {})
+    model = respelled(graph_file(text, **weights), randn(*sizes), FP32_SUMS)
+    (wide,) = (node for node in model.graph if node.name in marked(model.graph, WIDE))
+    assert wide.op_type == "Add" and wide.inputs[0].producer().op_type in ("MatMul", "Gemm")
+
+
 def test_a_mask_that_hides_nothing_goes(graph_file):
     text = """g (float[2,4] x) => (float[2,4] y) {
         visible = Greater(row, low)  mask = Where(visible, zero, low)

@@ -146,6 +146,10 @@ class Judge(ABC):
         """A recipe that does not build or run misses every gate, and another can still be tried."""
         target, key = self.problem.target, replace(recipe, tolerance=None)
         assert target is not None
+        if (raised := recipe.tolerance) and not target.chosen:  # As for the error of torch's half.
+            gates = [replace(g, limit=max(g.limit, raised.of(g.output))) for g in target.gates]
+            if gates != target.gates:
+                target, key = replace(target, gates=gates), recipe
         if key not in self._scored:
             announce(f"measuring the metric: {self.what_ran}")
             ties = has_choices(self.problem.model) and not target.has_original

@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.base.comparing import Comparison
-from labkit.check.problem.reference import Judged, Sample, runnable
+from labkit.check.problem.reference import Judged, Reference, Sample, runnable
 from labkit.check.problem.stream import recurrence
 from labkit.check.search.bisection import Boundary, Layer, as_layers, crept, fewest, first, ranked
 from labkit.check.search.history import ENGINE, REWRITTEN, Compared, Scored, Step
@@ -29,7 +29,7 @@ CURE, WIDEN, REST_OUTSIDE = "cure a node", "widen the fewest nodes", "leave the 
 AS_WRITTEN = "spell it as written"
 MOST_CURES = 12
 _STRETCHES, MOST_RANKED = 16, 64
-_LIKE_TORCH, _WORST, _MOST_LIKE_TORCH = 1.5, 4, 0.03
+_LIKE_TORCH, _WORST, MOST_LIKE_TORCH = 1.5, 4, 0.03
 _CLEARLY = 1.02
 _BROKEN = 0.3  # No rounding explains so much.
 _WORTHWHILE = 0.8  # A change that leaves more of the error than this has missed its source.
@@ -66,7 +66,7 @@ def accept_like_torch(case: Case, fault: Compared) -> Iterator[Step]:
             # The worst single value varies far more between two right answers than nRMSE does.
             needed = _LIKE_TORCH * (ours.least_tolerance or 0)
             allowed = max(allowed, min(needed, _WORST * (half.least_tolerance or 0)))
-        limits[name] = max(limits[name], min(allowed, _MOST_LIKE_TORCH))
+        limits[name] = max(limits[name], min(allowed, MOST_LIKE_TORCH))
         reason = (
             f"On {name!r} torch's own .half() has an nRMSE of {half.nrmse or 0:.2g}, and the first "
             f"engine {ours.nrmse or 0:.2g}. Near torch's is as right as fp16 gets, so the "
@@ -106,9 +106,16 @@ def with_fp32_sums(judge: Judge, recipe: Recipe, before: Judged) -> Step | None:
     """If that brings this sample's error down."""
     trial = replace(recipe, fp32_sums=True)
     after = judge.on(trial, before.sample)
-    if isinstance(after, Failure) or _CLEARLY * _how_far(after) >= _how_far(before):
+    if isinstance(after, Failure):
         return None
-    return Step("sum in fp32", trial, partial=True)
+    # The worst single value moves by chance, so a lower nRMSE counts too.
+    pairs = zip(after.comparison.outputs.values(), before.comparison.outputs.values(), strict=True)
+    lower = [
+        _CLEARLY * (new.nrmse or math.inf) < (old.nrmse or 0) for new, old in pairs if old.problem
+    ]
+    if _CLEARLY * _how_far(after) < _how_far(before) or (lower and all(lower)):
+        return Step("sum in fp32", trial, partial=True)
+    return None
 
 
 def _is_broken(wrong: Judged) -> bool:
@@ -230,6 +237,21 @@ def _rest_outside(case: Case, recipe: Recipe, boundary: Boundary[Any]) -> Iterat
         case.bench.say(f"trying all after the first {count} nodes outside TensorRT")
         rest = [node.name for node in boundary.nodes[count:]]
         yield Step(REST_OUTSIDE, recipe.plus("outside", rest), boundary=boundary)
+
+
+def as_for_a_single_run(case: Case, missed: Scored) -> Iterator[Step]:
+    """The worst of the samples gets the moves that cost nothing, as the first one did."""
+    problem, target = case.bench.problem, case.bench.problem.target
+    worst = next(score for score in missed.scores if score.problem)
+    if not target or target.has_original or worst.worst_sample not in target.data.names:
+        return
+    feeds = target.feeds(target.data.names.index(worst.worst_sample))
+    sample = Sample(feeds, Reference.of(problem.model, feeds, problem.workdir))
+    judged = case.judge.on(case.recipe, sample)
+    if isinstance(judged, Judged) and not judged and not case.recipe.quantized:
+        fault = Compared(case.recipe, case.judge.what_ran, [judged])
+        yield from () if target.chosen else accept_like_torch(case, fault)
+        yield from respell(case, fault)
 
 
 def widen_by_harm(case: Case, missed: Scored) -> Iterator[Step]:

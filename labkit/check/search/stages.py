@@ -55,7 +55,7 @@ MOVES: Moves = {
         number_moves.widen_in_order,
         number_moves.leave_the_rest_outside,
     ),
-    Scored: (number_moves.widen_by_harm,),
+    Scored: (number_moves.as_for_a_single_run, number_moves.widen_by_harm),
 }
 _MOST_UNSEEN = 3
 

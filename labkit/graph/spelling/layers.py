@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from labkit.graph.analysis import WIDE, static_shape
+from labkit.graph.analysis import WIDE, depends_on_data, static_shape
 from labkit.graph.expressions import FP32, Term, constant_input, replace_nodes
 from labkit.graph.precision.casts import add_constant
 
@@ -80,11 +80,19 @@ def sum_in_fp32(model: ir.Model, nodes: list[ir.Node]) -> None:
         along_channels = bias.known("bias").reshape(-1, *[1] * (len(weight.shape) - 2))
         return wide_sum(y, x.writer.constant(along_channels, FP32))
 
-    def linear(add: ir.Node, *both: Term) -> Term:
-        product = products[add]
+    def gemm(node: ir.Node, x: Term, weight: Term, bias: Term | None = None) -> Term:
+        width = (static_shape(weight.value) or ())[1 - node.attributes.get_int("transB", 0)]
+        y = x.writer.op("Gemm", x, weight, **dict(node.attributes))  # type: ignore[arg-type]
+        x.writer.nodes[-1].name = node.name
+        return wide_sum(y, _next_to_nothing(x, width) if bias is None else bias)
+
+    def linear(node: ir.Node, *both: Term) -> Term:
+        product = products[node]
         x, weight = map(both[0].writer.read, product.inputs)
-        bias = next(each for each in both if each.value is not product.outputs[0])
         depth, width = static_shape(weight.value) or ()
+        bias = _next_to_nothing(x, width)
+        if node is not product:
+            bias = next(each for each in both if each.value is not product.outputs[0])
         y = x.writer.reshape(x, -1, depth) @ weight  # With more axes, the sums stay as they were.
         x.writer.nodes[-1].name, product.name = product.name, None
         return x.writer.reshape(
@@ -95,9 +103,26 @@ def sum_in_fp32(model: ir.Model, nodes: list[ir.Node]) -> None:
 
     ranked = [node for node in nodes if all(v and v.shape is not None for v in node.inputs)]
     products = {add: product for product, add in linear_layers(ranked).items()}
+    weighted = [node for node in ranked if _has_weights(node) and node not in products.values()]
+    products |= {node: node for node in weighted if node.op_type == "MatMul"}
+    replace_nodes(model, [node for node in weighted if node.op_type == "Gemm"], gemm)
     replace_nodes(model, list(products), linear)
     biased = [n for n in ranked if n.op_type == "Conv" and constant_input(n, 2) is not None]
     replace_nodes(model, biased, convolution)
+
+
+def _has_weights(node: ir.Node) -> bool:
+    if node.op_type not in ("MatMul", "Gemm") or node.attributes.get_float("beta", 1) != 1:
+        return False
+    x, weight = node.inputs[:2]
+    assert x is not None and weight is not None
+    is_matrix = len(static_shape(weight) or ()) == 2
+    return is_matrix and depends_on_data(x) and not depends_on_data(weight)
+
+
+def _next_to_nothing(beside: Term, width: int) -> Term:
+    """The bias of a layer that has none. TensorRT could drop a sum with zeros."""
+    return beside.writer.constant(np.linspace(1e-30, 2e-30, width), FP32)
 
 
 def wide_sum(product: Term, bias: Term) -> Term:

@@ -210,8 +210,11 @@ def _adaptive_pool(
         place, window = _count(size, input)[:, None], _count(bins, input)
         inside = ((place + 1) * bins > window * size) & (place * bins < (window + 1) * size)
         input = input.movedim(axis, -1)
-        if mean:
-            input = input @ (inside / inside.sum(0)).to(input.dtype)
+        shares = (inside / inside.sum(0)).to(input.dtype)
+        if mean and type(size) is int:
+            input = input @ shares
+        elif mean:  # TensorRT-RTX gets that product wrong at some sizes of a range.
+            input = (input[..., None] * shares).sum(-2)
         else:
             input = torch.where(inside, input[..., None], -math.inf).amax(-2)
         input = input.movedim(-1, axis)

@@ -209,8 +209,8 @@ def _last_line(process: Any, told: bytes | None = None) -> Any:
 
 def compiled(asked: argparse.Namespace) -> None:
     """In a process of its own, so that it compiles while the checks run."""
-    # `generate` keeps a step's outputs, which a CUDA graph's next replay would overwrite.
-    mode = None if asked.name == "speech" else "reduce-overhead"
+    # These two keep a module's outputs, which a CUDA graph's next replay would overwrite.
+    mode = None if asked.name in ("speech", "face") else "reduce-overhead"
     with turn(asked.out, fcntl.LOCK_SH):
         _, run = made = PIPELINES[asked.name](asked)
         judge, modules = Judge(run(), "fp16", None, None), outermost(made)

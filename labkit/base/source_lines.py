@@ -9,7 +9,7 @@ Frame = tuple[str, int | str | None, str]
 # The dynamo exporter writes a Python traceback, and the older one "file(line): function".
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _OLD_FRAME = re.compile(r"^(.+?\.py)\((\d+)\): ()", re.MULTILINE)
-_NOT_THE_MODEL = re.compile(r"[/\\](torch|labkit[/\\](check|engine))[/\\]")
+_NOT_THE_MODEL = re.compile(r"((-packages|pytorch)[/\\]torch|[/\\]labkit[/\\](check|engine))[/\\]")
 _INSTALLED = re.compile(r"-packages[/\\]")
 
 

@@ -84,8 +84,6 @@ class Recipe:
     """The workarounds, of SPLITTING and WIDE_CODES, that this TensorRT is seen not to need."""
     calibration: str | None = None
     smooth: bool = False
-    static: tuple[tuple[tuple[str, tuple[int, ...]], ...], ...] = ()
-    """The inputs' shapes for each engine that is built beside the one for the whole range."""
     bounds: tuple[Bound, ...] = ()
     """What the graph tests at each run."""
     tolerance: Tolerance | None = None
@@ -114,7 +112,7 @@ class Recipe:
 
     def as_built(self) -> "Recipe":
         """Only what shapes the graph, so that recipes which share one share its build."""
-        return replace(self, tolerance=None, static=())
+        return replace(self, tolerance=None)
 
     def as_dict(self) -> Row:
         stored = msgspec.to_builtins(replace(self, ranges=None, tolerance=None), order="sorted")

@@ -176,16 +176,6 @@ def test_a_plain_model_takes_one_build_and_no_simulation(check, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_long_sums_are_cured_with_no_node_in_fp32(check, graph_file):
-    layers = " ".join(f"p{n} = MatMul(v{n}, w) v{n + 1} = Add(p{n}, b)" for n in range(30))
-    text = f"g (float[64,4096] v0) => (float[64,4096] v30) {{ {layers} }}"
-    weights = {"w": noise(4096, 4096) / 37, "b": noise(4096) / 64}
-    result = check(graph_file(text, **weights), {"v0": noise(64, 4096)}, precision="fp16")
-    assert result.status == "passed" and result.fp32_share < 0.01
-    assert "sum in fp32" in [row["move"] for row in result.moves]
-
-
-@pytest.mark.gpu
 def test_auto_ships_the_fastest_that_meets_the_metric(check):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU()).eval()

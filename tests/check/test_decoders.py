@@ -118,6 +118,11 @@ def test_a_call_without_positions_numbers_the_tokens_as_the_model_does(name):
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
+def test_padding_on_the_right_has_the_models_own_logits():
+    given = {name: x.flip(1) for name, x in prompts("gpt2", 3).items()}
+    torch.testing.assert_close(*(m(**given).logits for m in beside("gpt2")), atol=1e-4, rtol=0)
+
+
 def test_caches_that_are_interleaved_copied_or_the_originals_stay_right():
     model, ours = beside("gpt2")
     first, second = torch.randint(3, 50, (2, 1, 30))

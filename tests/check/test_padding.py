@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -61,6 +62,14 @@ def test_only_an_axis_that_changes_nothing_is_free(problem_of, body, padded, spl
     assert [axis.inputs["x"] for axis in axes] == padded
     assert any(axis.splits for axis in axes) == splits
     assert [axis.fills for axis in axes if axis.fills] == ([{"mask": 0}] if "mask" in body else [])
+
+
+def test_a_table_that_an_input_indexes_is_not_padded(graph_file, one_worker, this_board):
+    """Padding would move the row that -2 stands for, and hide an index past the end."""
+    graph = graph_file("g (float[n,4] x, int64[2] i) => (float[2,4] y) { y = Gather(x, i) }")
+    inputs = {"x": np.eye(4, dtype=np.float32), "i": np.zeros(2, np.int64)}
+    with closing(Workdir(one_worker, this_board)) as workdir:
+        assert not list(free_axes(open_model(graph, inputs, "n=1/4/8", workdir)))
 
 
 def test_an_example_of_zeros_does_not_pass_for_proof(problem_of):

@@ -137,3 +137,13 @@ def test_an_antialiased_resize_keeps_its_scale_factor(path, mode, target):
     labkit.export_onnx(model, {"x": torch.rand(1, 2, 30, 41)}, path, dynamic={"x": {3: "width"}})
     other = {"x": torch.rand(1, 2, 30, 57)}
     labkit.compare(labkit.run_onnx(path, other), model(**other)).require()
+
+
+@pytest.mark.parametrize("folder", ["/srv/torch", "/srv/torch/env/lib/site-packages/models"])
+def test_a_folder_called_torch_does_not_hide_the_models_line(folder):
+    from labkit.base.source_lines import own_line
+
+    inside_torch = "/srv/torch/env/lib/site-packages/torch/nn/functional.py", 1, "return f(x)"
+    assert own_line([inside_torch, (f"{folder}/net.py", 7, "y = g(x)")]).endswith(
+        "net.py:7: y = g(x)"
+    )

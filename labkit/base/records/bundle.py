@@ -124,6 +124,10 @@ class Manifest:
         return Tolerance(self.tolerance, "The bundle's.", tuple(self.output_tolerances.items()))
 
     @property
+    def free_axes(self) -> list[FreeAxis]:
+        return [FreeAxis(**axis) for axis in self.padding]
+
+    @property
     def checksum(self) -> str:
         return _checksum(asdict(self))
 

@@ -164,5 +164,5 @@ class History:
     def engine(self) -> Compared | None:
         """What a GPU has shown of the recipe that the history ends in."""
         found = [each for each in self.all(Compared) if each.what_ran == ENGINE]
-        same = found and replace(found[-1].recipe, static=()) == replace(self.recipe, static=())
+        same = found and found[-1].recipe == self.recipe
         return found[-1] if same else None

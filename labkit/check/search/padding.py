@@ -18,6 +18,7 @@ from labkit.check.problem.reference import runnable
 from labkit.check.problem.sizes import Axis
 from labkit.check.problem.workdir import Feeds, Run
 from labkit.errors import RunError
+from labkit.graph.guards import index_bounds
 
 _LOUDER = 4
 
@@ -36,7 +37,10 @@ def varying_axes(problem: Problem) -> list[tuple[FreeAxis, Axis]]:
 
 def free_axes(problem: Problem) -> Iterator[FreeAxis]:
     axes = varying_axes(problem)
-    if not (axes and problem.reference) or problem.data_sized:
+    if not (axes and problem.reference) or problem.data_sized or problem.prepared or problem.stream:
+        return
+    # An index into an axis that varies would count the padding as rows of its table.
+    if any(bound.table for bound in index_bounds(problem.model, from_torch=False)):
         return
     run = problem.workdir.runner(runnable(problem.model))
     for axis, ends in axes:

@@ -15,9 +15,9 @@ from labkit.base.records.bundle import ENGINE, FreeAxis
 from labkit.base.shapes import Shape
 from labkit.check.problem.definition import Problem
 from labkit.check.problem.reference import Reference, Sample
-from labkit.check.search.history import History, Prepared, Step
+from labkit.check.search.history import History, Prepared
 from labkit.check.search.judges import Gpu
-from labkit.check.search.padding import free_axes, varying_axes
+from labkit.check.search.padding import varying_axes
 from labkit.engine.inquiry import build_static
 from labkit.errors import LabkitError, RunError
 from labkit.graph.analysis import without_provenance
@@ -29,12 +29,13 @@ MOST_PLAN_BYTES = 768 << 20  # It is a second copy of the weights.
 _MOST_SHAPES, _WORTHWHILE, _MOST_CALLS, _RUNGS = 8, 0.96, 128, 12
 
 
-def with_prepared_shapes(problem: Problem, gpu: Gpu | None, history: History) -> History:
-    """Without a GPU, it only finds what may be padded."""
-    axes = [] if problem.prepared or problem.stream else list(free_axes(problem))
-    prepared, recipe = Prepared(axes), history.recipe
+def with_prepared_shapes(
+    problem: Problem, axes: list[FreeAxis], gpu: Gpu | None, history: History
+) -> History:
+    """Calls may be padded along `axes`. Only a GPU can time the shapes, to choose some."""
+    prepared, recipe = Prepared(axes, problem.prepared), history.recipe
     if gpu and (compared := history.engine()) and compared.judged and varying_axes(problem):
-        wanted = problem.prepared or [dict(each) for each in recipe.static]
+        wanted = problem.prepared
         with suppress(LabkitError):  # No CUDA graph can hold it.
             wanted = wanted or choose(problem, axes, _cost(gpu, recipe))
         samples = [sample for shapes in wanted if (sample := _sample_at(gpu, shapes))]
@@ -43,10 +44,7 @@ def with_prepared_shapes(problem: Problem, gpu: Gpu | None, history: History) ->
         if samples and not gpu.bench.is_late():
             recipe = replace(recipe, tolerance=compared.judged[0].comparison.tolerance)
             prepared = _with_static_engine(gpu, recipe, samples, prepared)
-    static = tuple(tuple(shapes.items()) for shapes in prepared.shapes)
-    history = history.then(prepared)
-    step = Step("prepare shapes", replace(history.recipe, static=static))
-    return history.then(step) if static else replace(history, recipe=step.recipe)
+    return history.then(prepared)
 
 
 def choose(

@@ -25,6 +25,7 @@ from labkit.check.search.judges import Gpu, Simulation
 from labkit.check.search.loop import Case, Judging, Moves, search
 from labkit.check.search.loudness import guard
 from labkit.check.search.overflows import judge_range
+from labkit.check.search.padding import free_axes
 from labkit.check.search.preparing import with_prepared_shapes
 from labkit.check.search.probes import lacks_the_fault
 from labkit.check.search.racing import fastest, is_in_doubt, race
@@ -172,7 +173,8 @@ class Stages:
         with self.bench.clock():
             if self.gpu and history.engine():
                 history = fastest(history, self._candidates(history))
-            return with_prepared_shapes(self.problem, self.gpu, history)
+            axes = list(free_axes(self.problem))
+            return with_prepared_shapes(self.problem, axes, self.gpu, history)
 
     def _candidates(self, first: History) -> Iterator[tuple[str, History | None]]:
         """Each is made only when its turn comes, and while there is time."""

@@ -37,7 +37,7 @@ class Earlier:
         varying = {name: three for name, three in ranges if three[0] != three[2]}
         rows = [row for row in manifest.metrics if row["metric"] in BUILT_IN]
         return cls(
-            recipe=stored and replace(stored, bounds=(), static=()),
+            recipe=stored and replace(stored, bounds=()),
             precision=stored.precision if stored else named,
             shapes=manifest.decoder["axes"] if manifest.decoder else varying,
             metrics={row["output"]: row["metric"] for row in rows},

@@ -54,9 +54,9 @@ def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: objec
                 f"refusing {bundle}: no right engine could be built on this board. {obstacle} "
                 "Run labkit check on the original model here."
             )
-        static = Recipe.from_dict(manifest.recipe or {}).static
-        history = replace(history, recipe=replace(history.recipe, static=static))
-        history = with_prepared_shapes(stages.problem, stages.gpu, history)
+        shapes = [{name: tuple(x) for name, x in each.items()} for each in manifest.prepared]
+        problem, axes = replace(stages.problem, prepared=shapes), manifest.free_axes
+        history = with_prepared_shapes(problem, axes, stages.gpu, history)
         # The manifest is written last, so a rebuild that is cut short is never loaded.
         shutil.rmtree(destination, ignore_errors=True)
         rebuilt = write_engines(destination, stages, history, built, real=True)

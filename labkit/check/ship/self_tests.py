@@ -45,7 +45,9 @@ def stand_ins(
     alike = {name: _like(feeds[name], drawn[0][name], drawn[1][name]) for name in drawn[0]}
     zeros = {name: np.zeros_like(a) for name, a in alike.items() if a.dtype.kind in "iu"}
     near = {name: _near(feeds[name], drawn[1][name]) for name in drawn[1]}
-    for made in (alike, *drawn, alike | zeros, near):
+    # A mask that hides nothing tells nothing, and the model may not be built for one that does.
+    clear = {name: feeds[name] for name in alike if (feeds[name] == 1).all()}
+    for made in (alike | clear, alike, *drawn, alike | zeros, near):
         for name in ends.keys() & made.keys():
             made[name] = np.asarray(
                 made[name].clip(-ends[name] / 2, ends[name] / 2), made[name].dtype

@@ -35,7 +35,7 @@ class _Layer(StaticLayer):
 class Step(torch.nn.Module):
     """From the tokens at `start` on, to their logits and their rows of the cache.
 
-    Both are zero for a token that is masked, since each kernel has its own answer for it. The
+    Both are zero for left padding, which attends to nothing, so that kernels disagree on it. The
     `gaps` between some logits are only there to be compared: they choose the token, and an error
     in them hides in the logits themselves, which for GPT-2 all lie near -100.
     """
@@ -54,7 +54,8 @@ class Step(torch.nn.Module):
         source_mask: Tensor | None = None,
     ) -> dict[str, Tensor]:
         spec, count, start = self.spec, input_ids.shape[1], start[0]
-        rows = torch.arange(spec.length, device=mask.device) - start
+        places = torch.arange(spec.length, device=mask.device)
+        rows = places - start
         here = ((rows >= 0) & (rows < count) & (mask != 0))[:, None, :, None]
         rows = rows.clamp(min=0).clamp(max=count - 1)
         pairs = list(zip(labkit_cache[::2], labkit_cache[1::2], strict=True))
@@ -72,8 +73,8 @@ class Step(torch.nn.Module):
             given = {f"decoder_{name}": x for name, x in given.items()}
             given |= {"encoder_outputs": (unread,), "attention_mask": source_mask}
         logits = self.model(**given, **{PAST: cache}, use_cache=True, return_dict=True).logits
-        places = (torch.arange(count, device=mask.device) + start).clamp(0, spec.length - 1)
-        seen = (mask.index_select(1, places) != 0)[..., None]
+        first = torch.where(mask != 0, places, spec.length).amin(1, keepdim=True)
+        seen = (torch.arange(count, device=mask.device) + start >= first)[..., None]
         new = torch.stack([x for layer in layers for x in layer.new]).where(seen[:, None], 0)
         logits = logits.where(seen, 0)
         some = logits[..., :: max(1, logits.shape[-1] // _COMPARED)]

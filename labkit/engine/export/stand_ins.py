@@ -26,6 +26,8 @@ _TRANSLATED = ("aten", "prims", "onnx", "onnx_symbolic", "quantized_decomposed",
 class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").removesuffix(".default"), kwargs or {}
+        if kwargs.get("generator", True) is None:  # Only without it is there a translation.
+            kwargs = {key: value for key, value in kwargs.items() if key != "generator"}
         if name != _EXPERTS and (body := _body(func)):
             with self:
                 return body(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 
 from labkit.base.comparing import faults, to_numpy
 from labkit.base.metrics import FUNCTIONS, Gate, Score
-from labkit.base.records.bundle import ALARM, NEW_STATE, FreeAxis, Manifest, read_state, read_test
+from labkit.base.records.bundle import ALARM, NEW_STATE, Manifest, read_state, read_test
 from labkit.base.shapes import require_names, spell_shape, within
 from labkit.engine.runtime.padding import Padding, at_size
 from labkit.engine.runtime.program import Program
@@ -85,7 +85,7 @@ class Bundle(torch.nn.Module):
         self._replay = (
             self._only.replay if self._only and direct and is_direct(manifest.call) else None
         )
-        axes, ready = [FreeAxis(**axis) for axis in manifest.padding], self._prepare()
+        axes, ready = manifest.free_axes, self._prepare()
         self._padding = Padding(axes, manifest.inputs, ready, device) if axes else None
         if self._alarm and not all(map(_can_be_spoilt, self._results_of_an_example())):
             self._alarm.waits = True

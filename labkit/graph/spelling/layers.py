@@ -10,6 +10,7 @@ from labkit.graph.precision.casts import add_constant
 # x * sigmoid(x * (a + b x² + c x⁴)) is within 2.6e-5 of GELU, which is less than fp16 rounds by.
 _GELU = 1.59501578, 0.0740112935, -0.000703033957
 _GELU_IS_STRAIGHT = 6
+_VOCABULARY = 1 << 14
 
 
 def sole_reader(node: ir.Node, op_type: str) -> ir.Node | None:
@@ -93,7 +94,14 @@ def sum_in_fp32(model: ir.Model, nodes: list[ir.Node]) -> None:
         bias = _next_to_nothing(x, width)
         if node is not product:
             bias = next(each for each in both if each.value is not product.outputs[0])
-        y = x.writer.reshape(x, -1, depth) @ weight  # With more axes, the sums stay as they were.
+        rows = x.writer.reshape(x, -1, depth)  # With more axes, the sums stay as they were.
+        if width >= _VOCABULARY and (matrix := _matrix(weight.value)) is not None:
+            # Over a range of sizes this one sums in fp16 all the same. What all logits share is
+            # most of those sums, so it goes round them.
+            shared = matrix.mean(1, keepdims=True)
+            bias = wide_sum(rows @ x.writer.constant(shared, FP32), bias)
+            weight = x.writer.constant(matrix - shared, FP32)
+        y = rows @ weight
         x.writer.nodes[-1].name, product.name = product.name, None
         return x.writer.reshape(
             wide_sum(y, bias),
@@ -118,6 +126,17 @@ def _has_weights(node: ir.Node) -> bool:
     assert x is not None and weight is not None
     is_matrix = len(static_shape(weight) or ()) == 2
     return is_matrix and depends_on_data(x) and not depends_on_data(weight)
+
+
+def _matrix(weight: ir.Value) -> np.ndarray | None:
+    """A head that is tied to the embedding reads that through a Transpose."""
+    if (tensor := ir.convenience.get_const_tensor(weight)) is not None:
+        return tensor.numpy()
+    node = weight.producer()
+    if node is None or node.op_type != "Transpose" or node.attributes.get_ints("perm") == (0, 1):
+        return None
+    table = constant_input(node, 0)
+    return None if table is None else table.T
 
 
 def _next_to_nothing(beside: Term, width: int) -> Term:

@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import cache
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import pandas as pd
@@ -44,13 +44,17 @@ def pivot(chapter: str, where: str, rows: str, columns: str) -> pd.DataFrame:
     return table.rename(columns=_MEDIANS).reset_index()
 
 
-def benchmark(name: str, key: str, columns: dict[str, str]) -> pd.DataFrame | str:
+def stored(name: str) -> Any:
+    """A benchmark's JSON, from whichever board has run it."""
+    (path,) = ROOT.glob(f"results/*/benchmarks/{name}.json*")
+    if path.suffix == ".jsonl":
+        return pd.read_json(path, lines=True)
+    return json.loads(path.read_bytes())
+
+
+def benchmark(name: str, key: str, columns: dict[str, str]) -> pd.DataFrame:
     """The rows under `key` in that benchmark's JSON, with these of their columns retitled."""
-    path = REFERENCE.parent / "benchmarks" / f"{name}.json"
-    if not path.exists():
-        return "No result of this benchmark is stored."
-    rows = pd.DataFrame(json.loads(path.read_bytes())[key])
-    return rows.filter(items=list(columns)).rename(columns=columns)
+    return pd.DataFrame(stored(name)[key]).filter(items=list(columns)).rename(columns=columns)
 
 
 def board() -> str:
@@ -77,8 +81,7 @@ def precisions() -> pd.DataFrame:
 
 def race(figure: str) -> pd.DataFrame:
     """A row for each model, and a column for each way."""
-    stored = json.loads((REFERENCE.parent / "benchmarks" / "race.json").read_bytes())
-    return pd.DataFrame(stored["rows"]).pivot_table(figure, "row", "way", sort=False)
+    return pd.DataFrame(stored("race")["rows"]).pivot_table(figure, "row", "way", sort=False)
 
 
 def lead_over_the_best_peer() -> pd.Series:
@@ -100,6 +103,55 @@ def race_summary() -> str:
         f"Over {len(lead)} models it is {geometric_mean(lead):.2f}× as fast as the best peer, as a "
         f"geometric mean, from {lead.min():.2f}× to {lead.max():.2f}×. Checking and loading take "
         f"{geometric_mean(wait):.1f} times Torch-TensorRT's compile."
+    )
+
+
+def changing() -> pd.DataFrame:
+    batches, gpt2, speech = (stored("changing")[name] for name in ("batches", "gpt2", "speech"))
+    rates = [gpt2[f"{way}: tokens a second"] for way in ("bundle", "torch", "torch, compiled")]
+    rows = {
+        "MiniLM, mean call, ms": [
+            batches[x]["mean_ms"] for x in ("bundle", "torch", "torch.compile")
+        ],
+        "GPT-2, greedy, tokens a second": [float(median(each)) for each in rates],
+        "GPT-2, sampling, ms": list(gpt2["sampling: ms"].values()),
+        "GPT-2, four beams, ms": list(gpt2["4 beams: ms"].values()),
+        "whisper-tiny, ms": [median(speech[f"{way}: ms"]) for way in ("bundle", "torch")],
+        "Streaming, median call, ms": [stored("streams")["ms"][way] for way in ("bundle", "torch")],
+    }
+    ways = "bundle", "torch", "torch, compiled"
+    table = pd.DataFrame({work: dict(zip(ways, x, strict=False)) for work, x in rows.items()}).T
+    return table.reset_index(names="work")
+
+
+def pipeline_gains(way: str, clock: str) -> dict[str, float | None]:
+    rows = stored("pipelines").items()
+    return {name: row[way][clock] and row["torch"][clock] / row[way][clock] for name, row in rows}
+
+
+def pipelines() -> pd.DataFrame:
+    clocks = {"inside_ms": "in modules", "whole_ms": "end to end"}
+    columns = {
+        f"{way}, {title}": pipeline_gains(way, clock)
+        for clock, title in clocks.items()
+        for way in ("accelerate", "torch.compile")
+    }
+    seconds = {name: row["seconds"] for name, row in stored("pipelines").items()}
+    return pd.DataFrame(columns | {"accelerating, s": seconds}).reset_index(names="pipeline")
+
+
+def beyond_one_call() -> str:
+    gpt2, rows = stored("changing")["gpt2"], stored("families").query("outcome != 'not in torch'")
+    ours, theirs = (median(gpt2[f"{x}: tokens a second"]) for x in ("bundle", "torch, compiled"))
+    inside, whole = (
+        geometric_mean(filter(None, pipeline_gains("accelerate", clock).values()))
+        for clock in ("inside_ms", "whole_ms")
+    )
+    return (
+        f"GPT-2 generates {ours / theirs:.1f}× as fast as with transformers' compiled static "
+        f"cache. Five pipelines gain {inside:.1f}× inside their modules over fp16 torch, and "
+        f"{whole:.1f}× end to end, as geometric means. Of {len(rows)} model families that labkit "
+        f"was not tuned on, {rows.outcome.eq('bundle').sum()} end in a bundle."
     )
 
 
@@ -134,6 +186,12 @@ TABLES: dict[str, Callable[[], pd.DataFrame | str]] = {
         "08", "name == 'gpu_time' and subject in ['digits', 'large']", "subject", "contender"
     ),
     "operators": lambda: pivot("10", "name == 'node_tests'", "side", "outcome").fillna(0),
+    "beyond one call": beyond_one_call,
+    "changing": changing,
+    "pipelines": pipelines,
+    "families": lambda: pd.crosstab(
+        stored("families")["on"], stored("families").outcome
+    ).reset_index(),
     "race summary": race_summary,
     "race": race_times,
     "race seconds": lambda: race("seconds").drop(columns="eager graph").reset_index(),

@@ -147,3 +147,11 @@ def test_a_folder_called_torch_does_not_hide_the_models_line(folder):
     assert own_line([inside_torch, (f"{folder}/net.py", 7, "y = g(x)")]).endswith(
         "net.py:7: y = g(x)"
     )
+
+
+def test_a_generator_of_none_is_no_obstacle(tmp_path):
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return x + 0 * torch.randn(x.shape, generator=None)
+
+    assert not labkit.export_onnx(Noisy().eval(), {"x": torch.ones(3)}, tmp_path / "m.onnx").traced

@@ -13,7 +13,7 @@ from labkit.workbook import session
 from labkit.workbook.report.highlights import faults
 from labkit.workbook.report.write import write_report
 
-REFERENCE = ROOT / "results/h200/reference"
+REFERENCE = ROOT / "results/h100/reference"
 
 
 @pytest.fixture

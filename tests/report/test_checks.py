@@ -36,7 +36,7 @@ def released(tmp_path):
     """Chapter 09 as the first release stored it: two counts, and a folder with the check."""
     folder = tmp_path / "released"
     shutil.copytree(SAMPLE.with_name("check"), folder / "check")
-    shutil.copy(ROOT / f"results/h200/reference/{CHAPTER}.json", folder)
+    shutil.copy(ROOT / f"results/h100/reference/{CHAPTER}.json", folder)
     check = json.loads((folder / "check/check.json").read_bytes())
     with editing(folder, CHAPTER) as record:
         record.pop("checks", None)

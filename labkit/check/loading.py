@@ -37,6 +37,8 @@ def load(
     """
     if not memory_mib >= 0:
         raise UsageError(f"memory_mib is 0 or more, not {memory_mib}")
+    if bundle is None:
+        raise UsageError("that check gave no bundle. Print its result to see why.")
     folder = user_path(bundle)
     if into is not None:
         from labkit.check.pipeline.saved import load_into

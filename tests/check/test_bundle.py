@@ -208,3 +208,8 @@ def test_loading_one_engine_imports_no_onnx_library():
         "import sys, labkit; labkit.load; sys.exit(bool({'onnx', 'onnxruntime'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_loading_the_bundle_of_a_check_that_gave_none_says_so():
+    with pytest.raises(UsageError, match="gave no bundle"):
+        labkit.load(None)

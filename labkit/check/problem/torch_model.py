@@ -5,7 +5,7 @@ import inspect
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit.base.comparing import to_numpy
 from labkit.base.records.bundle import NEW_STATE, STATE
 from labkit.base.records.stored import Row
 from labkit.base.shapes import Profile, spell_shape
+from labkit.check.problem.constants import Constants
 from labkit.check.problem.inputs import resized
 from labkit.check.problem.names import find_axes, input_names, output_names, tensor_names
 from labkit.check.problem.sizes import Axes, Axis
+from labkit.check.problem.steering import Steering
 from labkit.check.problem.stream import is_blank
 from labkit.check.problem.workdir import Feeds
 from labkit.engine.export.carrying import Carried, IndicesChecked
@@ -43,13 +44,7 @@ from labkit.engine.runtime.structure import (
 )
 from labkit.engine.tf32 import torch_tf32
 from labkit.errors import ExportError, LabkitError, UsageError, listed, summary
-from labkit.graph.noise import NOISE
 
-_SHORTEST_SECRET = 8
-_VARIES = (
-    "its result holds a Python value that depends on the inputs, and a bundle would freeze it. "
-    "Return it as a tensor"
-)
 HOW = "It should return the model and its example inputs: return model, {'x': x}"
 # What Hugging Face's models take from their config, with the value for one that has none.
 _SWITCHES = {
@@ -58,77 +53,6 @@ _SWITCHES = {
     "output_attentions": False,
     "output_hidden_states": False,
 }
-_DRAWING = {"rand", "rand_like", "randn", "randn_like"}
-
-
-@dataclass
-class Constants:
-    """`secrets` are the strings among the arguments."""
-
-    secrets: list[str]
-    problem: str | None = None
-    """Why a bundle could not give every result that has been seen."""
-    _first: Row | None = None
-
-    def see(self, result: Any) -> None:
-        stored = self.store(result)
-        self._first = self._first or stored
-        if stored != self._first:
-            self.problem = self.problem or _VARIES
-
-    def store(self, result: Any) -> Row:
-        """During an export, a number that depends on the inputs is a SymInt or its like."""
-        try:
-            stored = as_stored(describe(result, lambda _: ""), constant)
-        except TypeError as error:
-            other = f"its result holds a {error}, which a bundle cannot give back"
-            self.problem = self.problem or (_VARIES if str(error).startswith("Sym") else other)
-            return {}
-        for part in parts_of(stored):
-            part.pop("seen", None)  # A bundle counts a cache's tokens itself.
-            if isinstance(part.get("value"), str) and self._is_secret(part["value"]):
-                self.problem = "its result repeats a string argument, which no bundle stores"
-        return stored
-
-    def _is_secret(self, text: str) -> bool:
-        return any(s == text or (len(s) >= _SHORTEST_SECRET and s in text) for s in self.secrets)
-
-
-class _Steering(TorchDispatchMode):
-    """Each draw gets the next of the graph's noise inputs.
-
-    `evidence` are the floats that the graph makes its choices by. A result within `limit` of one
-    is replaced by it, and of equal values the earlier wins, so that torch chooses alike.
-    """
-
-    def __init__(self, feeds: Feeds, evidence: Sequence[np.ndarray], limit: float) -> None:
-        super().__init__()
-        self.noise = [array for name, array in feeds.items() if name.startswith(NOISE)]
-        self.evidence, self.limit = [torch.tensor(array) for array in evidence], limit
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name in _DRAWING and self.noise:
-            result.copy_(torch.tensor(np.resize(self.noise.pop(0), result.shape)))
-        if name == "topk" and self.evidence:
-            return _earlier_first(*args, **(kwargs or {}))
-        if torch.is_tensor(result) and result.is_floating_point():
-            sized = (x for x in self.evidence if x.numel() == result.numel())
-            alike = (x.to(result).reshape(result.shape) for x in sized)
-            if close := [x for x in alike if self._is_close(result, x)]:
-                nearest = min(close, key=lambda x: (x - result).nan_to_num().abs().sum().item())
-                return result.copy_(nearest) if name.endswith("_") else nearest.clone()
-        return result
-
-    def _is_close(self, ours: torch.Tensor, its: torch.Tensor) -> bool:
-        usual = its.abs().clamp(max=1).mean().nan_to_num().item()  # A mask's -1e9 excuses nothing.
-        return torch.allclose(ours, its, self.limit, self.limit * usual)
-
-
-def _earlier_first(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
-    return tuple(
-        each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True)
-    )
 
 
 class TorchModel(torch.nn.Module):
@@ -437,7 +361,7 @@ class TorchModel(torch.nn.Module):
         self, feeds: Feeds, evidence: Sequence[np.ndarray] = (), limit: float = 0
     ) -> list[np.ndarray]:
         """Its answer with the graph's noise, and with the graph's `evidence` for its choices."""
-        steering = _Steering(feeds, evidence, limit)
+        steering = Steering(feeds, evidence, limit)
         needed = steering.noise or evidence
         try:
             tensors = self.tensors(feeds)

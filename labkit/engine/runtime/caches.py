@@ -20,7 +20,7 @@ UNDERSTOOD = (
     "It takes a DynamicCache of plain or sliding layers, or an EncoderDecoderCache of two. "
     "Give one of those, or use_cache=False and no cache."
 )
-_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "Held")  # The last is a decoder's own.
 _DATA = (torch.Tensor, Mapping, list, tuple, int, float, str, type(None))
 
 

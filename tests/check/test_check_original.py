@@ -184,6 +184,21 @@ def test_a_sliding_window_is_right_until_it_drops_a_token_and_is_then_refused(ch
         shipped(ids[:, 6:7], past_key_values=ours)
 
 
+class Reciprocal(torch.nn.Module):
+    """Where the mask is 0, the quotient passes fp16's range."""
+
+    def forward(self, x, mask):
+        return (torch.ones_like(x) / (mask + 1e-6)).clamp(min=0).log() + x
+
+
+def test_a_bundle_that_is_wrong_under_a_mask_refuses_one(check):
+    x, mask = torch.randn(2, 8), torch.ones(2, 8).long()
+    shipped = OnTheCpu(check(Reciprocal(), (x, mask), precision="fp16").bundle)
+    assert labkit.compare(shipped(x, mask), x, "fp16")
+    with pytest.raises(UsageError, match="mask hides something"):
+        shipped(x, mask.tril())
+
+
 class CrossAttending(torch.nn.Module):
     def forward(self, x, cache):
         keys, _ = cache.self_attention_cache.update(x, x * 2, 0)

@@ -38,7 +38,7 @@ from labkit.check.search.history import History, Prepared
 from labkit.check.search.refusals import Inquiry
 from labkit.check.search.stages import Stages
 from labkit.check.ship.notes import alarm
-from labkit.check.ship.self_tests import MOST_BYTES, self_tests
+from labkit.check.ship.self_tests import MOST_BYTES, clear_masks, self_tests
 from labkit.engine.store import write_engine
 from labkit.engine.trtexec.command import trtexec_command
 from labkit.errors import LabkitError
@@ -90,10 +90,12 @@ def write_engines(
     parts = [_copy(part, folder / part.name) for part in parts_in(built.folder)]
     records = filter(None, (read_record(folder / part) for part in parts))
     prepared = history.last(Prepared) or Prepared([])
-    names, tolerances = [], []
+    names, tolerances, unmasked = [], [], set[str]()
     for number, test in enumerate(self_tests(stages, history, real=real)):
         names.append(f"test{number}.npz")
         tolerances.append(test.tolerance)
+        if not real:  # A stand-in has a clear mask only if it was wrong with one that hides.
+            unmasked.update(clear_masks(test.feeds))
         write_test(folder / names[-1], test.feeds, test.outputs, test.between)
     if problem.stream:
         first = problem.stream.first
@@ -118,10 +120,10 @@ def write_engines(
         outputs=outputs,
         tensors=_tensors(built.model.graph),
         noise=problem.noise,
-        call=_call(problem, outputs),
+        call=_call(problem, outputs) | ({"unmasked": sorted(unmasked)} if unmasked else {}),
         parts=parts,
         static=[_copy(prepared.plan, folder / "static0.plan")] if prepared.plan else [],
-        padding=list(map(asdict, prepared.axes)),
+        padding=[asdict(axis) for axis in prepared.axes if unmasked.isdisjoint(axis.fills)],
         prepared=[{name: list(shape) for name, shape in each.items()} for each in prepared.shapes],
         outside=marked(built.model.graph, OUTSIDE),
         plugins=sorted({plugin for record in records for plugin in record.plugins}),

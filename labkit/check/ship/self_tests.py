@@ -45,14 +45,19 @@ def stand_ins(
     alike = {name: _like(feeds[name], drawn[0][name], drawn[1][name]) for name in drawn[0]}
     zeros = {name: np.zeros_like(a) for name, a in alike.items() if a.dtype.kind in "iu"}
     near = {name: _near(feeds[name], drawn[1][name]) for name in drawn[1]}
-    # A mask that hides nothing tells nothing, and the model may not be built for one that does.
-    clear = {name: feeds[name] for name in alike if (feeds[name] == 1).all()}
-    for made in (alike | clear, alike, *drawn, alike | zeros, near):
+    clear = {name: feeds[name] for name in clear_masks(feeds) if name in alike}
+    for made in (alike, *([alike | clear] if clear else []), *drawn, alike | zeros, near):
         for name in ends.keys() & made.keys():
             made[name] = np.asarray(
                 made[name].clip(-ends[name] / 2, ends[name] / 2), made[name].dtype
             )
         yield feeds | made
+
+
+def clear_masks(feeds: Feeds) -> list[str]:
+    """Those that hide nothing, though they are long enough for a stand-in to hide something."""
+    masks = (name for name, a in feeds.items() if "mask" in name and a.ndim and a.shape[-1] >= 4)
+    return [name for name in masks if (feeds[name] == 1).all()]
 
 
 def _like(real: np.ndarray, normal: np.ndarray, positive: np.ndarray) -> np.ndarray:

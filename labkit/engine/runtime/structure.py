@@ -218,6 +218,12 @@ def bind(call: Row, given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Row
                 f"{name} was not among the example's arguments, {list(call['arguments'])}. "
                 "Leave it out, or check the model again with it."
             )
+    for name in call.get("unmasked", ()):
+        if name in tensors and not (tensors[name] == 1).all():
+            raise UsageError(
+                f"{name} hides something, and this bundle is right only if it does not. Check the "
+                "model again with an example that is padded."
+            )
     return arguments, tensors
 
 
@@ -246,4 +252,4 @@ def _write_back(call: Row, arguments: Row, inputs: Row, outputs: Row) -> None:
 
 def is_direct(call: Row) -> bool:
     """Whether the tensors alone make a call, and the outputs alone its result."""
-    return not (call.get("required") or call.get("counts_tokens") or call.get("writes"))
+    return not any(map(call.get, ("required", "counts_tokens", "writes", "unmasked")))

@@ -142,7 +142,8 @@ def language(asked: argparse.Namespace) -> Rows:
                 *(timed(generate, **p, **how) for p in prompts), strict=True
             )
             yield f"{label}: tokens a second", [round(NEW_TOKENS / ms * 1000) for ms in times]
-        for label, more in {"sampling": {"do_sample": True}, "4 beams": {"num_beams": 4}}.items():
+        others: dict[str, Any] = {"sampling": {"do_sample": True}, "4 beams": {"num_beams": 4}}
+        for label, more in others.items():
             ways = {"bundle": bundle.generate, "torch": rivals["torch"]}
             times_ = {
                 n: min(timed(way, **p, **how | more)[0] for p in prompts[:2])

@@ -38,8 +38,8 @@ class Held(DynamicLayer):
             raise AttributeError(name)
         both = self.written.memory[2 * self.index : 2 * self.index + 2]
         keys, values = both[:, :, :, : self.written.length].clone()
-        vars(self).update({"keys": keys, "values": values} | vars(self))
-        return vars(self)[name]
+        self.__dict__.update({"keys": keys, "values": values} | self.__dict__)
+        return self.__dict__[name]
 
     @property
     def is_untouched(self) -> bool:

@@ -34,9 +34,9 @@ def weightless_model(calls: Calls, device: torch.device) -> Any:
     def sample(self: Any, input_ids: Any, **named: Any) -> Any:
         if _is_plain(**named):
             return _on_the_gpu(self, calls, input_ids, **named)
-        return original._sample(self, input_ids, **named)
+        return usual(input_ids, **named)
 
-    model.forward = forward
+    usual, model.forward = model._sample, forward
     own = {"_sample": sample, "device": device, "__module__": original.__module__}
     model.__class__ = type(spec.name, (original,), own)
     if spec.cross:

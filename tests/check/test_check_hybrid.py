@@ -217,7 +217,7 @@ def test_a_decoder_takes_its_prompt_and_twelve_steps_from_one_bundle(check, this
     shapes = "input_ids:1x1/1x1/1x16,past_key_values*:1x2x0x32/1x2x6x32/1x2x32x32"
     result = check(model, example, precision="fp16", shapes=shapes)
     assert result.bundle and example["past_key_values"].get_seq_length() == 6
-    assert "input_ids:1x16,past_key_values_*:1x2x0x32" in str(result.notes)
+    assert read_manifest(result.bundle).decoder["axes"]["tokens"] == [1, 1, 16 + 32]
 
     def greedy(decoder, cache=None):
         tokens, new = [], prompt

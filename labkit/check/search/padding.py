@@ -47,11 +47,15 @@ def free_axes(problem: Problem) -> Iterator[FreeAxis]:
         masks = [name for name in axis.inputs if _is_mask(name, problem.feeds[name])]
         hiding = dict.fromkeys(masks, 0)
         inverted = {name: int(problem.feeds[name].dtype == bool) for name in masks}
-        for fills in [{}, hiding, inverted] if masks else [{}]:
+        for fills in distinct([{}, hiding, inverted]):
             with suppress(RunError):
                 if free := _verified(run, problem.feeds, replace(axis, fills=fills), ends):
                     yield free
                     break
+
+
+def distinct(items: list) -> list:
+    return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
 def _is_mask(name: str, array: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ from labkit.check.problem.definition import Problem
 from labkit.check.problem.reference import Reference, Sample
 from labkit.check.search.history import History, Prepared
 from labkit.check.search.judges import Gpu
-from labkit.check.search.padding import varying_axes
+from labkit.check.search.padding import distinct, varying_axes
 from labkit.engine.inquiry import build_static
 from labkit.errors import LabkitError, RunError
 from labkit.graph.analysis import without_provenance
@@ -53,7 +53,7 @@ def choose(
     """The largest, opt, and then one by one the shape that shortens the likely calls most."""
     least, best, most = ({n: x[end] for n, x in problem.profile.items()} for end in range(3))
     if not axes:
-        return _distinct([best, least, most])
+        return distinct([best, least, most])
 
     def at(sizes: Sequence[int]) -> Shapes:
         shapes = best
@@ -73,7 +73,7 @@ def choose(
     seen = [sizes_of(shapes) for shapes in _sample_shapes(problem)]
     calls = np.array(anywhere + seen)
     weights = [1 / len(anywhere)] * len(anywhere) + [1 / len(seen) for _ in seen]
-    chosen = _distinct([sizes_of(most), sizes_of(best)])
+    chosen = distinct([sizes_of(most), sizes_of(best)])
     ladders = [_ladder(*ends) for ends in zip(sizes_of(least), sizes_of(most), strict=True)]
     log_times = {
         sizes: np.where((calls <= sizes).all(1), math.log(cost(at(sizes))), np.inf)
@@ -101,10 +101,6 @@ def _sample_shapes(problem: Problem) -> list[Shapes]:
     data = problem.data
     numbers = range(0, len(data), math.ceil(len(data) / _MOST_CALLS)) if data else ()
     return [{n: a.shape for n, a in data.read(i).items()} for i in numbers if data]
-
-
-def _distinct(items: list) -> list:
-    return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
 def _cost(gpu: Gpu, recipe: Recipe) -> Callable[[Shapes], float]:

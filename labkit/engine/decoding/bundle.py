@@ -11,7 +11,7 @@ import torch
 from labkit.base.records.bundle import Decoding, Manifest
 from labkit.engine.decoding.calls import Calls
 from labkit.engine.decoding.generating import weightless_model
-from labkit.engine.decoding.steps import Tensors
+from labkit.engine.runtime.binding import Tensors
 from labkit.engine.runtime.bundle import Bundle
 from labkit.engine.runtime.shape_set import Replayer
 from labkit.errors import RunError

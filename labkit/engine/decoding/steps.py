@@ -5,7 +5,7 @@ A step takes one token or a chunk of them, so two CUDA graphs serve every length
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from labkit.base.records.bundle import CACHE, Decoding
+from labkit.engine.runtime.binding import Tensors
 from labkit.errors import UsageError
 
-Tensors = Mapping[str, Tensor]
 Bind = Callable[[Tensors, Callable[[Tensors], None]], Callable[[], Tensors]]
 """Makes what runs a step on these very tensors, and then shows its outputs to a function."""
 _ALIGNED = 128  # Elements, so that each layer begins where TensorRT wants it.

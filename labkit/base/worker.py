@@ -13,8 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
@@ -124,6 +124,15 @@ class Worker(AbstractContextManager["Worker"]):
         if error is not None:
             raise error
         return result
+
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        """For the length of the block, a silent call is given no more than this."""
+        usual, self.timeout = self.timeout, min(self.timeout, seconds)
+        try:
+            yield
+        finally:
+            self.timeout = usual
 
     def stop(self) -> None:
         """End the process, and remove its temporary files."""

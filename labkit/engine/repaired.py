@@ -18,7 +18,6 @@ from labkit.graph.precision.casts import HALVES
 from labkit.graph.precision.convert import require_halved, sums_of_squares
 from labkit.graph.recipe import Recipe
 from labkit.graph.rewriting import Rewriter
-from labkit.graph.rules.registry import explain
 from labkit.graph.rules.rule import Failure
 
 MOST_ROUNDS = 30
@@ -45,13 +44,11 @@ def build_repaired(
     source: Path, model: ir.Model, options: BuildOptions, build: Callable[..., Built]
 ) -> Built:
     """`build` is `build_plan` with all but the file and the graph."""
-    matches = any(explain("miscomputed", node) for node in model.graph.all_nodes())
-    suspect = options.guard and (matches or bool(model.functions))
-    if options.repair or suspect:
-        flatten(model)  # TensorRT can only name a node that has a name.
+    if options.repair or options.guard:
+        flatten(model)  # The rules read shapes, and TensorRT can only name a node that has a name.
     model.graph.meta["profiles"] = options.profiles  # A rewrite may hold for some sizes only.
     rewriter = Rewriter(model)
-    if suspect and not rewriter.repair_miscomputed():
+    if options.guard and not rewriter.repair_miscomputed():
         raise BuildError(f"refusing to build a wrong engine: {rewriter.declined[0]}")
 
     def attempt() -> Built:

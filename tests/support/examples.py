@@ -52,6 +52,11 @@ EXAMPLES = {code: rule.example for code, rule in RULES.items() if rule.example} 
         """g (float[4] x, float[2] more) => (float[4] y) <int64[2,1] at = {1, 1}>
         { y = ScatterND<reduction="add">(x, at, more) }"""
     ),
+    "scatter-too-many": (
+        """g (float[2,3] x, float[2,1] one) => (float[2,3] y)
+        <int64[2,4] at = {0, 0, 1, 1, -1, 2, 2, -1}, int64[2] four = {2, 4}>
+        { more = Expand(one, four)  y = ScatterElements<axis=1>(x, at, more) }"""
+    ),
     "topk-too-large": (
         "g (float[1,5000] x) => (float[1,4000] y) <int64[1] k = {4000}> { y, i = TopK(x, k) }"
     ),

@@ -40,7 +40,7 @@ from labkit.check.problem.stream import DISTINCT, Stream, is_blank, varied
 from labkit.check.problem.user_function import names_a_function
 from labkit.check.problem.workdir import Feeds, Workdir
 from labkit.errors import CrashError, ExportError, RewriteError, RunError, UsageError, summary
-from labkit.graph.analysis import OUTSIDE, fed_inputs, flatten
+from labkit.graph.analysis import OUTSIDE, fed_inputs, flatten, is_standard
 from labkit.graph.model_file import load_model, weight_files
 from labkit.graph.noise import is_random, noise_as_inputs
 from labkit.graph.quantize import OPSET, prepare, require_quantizable
@@ -165,6 +165,8 @@ def open_file(file: StrPath, workdir: Workdir, label: str = "") -> Problem:
         raise UsageError(f"{label} is damaged: {summary(error.__cause__ or error)}") from error
     for node in model.graph:  # If it is a bundle's graph, this TensorRT may take more of it.
         node.metadata_props.pop(OUTSIDE, None)
+        if is_standard(node, "TopK"):  # Unsorted, each runtime would give an order of its own.
+            node.attributes.pop("sorted", None)
     return Problem(label, files, model, workdir, as_read=model)
 
 

@@ -56,14 +56,10 @@ class Bench:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """A build or a run. It hangs if it is silent for far longer than any before it took."""
-        started, worker = time.monotonic(), self.workdir.worker
-        usual = worker.timeout
+        started = time.monotonic()
         patience = max(_LEAST_PATIENCE, _HANGS * self._longest_trial or self.seconds_left)
-        worker.timeout = min(usual, patience)
-        try:
+        with self.workdir.worker.waiting(patience):
             yield
-        finally:
-            worker.timeout = usual
         if (taken := time.monotonic() - started) < patience:  # Not a hang.
             self._longest_trial = max(self._longest_trial, taken)
 

@@ -18,7 +18,6 @@ from labkit.graph.rewriting import Rewriter
 from labkit.graph.rules.registry import RULES
 from labkit.graph.rules.rule import Rule
 
-_HANGS = "recurrent-hang"
 _REMEMBERED = 4  # Each holds a graph in memory and its engine on disk.
 
 
@@ -85,7 +84,7 @@ class Builder:
 
 def _safe_to_build(graph: ir.Model, wrong: list[Finding]) -> ir.Model:
     """The graph, with the nodes rewritten on which the builder would hang."""
-    names, rewriter = {found.node for found in wrong if found.code == _HANGS}, Rewriter(graph)
-    if names:
-        rewriter.repair_by(RULES[_HANGS], [n for n in graph.graph.all_nodes() if n.name in names])
+    rewriter = Rewriter(graph)
+    for code in dict.fromkeys(found.code for found in wrong if RULES[found.code].hangs):
+        rewriter.repair_by(RULES[code], RULES[code].nodes_in(rewriter.graph))
     return rewriter.graph

@@ -166,7 +166,7 @@ def _cures_at(
     # A fault that comes back is taken to be in every such place, to spare a search for each.
     earlier = [_place(s.boundary.node) for s in _cures(case) if s.boundary and s.boundary.node]
     places, variable = [node], {each.name for each in boundary.nodes}
-    if _place(node) in earlier:
+    if _place(node) in earlier or node.op_type == "TopK":  # Each layer has the same router.
         places = [each for each in boundary.nodes[boundary.good :] if _place(each) == _place(node)]
     changes: list[tuple[Level, set[str]]] = [("exact", tf32)] if tf32 else []
     changes += [

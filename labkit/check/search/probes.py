@@ -38,8 +38,5 @@ def engine_is_right(bench: Bench, recipe: Recipe) -> bool:
 
 def lacks_the_fault(workdir: Workdir, rule: Rule) -> bool:
     """Whether this TensorRT is seen to get the rule's own example right."""
-    usual, workdir.worker.timeout = workdir.worker.timeout, _SECONDS_FOR_AN_EXAMPLE
-    try:
+    with workdir.worker.waiting(_SECONDS_FOR_AN_EXAMPLE):
         return engine_is_right(small_bench(rule.example_graph(), workdir), Recipe())
-    finally:
-        workdir.worker.timeout = usual

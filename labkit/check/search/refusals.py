@@ -19,7 +19,7 @@ from labkit.base.records.check import Finding
 from labkit.base.records.engine import record_path
 from labkit.base.shapes import Profile, ShapeRange
 from labkit.check.problem.definition import Problem
-from labkit.check.problem.findings import findings_of
+from labkit.check.problem.findings import findings_of, module_of, source_line
 from labkit.check.problem.reference import choosing, runnable
 from labkit.check.problem.sizes import spell_sizes
 from labkit.check.search.bisection import first_wrong
@@ -50,6 +50,7 @@ MOST_ROUNDS = 30
 # The builder's time grows nearly with the square of the nodes. Past the first number, it is asked
 # about pieces of the second wherever no engine is needed.
 MOST_AT_ONCE, PIECE = 2000, 400
+_SHORT_PIECE, _SECONDS_FOR_A_PIECE = 60, 20
 _REACH = 4  # An engine takes a predicted size up to this factor beyond those that were seen.
 _ALONE = "labkit_lone_node"
 _UNKNOWN_SIZE = "Some nodes after a refused one: the size of its result is not known."
@@ -225,6 +226,7 @@ class Inquiry:
             if answer.hung:  # Every step of a bisection could take as long again.
                 self.hung = True
                 self._note(answer.refusals[0])
+                self._place_the_hang()
                 return self
             for misreading in answer.misreadings:
                 self._note_misreading(misreading)
@@ -304,6 +306,19 @@ class Inquiry:
             "takes far longer, is built only to be run or repaired"
         )
         return replace(parsed, unbuilt=reason, draft=True)
+
+    def _place_the_hang(self) -> None:
+        """The line in the middle of the first short piece that hangs by itself."""
+        nodes, workdir = variable_nodes(self._pinned), self.problem.workdir
+        for start in range(0, len(nodes), _SHORT_PIECE // 2):
+            piece = apart(own := nodes[start : start + _SHORT_PIECE], self.model, self._seen)
+            with workdir.worker.waiting(_SECONDS_FOR_A_PIECE):
+                answer = piece and self._try(piece, build=True)
+            if answer and answer.hung:
+                middle, key = own[len(own) // 2], next(reversed(self.findings))
+                place = {"source": source_line(middle), "module": module_of(middle)}
+                self.findings[key] = replace(self.findings[key], **place)
+                return
 
     def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:
         """None if the part makes no fair question, as when it is given sizes without values."""

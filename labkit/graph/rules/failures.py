@@ -62,8 +62,9 @@ BUILD_FAILED = Rule(
 
 TENSORRT_CRASHED = Rule(
     code="tensorrt-crashed",
-    meaning="""TensorRT aborted, was killed or hung. Unless it hung, the node is found by
-    bisecting. A node that fails only in 16 bits is repaired by keeping it in fp32.""",
+    meaning="""TensorRT aborted, was killed or hung. The node is found by bisecting, and
+    for a hang the line, by building short pieces. A node that fails only in 16 bits is repaired
+    by keeping it in fp32.""",
     stage="failure",
     message=partial(_failed, "crash", "TensorRT crashed on {place}"),
     fix="Write the step in another way, or try another TensorRT release. If the process was "

@@ -120,6 +120,7 @@ def _doubled(node: ir.Node, x: Term, *others: Term | None) -> list[Term]:
     "the batch.",
     example="""g (float[5,1,2] x, float[1,15,2] w, float[1,15,5] r) => (float[5,1,1,5] y)
         { y = GRU<hidden_size=5>(x, w, r) }""",
+    hangs=True,
 )
 def recurrent_hang(node: ir.Node) -> str | None:
     x, units = node.inputs[0], node.attributes.get_int("hidden_size", FEWEST_UNITS)

@@ -16,6 +16,7 @@ from labkit.graph.rules import (
     precision,
     quantized,
     recurrent,
+    reductions,
     resize,
 )
 from labkit.graph.rules.indexing import bits, scatter, topk
@@ -26,7 +27,7 @@ from labkit.graph.rules.sampling import grid_sample, volumes, windows
 _FAMILIES = (
     *(fused, plugins, failures, quantized, uint8, volumes, windows, pooling, resize),
     *(grid_sample, attributes, normalization, recurrent, topk, scatter, bits, control_flow),
-    *(fourier, precision, outputs),
+    *(fourier, reductions, precision, outputs),
 )
 _WRITTEN = [each for family in _FAMILIES for each in vars(family).values() if type(each) is Rule]
 # These come first, since another repair may fold the sizes that they have to see or to correct.

@@ -73,8 +73,8 @@ class Rule:
     """What the model's author can do. It has to be true whether or not a repair is shipped."""
     example: str = ""
     """A graph in ONNX's text syntax. With it, a check probes for a "miscomputed" fault."""
-    once: bool = False
-    """Whether the verdict tells of all its nodes in one finding."""
+    hangs: bool = False
+    """Whether the build may never end, so that TensorRT is asked only about the rewrite."""
     layer: LayerCheck | None = None
 
     def __call__(self, message: Callable[[Any], str | None]) -> "Rule":

@@ -1,4 +1,4 @@
-"""Scatters that reduce, as a sort by target and a total for each."""
+"""Scatters that TensorRT refuses. Those that reduce become a sort and a total for each target."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,16 @@ import onnx_ir as ir
 
 from labkit.errors import RewriteError
 from labkit.graph.analysis import is_standard
-from labkit.graph.expressions import FP32, INT32, INT64, Term, contents, size_of, trailing
+from labkit.graph.expressions import (
+    FP32,
+    INT32,
+    INT64,
+    Term,
+    contents,
+    fixed_size,
+    size_of,
+    trailing,
+)
 from labkit.graph.rules.indexing import segments
 from labkit.graph.rules.indexing.bits import floor_divide
 from labkit.graph.rules.indexing.sorting import positions
@@ -138,3 +147,30 @@ def scatter_reduction(node: ir.Node) -> str | None:
     reduction = node.attributes.get_string("reduction", "none")
     message = f"This {node.op_type} reduces by {reduction}, which TensorRT lacks."
     return None if reduction == "none" else message
+
+
+def _may_have_more_indices(node: ir.Node) -> bool:
+    axis = node.attributes.get_int("axis", 0)
+    places, indices = (fixed_size(value, axis) for value in node.inputs[:2])
+    return indices is not None and (places is None or indices > places)
+
+
+def _on_longer_data(node: ir.Node, data: Term, indices: Term, updates: Term) -> Term:
+    axis = node.attributes.get_int("axis", 0) % len(data.shape)
+    size = data.sizes(axis, axis + 1)
+    indices = (indices < 0).where(indices + size.cast(indices.dtype), indices)
+    added = data.writer.constant([0, fixed_size(node.inputs[1], axis) or 0])
+    longer = data.writer.op("Pad", data, added, None, data.writer.constant([axis]))
+    return longer.apply("ScatterElements", indices, updates, axis=axis).slice(0, size, axis)
+
+
+SCATTER_TOO_MANY = Rule(
+    code="scatter-too-many",
+    meaning="""A ScatterElements with more indices along its axis than the data has places, as when
+    sparse attention marks the keys that it has chosen. The repair scatters into a padded copy.""",
+    on=("ScatterElements",),
+    when=_may_have_more_indices,
+    message="This ScatterElements has more indices than places, which TensorRT refuses.",
+    formula=_on_longer_data,
+    fix="Pad the data along that axis to the number of indices, and cut the result back.",
+)

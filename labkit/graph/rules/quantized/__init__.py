@@ -233,7 +233,6 @@ def zero_point(node: ir.Node) -> str | None:
     nodes are one finding.""",
     on=("Conv", "ConvTranspose"),
     repair=in_floats,
-    once=True,
     fix="A rewrite does the same arithmetic in floats, so it gains no speed from 8 bits. "
     "Check the float model with --precision int8, which quantises only what works here.",
 )

@@ -157,6 +157,17 @@ def test_a_refused_call_leaves_the_cache_as_it_was(named, said):
     assert past.get_seq_length() == 3
 
 
+def test_a_configs_folders_and_tokens_are_not_stored():
+    model = made("gpt2")
+    left = {"_name_or_path": "ana/v3", "output_dir": "runs/ana", "hub_token": "hf_ana"}
+    left |= {"trained": {"on": ["/data/ana"], "from": "s3://ana/x", "epochs": 3}}
+    vars(model.config).update(left)
+    model.generation_config.stop_strings = ["//end"]
+    spec = as_decoder(TorchModel(model, prompts("gpt2", 1)), SHAPES, half=False).spec
+    assert "ana" not in str(spec.config) and spec.config["trained"] == {"epochs": 3}
+    assert spec.config["pad_token_id"] == 0 and spec.generation["stop_strings"] == ["//end"]
+
+
 def test_calls_of_one_size_and_models_with_another_cache_are_no_decoders():
     given = prompts("gpt2", 1)
     assert as_decoder(TorchModel(made("gpt2"), given), "tokens=7", half=True) is None

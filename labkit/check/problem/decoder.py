@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from labkit.base.comparing import faults, to_numpy, tolerance_for
 from labkit.base.records.bundle import CACHE, CHUNK, Decoding
+from labkit.base.redaction import secrets_in
 from labkit.base.shapes import Profile, ProfileSpec, Shape
 from labkit.check.problem.sizes import Axis, named_axes, read_ranges
 from labkit.check.problem.tolerances import coarsest
@@ -29,6 +31,8 @@ _TAKEN = {
     *("decoder_input_ids", "decoder_attention_mask", "use_cache", "return_dict"),
 }
 _LIMITS = ("max_target_positions", "max_position_embeddings", "n_positions")
+_NAMES_A_PLACE = re.compile(r"(path|dir|folder|file)s?$")
+_IS_A_PLACE = re.compile(r"(~\w*|\.{0,2}|[A-Za-z]:|\w+:/)[/\\].")
 _ROWS, _TOKENS, _MOST_COMPARED = 8, 512, 2048
 
 
@@ -132,12 +136,19 @@ def _decoder(model: Any, given: dict[str, Any], axes: dict[str, Axis], half: boo
 
 
 def _stored(config: Any) -> dict[str, Any]:
-    """Without the folder that it was loaded from."""
+    """Training scripts leave their folders and tokens in it, and `generate` needs neither."""
 
-    def without_path(keys: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in keys.items() if key != "_name_or_path"}
+    def is_private(key: str, value: Any) -> bool:
+        if isinstance(value, list):
+            return key != "stop_strings" and any(is_private(key, each) for each in value)
+        return isinstance(value, str) and bool(
+            _NAMES_A_PLACE.search(key) or _IS_A_PLACE.match(value) or any(secrets_in(key, value))
+        )
 
-    return json.loads(config.to_json_string(), object_hook=without_path)
+    def public(keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if not is_private(key, value)}
+
+    return json.loads(config.to_json_string(), object_hook=public)
 
 
 def _with_source(model: Any, spec: Decoding, row: Tensors) -> tuple[Decoding, Tensor, dict]:

@@ -26,7 +26,8 @@ def experts(x):
 def inverses(x):
     matrices = x[:, :9].reshape(-1, 3, 3) * 0.1 + torch.eye(3).roll(1, 0)
     matrices = matrices * (1 - torch.eye(3))  # Without pivoting, this divides by zero.
-    return matrices.inverse(), torch.linalg.solve(matrices[0], x[0, 9:])
+    flagged = *torch.linalg.inv_ex(matrices), torch.linalg.inv_ex(matrices * 0).info
+    return matrices.inverse(), torch.linalg.solve(matrices[0], x[0, 9:]), *flagged
 
 
 def orders(x):
@@ -50,6 +51,7 @@ def complex_values(x):
     spectrum[:, :12] = torch.einsum("bi,io->bo", z, MODES)
     mixed = (1 - z * 2j + x) / (z.unsqueeze(0)[0] + 9) * torch.exp(1j * x).conj()
     joined = torch.cat([spectrum, mixed, x.to(torch.complex64) @ MODES], 1)
+    joined = torch.cat([joined, z**0.3, z.square(), z.sqrt(), z.log(), z.sgn()], 1)
     return torch.view_as_real(joined), joined.abs()
 
 
@@ -68,6 +70,10 @@ def others(x):
         x.masked_scatter(x[:, :1] > 0, x.T),
         x.clamp(0.5, 1),
         1.0 - x.long(),
+        torch.copysign(x, x.flip(1).round()),
+        torch.hypot(x, x.flip(1)),
+        torch.fmax(x, x.flip(1).log()),
+        torch.fmin(x.log(), x.flip(1)),
         x.masked_select(x[:, :1] > 0),
         x.round().argsort(dim=1, stable=True),
         torch.searchsorted(torch.arange(-2.0, 3), x.round(), side="right"),

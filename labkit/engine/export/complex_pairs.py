@@ -49,12 +49,27 @@ def in_pairs(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         return torch.complex(args[0].real, -args[0].imag)
     if name == "exp":
         return torch.polar(args[0].real.exp(), args[0].imag)
+    if name in ("pow", "square", "sqrt", "sgn", "log"):
+        return _in_polar_form(name, *args, *kwargs.values())
     if name in ("div", "truediv"):
         real, imaginary = (_part(args[1], part) for part in (0, 1))
         size = real**2 + imaginary**2
         a, b = _part(args[0], 0) / size, _part(args[0], 1) / size
         return torch.complex(a * real + b * imaginary, b * real - a * imaginary)
     return NotImplemented
+
+
+def _in_polar_form(name: str, z: Any, power: Any = None) -> Any:
+    """As when a spectrum is compressed."""
+    if _is_complex(power) or not torch.is_tensor(z):
+        return NotImplemented
+    size, angle = z.abs(), torch.atan2(z.imag, z.real)
+    if name == "log":
+        return torch.complex(size.log(), angle)
+    if name == "sgn":
+        return torch.polar(size.sign(), angle)
+    power = {"square": 2, "sqrt": 0.5}.get(name, power)
+    return torch.polar(size**power, angle * power)
 
 
 def _is_complex(value: Any) -> bool:

@@ -197,6 +197,22 @@ def _solve(A: Tensor, B: Tensor | None = None, *, left: bool = True) -> Any:
     return both[..., size:]
 
 
+def _solve_ex(kind: Any, *args: Any, check_errors: bool = False, **kwargs: Any) -> Any:
+    """Its `info` is 1 for any matrix without an inverse, where torch's counts to the pivot."""
+    if (result := _solve(*args, **kwargs)) is NotImplemented:
+        return result
+    return kind((result, (~_solve(args[0]).isfinite().all((-2, -1))).int()))
+
+
+def _copysign(input: Tensor, other: Any) -> Tensor:
+    other = torch.as_tensor(other).to(input)
+    return torch.where((other < 0) | (1 / other < 0), -input.abs(), input.abs())
+
+
+def _ignoring_nan(beats: Any, input: Tensor, other: Tensor) -> Tensor:
+    return torch.where(beats(input, other) | other.isnan(), input, other)
+
+
 def _adaptive_pool(
     axes: int, mean: bool, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
@@ -280,15 +296,21 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "_is_any_true": torch.any,
     "argsort": partial(_sort, torch.argsort),
     **dict.fromkeys(("clamp", "clip"), _clamp),
+    "copysign": _copysign,
     "cummax": partial(_running, torch.return_types.cummax, torch.gt),
     "cummin": partial(_running, torch.return_types.cummin, torch.lt),
     "cumprod": _cumprod,
     "cumsum": _cumsum,
     "diff": _diff,
+    "fmax": partial(_ignoring_nan, torch.ge),
+    "fmin": partial(_ignoring_nan, torch.le),
     "histc": _histc,
+    "hypot": lambda input, other: (input * input + other * other).sqrt(),
     "interpolate": _interpolate,
     "istft": _istft,
     "kthvalue": _kthvalue,
+    "linalg_inv_ex": partial(_solve_ex, torch.return_types.linalg_inv_ex),
+    "linalg_solve_ex": partial(_solve_ex, torch.return_types.linalg_solve_ex),
     "masked_scatter": _masked_scatter,
     "masked_select": lambda input, mask: operator.getitem(*torch.broadcast_tensors(input, mask)),
     "median": _median,

@@ -44,10 +44,12 @@ from labkit.errors import summary
 
 Row = dict[str, Any]
 APART = "not in torch"
+# A fault has been fixed from each of these, so they are no longer held out.
+WORKED_FROM = {f"transformers/{name}" for name in ("glm5_next", "higgs_audio_v2", "univnet")}
 
 
 def is_held_out(name: str) -> bool:
-    return hashlib.sha256(name.encode()).digest()[0] % 2 == 1
+    return name not in WORKED_FROM and hashlib.sha256(name.encode()).digest()[0] % 2 == 1
 
 
 def export_only(model: Any, example: Any) -> Row:

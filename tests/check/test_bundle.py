@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from checking import noise
+from checking import as_if_from_another_gpu, noise
 
 import labkit
 from labkit.base.records.bundle import read_manifest, read_test, write_manifest, write_test
@@ -155,7 +155,7 @@ def test_it_is_called_as_the_original_and_no_call_overwrites_another(bundle, mod
 
 @pytest.mark.gpu
 def test_on_another_board_it_rebuilds_once_and_never_runs_unverified(bundle, model, capsys):
-    write_manifest(bundle, rewrite(bundle, gpu="Another GPU"))
+    as_if_from_another_gpu(bundle)
     first = labkit.load(bundle)
     assert first.folder != bundle and "checked on Another GPU" in capsys.readouterr().err
     assert_right(labkit.load(bundle), model, torch.randn(3, 8))

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from checking import as_if_from_another_gpu
 
 import labkit
 from labkit.base.records.bundle import Decoding, read_manifest
@@ -195,6 +196,10 @@ def test_a_check_ships_one_step_and_an_encoder(check, name):
     for how in ({}, {"num_beams": 2}):
         ours, theirs = (m.generate(**given, max_new_tokens=6, **how).cpu() for m in (loaded, model))
         assert (ours == theirs).all(1).sum() >= 2  # One row may meet a near-tie.
+    as_if_from_another_gpu(result.bundle)
+    rebuilt = labkit.load(result.bundle)
+    ours, theirs = (m.generate(**given, max_new_tokens=6).cpu() for m in (rebuilt, model))
+    assert rebuilt.folder != result.bundle and (ours == theirs).all(1).sum() >= 2
     if name == "t5":
         (result.bundle / "encoder/test0.npz").write_bytes(b"")
         with pytest.raises(EngineRefusedError, match="damaged"):

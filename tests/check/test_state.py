@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from checking import found
+from checking import as_if_from_another_gpu, found
 from torch import nn
 
 import labkit
@@ -212,9 +212,14 @@ def test_a_copy_has_its_own_state_and_reset_restores_the_first():
 
 
 @pytest.mark.gpu
-def test_two_streams_share_an_engine_and_follow_torch(check):
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_two_streams_share_an_engine_and_follow_torch(check, rebuilt):
     model, inputs = CARRIED["layers"][0](), torch.randn(20, 1, 2, 8)
-    first = labkit.load(check(model, inputs[0], precision="fp16").bundle)
+    bundle = check(model, inputs[0], precision="fp16").bundle
+    if rebuilt:
+        as_if_from_another_gpu(bundle)
+    first = labkit.load(bundle)
+    assert (first.folder != bundle) == rebuilt
     second = copy.deepcopy(first)
     with torch.no_grad():
         expected = torch.stack(list(map(model, inputs)))

@@ -2,13 +2,14 @@
 
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
 import labkit
-from labkit.base.records.bundle import read_manifest
+from labkit.base.records.bundle import read_manifest, write_manifest
 from labkit.base.worker import Worker
 from labkit.engine.inquiry import ask
 from labkit.errors import CrashError
@@ -114,3 +115,9 @@ def chain(count, fault_at=None, fault=""):
     body = "\n".join(lines)
     text = f"g (float[1,16,16,16] x) => (float[1,16,16,16] v{count - 1}) {{ {body} }}"
     return text, {name: array.astype(np.float32) for name, array in weights.items()}
+
+
+def as_if_from_another_gpu(bundle):
+    manifest = replace(read_manifest(bundle), gpu="Another GPU")
+    (bundle / "manifest.json").unlink()
+    write_manifest(bundle, manifest)

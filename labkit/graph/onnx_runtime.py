@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
 from labkit.base.comparing import to_numpy
@@ -37,6 +38,11 @@ def run_onnx(path: StrPath, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Run an ONNX file on the CPU, with inputs and outputs by name."""
     arrays = {name: to_numpy(value) for name, value in inputs.items()}
     return _run(_referee(user_path(path), [CPU]), arrays)
+
+
+def is_rough(model: ir.Model) -> bool:
+    """Whether ONNX Runtime is itself past fp32's tolerance: a DFT of 1,920 is off by 2e-4."""
+    return any(node.op_type in ("DFT", "STFT") for node in model.graph.all_nodes())
 
 
 def open_as_written(path: StrPath) -> Callable[[Mapping[str, Any]], dict[str, Any]]:

@@ -243,3 +243,32 @@ def test_a_near_tie_in_a_pooling_window_is_followed_in_torch_and_in_16_bits(chec
     result = check(Unpool(), x, precision="fp16")
     assert {finding.code for finding in result.findings} == {"max-pool-indices"}
     assert any("choices of the MaxPool" in note for note in result.notes), result.verdict
+
+
+@pytest.mark.slow
+def test_ties_in_a_sort_after_a_selection_are_no_export_mismatch(check):
+    """As in the second stage of Faster R-CNN."""
+    import torch
+
+    class TwoStages(torch.nn.Module):
+        def forward(self, x):
+            chosen = x[x[:, 0] > 0]
+            return chosen[(chosen[:, 1] * 2).round().sort(descending=True).indices]
+
+    result = check(TwoStages(), torch.randn(2000, 4, generator=torch.manual_seed(0)))
+    assert "export-mismatch" not in dict(found(result))
+
+
+@needs_tensorrt
+@pytest.mark.slow
+def test_a_rewritten_dft_is_not_blamed_for_the_references_own_error(check, tmp_path):
+    import torch
+
+    class Vocoder(torch.nn.Module):
+        def forward(self, x):
+            return torch.fft.irfft(torch.complex(x, x.flip(0)), 1920)
+
+    x = torch.randn(4, 961, generator=torch.manual_seed(0))
+    assert labkit.export_onnx(Vocoder().eval(), {"x": x}, tmp_path / "own.onnx").check
+    result = check(Vocoder(), x)
+    assert result.bundle and not result.outside, result.verdict

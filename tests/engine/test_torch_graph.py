@@ -53,6 +53,9 @@ BRANCH = """g (float[4,6] x) => (float[4,6] y) {
         then_branch = a () => (float[4,6] up) { two = Constant <value_float = 2.0> ()
             up = Mul(x, two) },
         else_branch = b () => (float[4,6] down) { down = Neg(x) }> }"""
+ONE_BOUND = """g (float[4,6] x) => (float[4,6] y) {
+    level = Constant <value_float = 0.5> ()
+    y = Clip(x, level, level) }"""
 MIXED = """g (float[n,3,3] x) => (float[n] y, float[n,3,3] same) {
     determinants = Det(x)
     rows = Shape <end = 1> (x)
@@ -70,9 +73,18 @@ MIXED = """g (float[n,3,3] x) => (float[n] y, float[n,3,3] same) {
         (BOXES, {"boxes": (1, 300, 4), "scores": (1, 1, 300)}, None, False),
         (BRANCH.replace("LIMIT", "99.0"), {"x": (4, 6)}, None, True),
         (BRANCH.replace("LIMIT", "-99.0"), {"x": (4, 6)}, None, True),
+        (ONE_BOUND, {"x": (4, 6)}, None, False),
         (MIXED, {"x": (20, 3, 3)}, None, True),
     ],
-    ids=["int8", "fp8", "boxes", "else", "then", "one node in ONNX Runtime"],
+    ids=[
+        "int8",
+        "fp8",
+        "boxes",
+        "else",
+        "then",
+        "one tensor for both bounds",
+        "one node in ONNX Runtime",
+    ],
 )
 def test_a_graph_gives_what_onnx_runtime_does(graph_file, device, text, shapes, zero, waits):
     weights = {}

@@ -52,6 +52,10 @@ EXAMPLES = {code: rule.example for code, rule in RULES.items() if rule.example} 
         """g (float[4] x, float[2] more) => (float[4] y) <int64[2,1] at = {1, 1}>
         { y = ScatterND<reduction="add">(x, at, more) }"""
     ),
+    "einsum-capitals": (
+        """g (float[2,3] x, float[3,4] w) => (float[4,2] y)
+        { y = Einsum<equation="a B, B A -> A a">(x, w) }"""
+    ),
     "scatter-too-many": (
         """g (float[2,3] x, float[2,1] one) => (float[2,3] y)
         <int64[2,4] at = {0, 0, 1, 1, -1, 2, 2, -1}, int64[2] four = {2, 4}>

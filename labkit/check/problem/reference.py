@@ -25,12 +25,13 @@ from labkit.base.comparing import (
 from labkit.check.problem.workdir import Feeds, Workdir
 from labkit.errors import RunError
 from labkit.graph.activation_ranges import Activation, finite_peak
-from labkit.graph.analysis import DATA_SIZED, constant, is_standard, marked, variable_nodes
+from labkit.graph.analysis import DATA_SIZED, constant, is_standard, marked, reads, variable_nodes
 from labkit.graph.grid_sample import uses_plugin, without_plugin
 from labkit.graph.precision.casts import FP32, HALVES, in_fp32
 from labkit.graph.subgraphs import ending_in
 
 _CHOICES = ("ArgMax", "ArgMin", "TopK", "MaxPool")
+_SELECTIONS = ("If", "NonMaxSuppression", "TopK")
 _ROUNDING: dict[str, Any] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
@@ -220,6 +221,9 @@ def evidence_in(model: ir.Model, feeds: Feeds, workdir: Workdir) -> list[np.ndar
     chosen, read = _choices(exact), list[ir.Value]()
     for value in (value for node in exact.graph for value in node.outputs if value.name in chosen):
         read += _evidence(node) if (node := decider(value)) else [value]
+    for node in exact.graph:  # A detector with two stages selects again among what it selected.
+        if DATA_SIZED in node.metadata_props and node.op_type in _SELECTIONS:
+            read += reads(node)
     floats = [value for value in read if value.dtype == FP32 and constant(value) is None]
     return list(workdir.run(ending_in(exact, floats), feeds).outputs.values()) if floats else []
 

@@ -29,8 +29,8 @@ class Steering(TorchDispatchMode):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in _DRAWING and self.noise:
             result.copy_(torch.tensor(np.resize(self.noise.pop(0), result.shape)))
-        if name == "topk" and self.evidence:
-            return _earlier_first(*args, **(kwargs or {}))
+        if self.evidence and (earlier_first := _STABLE.get(func)):
+            return earlier_first(*args, **(kwargs or {}))
         if torch.is_tensor(result) and result.is_floating_point():
             sized = (x for x in self.evidence if x.numel() == result.numel())
             alike = (x.to(result).reshape(result.shape) for x in sized)
@@ -44,7 +44,12 @@ class Steering(TorchDispatchMode):
         return torch.allclose(ours, its, self.limit, self.limit * usual)
 
 
-def _earlier_first(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
-    return tuple(
-        each.narrow(dim, 0, k) for each in x.sort(dim=dim, descending=largest, stable=True)
-    )
+def _sort(x: torch.Tensor, dim: int = -1, descending: bool = False) -> Any:
+    return x.sort(dim=dim, descending=descending, stable=True)
+
+
+def _topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
+    return tuple(each.narrow(dim, 0, k) for each in _sort(x, dim, largest))
+
+
+_STABLE: dict[Any, Any] = {torch.ops.aten.sort.default: _sort, torch.ops.aten.topk.default: _topk}

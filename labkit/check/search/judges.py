@@ -35,6 +35,7 @@ from labkit.check.search.refusals import ask_in_parts
 from labkit.errors import CrashError, LabkitError, RunError, UsageError
 from labkit.graph.analysis import OUTSIDE, marked, narrow_floats
 from labkit.graph.lowering import lower
+from labkit.graph.onnx_runtime import is_rough
 from labkit.graph.partition import alternate
 from labkit.graph.precision.casts import narrow_nodes
 from labkit.graph.precision.convert import always_fp32
@@ -209,7 +210,8 @@ class Simulation(Judge):
         graph = self.bench.graph(recipe)
         # In a 16-bit graph a rewrite's constants are rounded. fp16 rounds them as TF32 does.
         narrow = narrow_floats(graph)
-        kind = "bf16" if ir.DataType.BFLOAT16 in narrow else "tf32" if narrow else "fp32"
+        rough = narrow or is_rough(self.problem.model)
+        kind = "bf16" if ir.DataType.BFLOAT16 in narrow else "tf32" if rough else "fp32"
         exact = partial(self.hold, runnable(graph), None, self.problem.model)
         try:
             judged = [exact(sample, TOLERANCES[kind]) for sample in self.bench.samples]

@@ -33,7 +33,7 @@ from labkit.engine.export.stand_ins import StandIns
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
 from labkit.engine.export.tracing import export_by_tracing
 from labkit.errors import ExportError, UsageError, summary
-from labkit.graph.onnx_runtime import run_onnx
+from labkit.graph.onnx_runtime import is_rough, run_onnx
 
 # Before 2.7, as on JetPack 6, torch's newer exporter cannot work with a current onnxscript.
 ONLY_TRACES = torch.__version__ < "2.7"
@@ -412,7 +412,10 @@ def _check(
             f"ONNX Runtime could not run the export{where}: {summary(error)} "
             "(check=False exports without this check)"
         ) from error
-    limit, found = tolerance_for(precision_of(model, inputs.values())).nrmse, {}
+    precision, found = precision_of(model, inputs.values()), {}
+    if precision == "fp32" and is_rough(ir.load(path, "protobuf")):
+        precision = "tf32"
+    limit = tolerance_for(precision).nrmse
     if len(expected) != len(actual):
         raise ExportError(f"the export and the model differ in their number of outputs{where}")
     for (name, got), want in zip(actual.items(), expected, strict=True):

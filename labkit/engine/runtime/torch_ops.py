@@ -279,6 +279,10 @@ def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: i
     return (steps * _along(x, scale, axis)).to(scale.dtype)
 
 
+def _clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    return x if min is None and max is None else x.clamp(min, max)
+
+
 def _cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     _only(not ir.DataType(to).name.startswith("FLOAT8"))
     return x.to(to_torch_dtype(ir.DataType(to)))
@@ -297,7 +301,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ArgMax": lambda x, *, axis=0, keepdims=1: x.argmax(axis, bool(keepdims)),
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
-    "Clip": lambda x, min=None, max=None: x if min is max else x.clamp(min, max),
+    "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": _filled,
     "Conv": _conv,

@@ -1,10 +1,12 @@
 """Settings of a node that TensorRT passes over, or reads in its own way."""
 
 from functools import cache
+from string import ascii_lowercase
 
 import onnx
 import onnx_ir as ir
 
+from labkit.errors import RewriteError
 from labkit.graph.analysis import is_standard
 from labkit.graph.expressions import Term, constant_input
 from labkit.graph.rules.rule import LayerCheck, Misreading, Rule
@@ -45,6 +47,28 @@ TRILU_DEFAULT = Rule(
     opset=14,
     fix="Set upper=1 on the node, or build with labkit.build_engine, which does.",
     example="g (float[2,4,4] x) => (float[2,4,4] y) { y = Trilu(x) }",
+)
+
+
+def _in_small_letters(node: ir.Node, *operands: Term) -> Term:
+    """An implied result lists its axes in the order of the letters, which the new ones keep."""
+    equation = node.attributes.get_string("equation", "").replace(" ", "")
+    letters = sorted(set(filter(str.isalpha, equation)))
+    if len(letters) > len(ascii_lowercase):
+        raise RewriteError("has more axes than there are small letters")
+    renamed = str.maketrans(dict(zip(letters, ascii_lowercase, strict=False)))
+    return operands[0].apply("Einsum", *operands[1:], equation=equation.translate(renamed))
+
+
+EINSUM_CAPITALS = Rule(
+    code="einsum-capitals",
+    meaning="An Einsum with capital letters in its equation. The repair renames its axes.",
+    on=("Einsum",),
+    when=lambda node: any(map(str.isupper, node.attributes.get_string("equation", ""))),
+    message="This Einsum names axes with capitals, and TensorRT reads only small letters.",
+    formula=_in_small_letters,
+    opset=12,
+    fix="Write the equation in small letters.",
 )
 
 

@@ -169,6 +169,16 @@ def test_a_configs_folders_and_tokens_are_not_stored():
     assert spec.config["pad_token_id"] == 0 and spec.generation["stop_strings"] == ["//end"]
 
 
+def test_a_model_that_samples_in_its_own_way_is_no_decoder():
+    class Codebooks(hf.GPT2LMHeadModel):
+        def _sample(self, *given, **named):
+            return super()._sample(*given, **named) % 7
+
+    model = Codebooks(made("gpt2").config).eval()
+    with pytest.raises(ExportError, match="sampling loop of its own"):
+        as_decoder(TorchModel(model, prompts("gpt2", 1)), SHAPES, half=False)
+
+
 def test_calls_of_one_size_and_models_with_another_cache_are_no_decoders():
     given = prompts("gpt2", 1)
     assert as_decoder(TorchModel(made("gpt2"), given), "tokens=7", half=True) is None

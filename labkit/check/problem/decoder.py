@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
+from transformers import GenerationMixin
 
 from labkit.base.comparing import faults, to_numpy, tolerance_for
 from labkit.base.records.bundle import CACHE, CHUNK, Decoding
@@ -73,6 +74,8 @@ def as_decoder(module: TorchModel, shapes: str | ProfileSpec | None, half: bool)
         or model.main_input_name not in given
     ):
         return None
+    if type(model)._sample is not GenerationMixin._sample:
+        raise ExportError("the model has a sampling loop of its own.")
     if not (axes := _axes(module, given, shapes)):
         return None
     try:

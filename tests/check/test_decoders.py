@@ -169,13 +169,29 @@ def test_a_configs_folders_and_tokens_are_not_stored():
     assert spec.config["pad_token_id"] == 0 and spec.generation["stop_strings"] == ["//end"]
 
 
-def test_a_model_that_samples_in_its_own_way_is_no_decoder():
-    class Codebooks(hf.GPT2LMHeadModel):
-        def _sample(self, *given, **named):
-            return super()._sample(*given, **named) % 7
+class Codebooks(hf.GPT2LMHeadModel):
+    def _sample(self, *given, **named):
+        return super()._sample(*given, **named) % 7
 
-    model = Codebooks(made("gpt2").config).eval()
-    with pytest.raises(ExportError, match="sampling loop of its own"):
+
+class Prompted(hf.GPT2LMHeadModel):
+    def generate(self, ids, **named):
+        return super().generate(ids + 1, **named)
+
+
+class Remote(hf.PreTrainedModel, hf.GenerationMixin):
+    def __init__(self, config):
+        super().__init__(config)
+        self.inner = made("gpt2")
+
+    def forward(self, input_ids, attention_mask=None, **named):
+        return self.inner(input_ids, attention_mask=attention_mask, **named)
+
+
+@pytest.mark.parametrize("kind", [Codebooks, Prompted, Remote])
+def test_a_model_that_generates_in_its_own_way_is_no_decoder(kind):
+    model = kind(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2, **TOKENS)).eval()
+    with pytest.raises(ExportError, match=" own"):
         as_decoder(TorchModel(model, prompts("gpt2", 1)), SHAPES, half=False)
 
 

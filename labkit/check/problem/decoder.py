@@ -31,6 +31,7 @@ _TAKEN = {
     *("input_ids", "attention_mask", "position_ids", "past_key_values", "cache", "cache_position"),
     *("decoder_input_ids", "decoder_attention_mask", "use_cache", "return_dict"),
 }
+_GENERATING = ("generate", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _LIMITS = ("max_target_positions", "max_position_embeddings", "n_positions")
 _NAMES_A_PLACE = re.compile(r"(path|dir|folder|file)s?$")
 _IS_A_PLACE = re.compile(r"(~\w*|\.{0,2}|[A-Za-z]:|\w+:/)[/\\].")
@@ -74,8 +75,6 @@ def as_decoder(module: TorchModel, shapes: str | ProfileSpec | None, half: bool)
         or model.main_input_name not in given
     ):
         return None
-    if type(model)._sample is not GenerationMixin._sample:
-        raise ExportError("the model has a sampling loop of its own.")
     if not (axes := _axes(module, given, shapes)):
         return None
     try:
@@ -113,11 +112,8 @@ def _axes(module: TorchModel, given: Any, shapes: str | ProfileSpec | None) -> d
 
 
 def _decoder(model: Any, given: dict[str, Any], axes: dict[str, Axis], half: bool) -> Decoder:
-    known = next(
-        kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")
-    )
     settings = _stored(model.config), _stored(model.generation_config)
-    spec = Decoding(known.__name__, *settings, axes, str(model.dtype).removeprefix("torch."))
+    spec = Decoding(_class_of(model), *settings, axes, str(model.dtype).removeprefix("torch."))
     ids, encoder, prefix = given[model.main_input_name][: axes["batch"][2]], None, ""
     others: dict[str, Any] = {}
     if model.config.is_encoder_decoder:
@@ -136,6 +132,18 @@ def _decoder(model: Any, given: dict[str, Any], axes: dict[str, Axis], half: boo
         steps = [{n: x.half() if n.startswith(CACHE) else x for n, x in s.items()} for s in steps]
     samples = [(f"token {int(s['start'])}", {n: to_numpy(x) for n, x in s.items()}) for s in steps]
     return Decoder(spec, TorchModel(Step(model, spec), _arguments(steps[0])), samples, encoder)
+
+
+def _class_of(model: Any) -> str:
+    """A bundle brings no code, so a class of transformers' has to generate as the model does."""
+    own = type(model)
+    known: Any = next(kind for kind in own.__mro__ if kind.__module__.startswith("transformers."))
+    alike = all(getattr(own, name) is getattr(known, name, None) for name in _GENERATING)
+    if not (alike and getattr(known, "config_class", None)):
+        raise ExportError("it generates with code that is not transformers' own.")
+    if own._sample is not GenerationMixin._sample:
+        raise ExportError("it has a sampling loop of its own.")
+    return str(known.__name__)
 
 
 def _stored(config: Any) -> dict[str, Any]:

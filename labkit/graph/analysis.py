@@ -46,10 +46,21 @@ def flatten(model: ir.Model) -> None:
     for index, node in enumerate(model.graph.all_nodes()):
         node.name = node.name or f"{node.op_type}_{index}"
     passes.NameFixPass()(model)
+    forget_first_turns(model)
     infer = passes.ShapeInferencePass(check_type=False, strict_mode=False)
     infer(model)
     if _recover_ranks(model):
         infer(model)
+
+
+def forget_first_turns(model: ir.Model) -> None:
+    """torch declares what a loop carries with its first shape, and an optimiser believes that."""
+    loops = (node for node in model.graph.all_nodes() if is_standard(node, "Loop"))
+    for body in (body for node in loops for body in subgraphs(node)):
+        for before, after in zip(body.inputs[2:], body.outputs[1:], strict=False):
+            if before.shape and after.shape and len(before.shape) == len(after.shape):
+                sizes = zip(before.shape, after.shape, strict=True)
+                before.shape = ir.Shape([old if old == new else None for old, new in sizes])
 
 
 def remove_dead_nodes(model: ir.Model) -> None:

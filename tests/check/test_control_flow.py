@@ -134,3 +134,23 @@ def test_a_predicted_length_is_read_between_two_engines(check, graph_file, this_
             assert abs(ours.shape[-1] - its.shape[-1]) <= 1
             common = its.shape[-1] - 1
             labkit.compare(ours[..., :common], its[..., :common], "fp16").require()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_loop_that_grows_its_result_keeps_every_row(tmp_path):
+    """As Mask R-CNN pastes its masks."""
+    import torch
+
+    @torch.jit.script_if_tracing
+    def gathered(rows):
+        result = torch.zeros(0, 4)
+        for i in range(rows.size(0)):
+            result = torch.cat((result, rows[i].sin()[None]))
+        return result
+
+    model = type("Model", (torch.nn.Module,), {"forward": lambda _, x: gathered(x[x[:, 0] > 0])})
+    x = torch.randn(9, 4, generator=torch.manual_seed(0))
+    export = labkit.export_onnx(model().eval(), {"x": x}, tmp_path / "model.onnx", trace=True)
+    (rows,) = labkit.run_onnx(export, {"x": x.abs()}).values()
+    assert export.traced and np.allclose(rows, x.abs().sin(), atol=1e-6)

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.engine.export.failures import ValueRead
 from labkit.engine.export.guards import Guards
+from labkit.graph.analysis import forget_first_turns
 
 _READS = {
     *("__array__", "__bool__", "__complex__", "__contains__", "__dlpack__", "__float__"),
@@ -105,6 +106,7 @@ def export_by_tracing(
         owners: list[Any] = [node, *inner]
         for each in owners:
             each.name = re.sub(r"^(/model)+/", "", each.name or "")
+    forget_first_turns(traced)
     optimize_ir(traced)  # As the newer exporter does.
     read = dict.fromkeys(value for node in traced.graph.all_nodes() for value in node.inputs)
     for index, value in enumerate(read):  # Of two new constants of one name, it drops the first.

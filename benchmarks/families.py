@@ -45,7 +45,10 @@ from labkit.errors import summary
 Row = dict[str, Any]
 APART = "not in torch"
 # A fault has been fixed from each of these, so they are no longer held out.
-WORKED_FROM = {f"transformers/{name}" for name in ("glm5_next", "higgs_audio_v2", "univnet")}
+WORKED_FROM = {
+    *(f"transformers/{name}" for name in ("glm5_next", "higgs_audio_v2", "neucodec", "univnet")),
+    *(f"torchvision/{name}" for name in ("detection.faster_rcnn", "maxvit")),
+}
 
 
 def is_held_out(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Operators that torch alone cannot export, on inputs and sizes that the export has not seen."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -115,3 +116,22 @@ def test_left_padding_gives_zeros_where_a_result_shows_it(first, tmp_path):
     assert export.check["y"].nrmse < 1e-5
     reduces = any(node.op_type.startswith("Reduce") for node in labkit.load_model(export).graph)
     assert reduces == (first == 0)
+
+
+class NativeLeak(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, slope):
+        return torch.tensor(np.where(x.numpy() > 0, x.numpy(), slope * x.numpy()))
+
+    @staticmethod
+    def symbolic(graph, x, slope):
+        return graph.op("LeakyRelu", x, alpha_f=slope)
+
+
+@pytest.mark.slow
+def test_a_symbolic_is_preferred_to_an_imitation_of_numpy(tmp_path):
+    model = type("Model", (nn.Module,), {"forward": lambda _, x: NativeLeak.apply(x, 0.2)})()
+    export = labkit.export_onnx(
+        model.eval(), {"x": torch.randn(8)}, tmp_path / "m.onnx", trace=True
+    )
+    assert [node.op_type for node in labkit.load_model(export).graph] == ["LeakyRelu"]

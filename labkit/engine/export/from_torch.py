@@ -31,7 +31,7 @@ from labkit.engine.export.failures import FIXED, ValueRead, explained, output_ke
 from labkit.engine.export.guards import Guards, fixes_an_axis, sources_so_far
 from labkit.engine.export.stand_ins import StandIns
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
-from labkit.engine.export.tracing import export_by_tracing
+from labkit.engine.export.tracing import export_by_tracing, has_symbolic
 from labkit.errors import ExportError, UsageError, summary
 from labkit.graph.onnx_runtime import is_rough, run_onnx
 
@@ -107,7 +107,8 @@ class ByName(torch.nn.Module):
         self.model, self.names, self.constants = model, list(names), dict(constants)
         self.training = self.has_blind_queries = False
         self.note_sources: Callable[[Any], object] = len
-        """A function, since the exporter undoes whatever forward writes to the module."""
+        self.note_failure: Callable[[Exception], object] = repr
+        """Functions, since the exporter undoes whatever forward writes to the module."""
         parameters = inspect.signature(model.forward).parameters.values()
         self.positional = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_ONLY}
 
@@ -115,8 +116,12 @@ class ByName(torch.nn.Module):
         arguments = {**dict(zip(self.names, values, strict=True)), **self.constants}
         if torch.compiler.is_dynamo_compiling():
             return self.invoke(arguments)
-        with StandIns(), blind_queries.Filling(0) if self.has_blind_queries else nullcontext():
-            result = self.invoke(arguments)
+        try:
+            with StandIns(), blind_queries.Filling(0) if self.has_blind_queries else nullcontext():
+                result = self.invoke(arguments)
+        except Exception as error:
+            self.note_failure(error)
+            raise
         if not torch.jit.is_tracing():
             self.note_sources(sources_so_far(values))
         return result
@@ -214,7 +219,8 @@ def write_export(
             watch.fill(inputs)
         axes = tuple(dict(dynamic[each]) if each in dynamic else None for each in inputs)
         lines: dict[Any, str | None] = {}
-        model.note_sources = lines.update
+        errors: list[Exception] = []
+        model.note_sources, model.note_failure = lines.update, errors.append
         before = Snapshot({"self": model}, weights=False)
         try:
             if not ONLY_TRACES:
@@ -234,6 +240,9 @@ def write_export(
             failure = explained(error, watch.model, list(inputs), fixing)
             if FIXED.search(str(error)) or not trace:
                 raise failure from error
+        frames = (frame for each in errors for frame, _ in traceback.walk_tb(each.__traceback__))
+        if trace and any(map(has_symbolic, frames)):
+            program = None  # torch has tried again, and imitated what the symbolic says exactly.
         if program:
             graph = program.model
             guards = Guards.of_program(program.exported_program, inputs, lines)

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import onnx_ir as ir
@@ -77,12 +78,17 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
         stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         for frame, _ in stack:
             packed = frame.f_globals.get("__name__") == "torch.nn.modules.rnn"
-            if packed or hasattr(frame.f_locals.get("cls"), "symbolic"):  # An autograd.Function.
+            if packed or has_symbolic(frame):
                 return
         self.frozen = self.frozen or ValueRead(how, stack)
 
     def _varies(self, value: Any) -> bool:
         return any(source.unique() in self.varying for source in _sources(value))
+
+
+def has_symbolic(frame: FrameType) -> bool:
+    """Whether it is the call of an autograd.Function that says what its ONNX is."""
+    return hasattr(frame.f_locals.get("cls"), "symbolic")
 
 
 def export_by_tracing(

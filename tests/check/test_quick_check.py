@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 
+from labkit.base.records.check import Finding
 from labkit.base.worker import Worker
 from labkit.check.problem.opening import open_model
 from labkit.check.problem.reference import Judged, Sample
 from labkit.check.problem.torch_model import TorchModel, _copy_of
 from labkit.check.problem.workdir import Workdir
 from labkit.check.search.bench import Bench
-from labkit.check.search.history import ENGINE, Compared, History
+from labkit.check.search.graph_moves import keep_refused_wide
+from labkit.check.search.history import ENGINE, Asked, Compared, History
+from labkit.check.search.loop import Case
 from labkit.check.search.number_moves import accept_like_torch
 from labkit.check.search.unseen import close_call, unseen_sample
 from labkit.engine.inquiry import ask
@@ -107,3 +110,14 @@ def test_a_rewrite_on_which_the_builder_hangs_runs_outside(check, graph_file, mo
     result = check(graph_file(text))
     assert result.status == "hybrid"
     assert [row["move"] for row in result.moves] == ["rewrite", "go outside"]
+
+
+def test_a_refused_cast_of_the_conversions_takes_its_neighbours_outside(graph_file):
+    """As in MobileViTv2, whose norm does not build beside a cast, in either precision."""
+    text = "g (float[2,4] x) => (float[2,4] y) { a = Relu(x)  b = Sin(a)  y = Neg(b) }"
+    bench, recipe = bench_of(graph_file(text), None), Recipe("fp16").plus("fp32", ["make_b"])
+    (cast,) = bench.lowered(recipe).graph.node("make_b").predecessors()
+    asked = Asked(recipe, None, [Finding("build-failed", cast.name, "", "")])
+    steps = keep_refused_wide(Case(bench, History(recipe), None, None), asked)
+    step = next(step for step in steps if step.recipe != recipe)
+    assert cast.op_type == "Cast" and step.recipe.outside >= {"make_a", "make_b"}

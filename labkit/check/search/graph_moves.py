@@ -8,7 +8,7 @@ from labkit.check.search.history import Asked, Overflows, Step
 from labkit.check.search.loop import Case
 from labkit.check.search.number_moves import AS_WRITTEN
 from labkit.errors import LabkitError, RewriteError
-from labkit.graph.analysis import nodes_inside
+from labkit.graph.analysis import node_names, nodes_inside
 from labkit.graph.lowering import heirs
 from labkit.graph.partition import top_level_owners, widened
 from labkit.graph.precision.arithmetic import operations
@@ -27,8 +27,12 @@ def keep_refused_wide(case: Case, asked: Asked) -> Iterator[Step]:
     if asked.recipe.precision != "fp32":
         if case.recipe.respelled or case.recipe.fp32_sums:
             yield Step(AS_WRITTEN, case.recipe.plainly_spelled())
-        nodes = [found.node for found in asked.findings]
-        yield Step("keep a refused node in fp32", case.recipe.plus("fp32", nodes))
+        blamed, own = {f.node for f in asked.findings}, node_names(case.bench.graph(case.recipe))
+        yield Step("keep a refused node in fp32", case.recipe.plus("fp32", blamed & own))
+        # A cast that the conversion has added is refused for what it is fused with.
+        casts = [n for n in case.bench.lowered(case.recipe).graph if n.name in blamed - own]
+        beside = {each.name for n in casts for each in (*n.predecessors(), *n.successors())}
+        yield from go_outside(case, beside)
         raise RewriteError(
             f"TensorRT refuses the graph as it would be built in {case.recipe.floats}"
         )

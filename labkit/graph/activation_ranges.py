@@ -22,6 +22,7 @@ STEP_BYTES = 256 << 20
 FIRST_STEP, LONGEST_STEP = 4, 128
 # Up to this size, whole numbers may be a shape or a list of axes, so their values are kept.
 FEW = 64
+_PLACES = np.random.default_rng(0).random(256)
 _LACKS = re.compile("NOT_IMPLEMENTED|not supported|under development|is_onesided and inverse")
 _MOST_EVALUATED = 1 << 18
 # ONNX numbers these first. Complex numbers, bf16 and the narrower types come after them.
@@ -37,13 +38,16 @@ class Activation:
     peak: float = 0.0
     has_nan: bool = False
     values: np.ndarray | None = None
+    sample: np.ndarray | None = None
+    """Its floats at `sample_places`."""
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Activation":
         if array.dtype.kind != "f" or not array.size:
             few = array.dtype.kind in "bi" and array.size <= FEW
             return cls(array.dtype, array.shape, values=array if few else None)
-        return cls(array.dtype, array.shape, finite_peak(array), bool(np.isnan(array.max())))
+        has_nan, sample = bool(np.isnan(array.max())), array.flat[sample_places(array.size)]
+        return cls(array.dtype, array.shape, finite_peak(array), has_nan, sample=sample)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,10 @@ class Activations:
     outputs: dict[str, Any]
     seen: dict[str, Activation]
     """The inputs, and the values of the main graph."""
+
+
+def sample_places(size: int) -> np.ndarray:
+    return (_PLACES * size).astype(np.int64)
 
 
 def finite_peak(array: np.ndarray) -> float:

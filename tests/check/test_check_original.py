@@ -11,8 +11,10 @@ import torch
 from checking import found
 
 import labkit
+from labkit.check.problem.on_gpu import activation_of
 from labkit.engine.runtime.structure import bind, deliver, is_direct
 from labkit.errors import ExportError, UsageError
+from labkit.graph.activation_ranges import Activation
 
 pytestmark = pytest.mark.tensorrt
 
@@ -61,7 +63,40 @@ def test_a_branch_on_a_value_is_refused(check):
 def test_every_sample_is_compared_with_the_model(check):
     model = Model(lambda _, x: x + 1 if torch.compiler.is_exporting() else x.clamp(max=1) + 1)
     result = check(model, [{"x": torch.rand(1, 8) + 2 * (index == 13)} for index in range(20)])
-    assert found(result) == [("export-mismatch", None)] and result.bundle is None
+    assert list(dict(found(result))) == ["export-mismatch"] and result.bundle is None
+
+
+class Strays(torch.nn.Module):
+    def __init__(self, in_torch):
+        super().__init__()
+        self.in_torch = in_torch
+
+    def forward(self, x):
+        x = x * 4
+        if not torch.compiler.is_exporting():
+            x = self.in_torch(x)
+        x = x.tanh()
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    "in_torch",
+    [lambda x: x.clamp(max=0.5), lambda x: x.roll(1, -1), lambda x: x.to_sparse().to_dense() / 2],
+    ids=["same peak", "same values", "sparse"],
+)
+def test_an_export_that_differs_is_told_its_line(check, in_torch):
+    before, after = (torch.nn.TransformerEncoderLayer(16, 2, 32) for _ in range(2))
+    model = torch.nn.Sequential(before, Strays(in_torch), after).eval()
+    (finding,) = check(model, torch.randn(8, 1, 16)).findings
+    assert (finding.code, finding.module) == ("export-mismatch", "1")
+    assert finding.source.endswith(": x = x.tanh()")
+
+
+@pytest.mark.parametrize("size", [5, 1000])
+def test_torch_and_numpy_sample_a_value_at_the_same_places(size):
+    tensor = torch.randn(size, 3).T
+    in_torch, in_numpy = activation_of(tensor), Activation.of(tensor.contiguous().numpy())
+    assert in_torch.sample.tolist() == in_numpy.sample.tolist() and len(set(in_torch.sample)) > 9
 
 
 @pytest.mark.parametrize(
@@ -72,7 +107,7 @@ def test_every_sample_is_compared_with_the_model(check):
 def test_a_branch_on_a_size_inside_the_range_is_a_finding(check, condition):
     model = Model(lambda _, x: x * 2 if condition(x.shape[1]) else x * 1.0)
     result = check(model, {"x": torch.rand(1, 8)}, shapes="x:1x4/1x8/1x64")
-    assert found(result) == [("export-mismatch", None)] and result.bundle is None
+    assert list(dict(found(result))) == ["export-mismatch"] and result.bundle is None
 
 
 @pytest.mark.parametrize(
@@ -83,7 +118,7 @@ def test_a_branch_on_a_size_inside_the_range_is_a_finding(check, condition):
 def test_a_result_that_a_bundle_would_freeze_is_a_finding(check, extra):
     model = Model(lambda _, x: {"y": x * 2, "extra": extra(x)})
     result = check(model, {"x": torch.randn(2, 4)}, shapes="x:1x4/2x4/3x4")
-    assert found(result) == [("export-mismatch", None)] and result.bundle is None
+    assert list(dict(found(result))) == ["export-mismatch"] and result.bundle is None
 
 
 class Masked(torch.nn.Module):

@@ -105,7 +105,7 @@ def test_indices_into_an_input_that_was_cropped_are_no_finding(check, graph_file
 def test_a_branch_on_a_size_is_found_wherever_it_lies(check, condition, size):
     model = Forward(lambda x: x * 2 if condition(x.shape[1]) else x + 1)
     result = check(model, torch.randn(1, 32), shapes="x:1x16/1x32/1x64")
-    assert found(result) == [("export-mismatch", None)]
+    assert list(dict(found(result))) == ["export-mismatch"]
     assert f"at x:1x{size}:" in result.findings[0].message
 
 

@@ -106,7 +106,7 @@ class Branching(torch.nn.Module):
 
 
 def test_an_export_that_differs_is_a_finding_and_one_that_fails_is_an_error(check, capsys):
-    assert found(check(TwoFaced(), torch.randn(4))) == [("export-mismatch", None)]
+    assert found(check(TwoFaced(), torch.randn(4))) == [("export-mismatch", "node_sin")]
     with pytest.raises(ExportError, match="could not export Branching"):
         check(Branching(), torch.randn(4))
     out, err = capsys.readouterr()

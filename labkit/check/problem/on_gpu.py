@@ -13,7 +13,7 @@ from labkit.check.problem.workdir import Feeds
 from labkit.engine.runtime.runner import cuda_device
 from labkit.engine.runtime.torch_graph import TorchGraph
 from labkit.errors import RunError
-from labkit.graph.activation_ranges import FEW, Activation, Activations
+from labkit.graph.activation_ranges import FEW, Activation, Activations, sample_places
 from labkit.graph.model_file import load_model, written_hash
 
 _traced: dict[str, TorchGraph] = {}
@@ -46,22 +46,24 @@ def trace_activations(path: Path, inputs: Feeds) -> Activations:
         _traced[key] = _open(path)
     graph, outputs, seen = _traced[key], {}, {}
     for name, tensor in graph.values(inputs):
-        seen[name] = _activation(tensor)
+        seen[name] = activation_of(tensor)
         if name in graph.outputs:
             outputs[name] = to_numpy(tensor)
     return Activations({name: outputs[name] for name in graph.outputs}, seen)
 
 
-def _activation(tensor: torch.Tensor) -> Activation:
+def activation_of(tensor: torch.Tensor) -> Activation:
     if tensor.numel() <= FEW:
         return Activation.of(to_numpy(tensor))
     dtype, shape = to_numpy(tensor.new_empty(0)).dtype, tuple(tensor.shape)
     if not tensor.is_floating_point():
         return Activation(dtype, shape)
-    sizes = tensor.float().abs()
+    floats, places = tensor.float(), torch.from_numpy(sample_places(tensor.numel()))
+    sizes, sample = floats.abs(), to_numpy(floats.take(places.to(tensor.device)))
     if np.isfinite(peak := sizes.max().item()):
-        return Activation(dtype, shape, peak)
-    return Activation(dtype, shape, sizes.nan_to_num(0, 0).max().item(), bool(np.isnan(peak)))
+        return Activation(dtype, shape, peak, sample=sample)
+    finite = sizes.nan_to_num(0, 0).max().item()
+    return Activation(dtype, shape, finite, bool(np.isnan(peak)), sample=sample)
 
 
 def keep_open(path: Path) -> None:

@@ -1,7 +1,7 @@
 """The model as it is, on the CPU, at the inputs' sizes and over the range."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,7 +26,8 @@ from labkit.check.problem.sizes import BETWEEN, Size, breaks_a_sum, spell_sizes
 from labkit.check.problem.tolerances import tolerance_of
 from labkit.check.problem.workdir import Feeds, Run
 from labkit.errors import RunError, UsageError, listed
-from labkit.graph.analysis import reads
+from labkit.graph.activation_ranges import Activation
+from labkit.graph.analysis import reads, variable_nodes
 from labkit.graph.rules.rule import Difference, Failure, Subject
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Original(Outcome):
         if reference is None or self.findings:
             return self
         if names := reference.with_nan:
-            node = _first_nan(problem.model, names[0], reference)
+            node = _origin(problem.model, names[0], reference, lambda value: value.has_nan)
             inputs = "every kind of generated input" if problem.generated else "these inputs"
             nan = Difference(f"{names[0]!r} has NaN", node, where=inputs)
             self.findings = findings_of("reference", nan, node)
@@ -229,11 +230,17 @@ class Original(Outcome):
                 again = torch.steered(sample.feeds, evidence, found.tolerance.nrmse)
                 found = self._judge(sample, again)
             if not found:
-                self.add_once(
-                    findings_of("export", Difference(found.problem, where=sample.where), None)
-                )
+                self._differs(torch, sample, found)
         if not sample.reference.with_nan:
             self.samples.append(sample)
+
+    def _differs(self, torch: "TorchModel", sample: Sample, found: Comparison) -> None:
+        from labkit.check.problem.torch_results import TorchResults
+
+        results = TorchResults(torch, sample.feeds, found.tolerance.nrmse)
+        wrong = next(name for name, each in found.outputs.items() if each.problem)
+        node = _origin(self.problem.model, wrong, sample.reference, results.lacks)
+        self.add_once(findings_of("export", Difference(found.problem, where=sample.where), node))
 
     def _judge(self, sample: Sample, answer: list[np.ndarray]) -> Comparison:
         outputs = dict(zip(sample.reference.outputs, answer, strict=True))
@@ -266,13 +273,17 @@ class Original(Outcome):
         self.whole_range &= not size.promised
 
 
-def _first_nan(model: ir.Model, output: str, reference: Reference) -> ir.Node | None:
-    """Follow the NaN back from the output, to the node that makes it from numbers."""
+def _origin(
+    model: ir.Model, output: str, reference: Reference, is_wrong: Callable[[Activation], bool]
+) -> ir.Node | None:
+    """Follow the output back, to the node that makes a wrong value from right ones."""
     node = next(value for value in model.graph.outputs if value.name == output).producer()
+    variable = set(variable_nodes(model))
     while node is not None:
-        seen = ((value, reference.seen.get(value.name or "")) for value in reads(node))
-        source = next((value.producer() for value, found in seen if found and found.has_nan), None)
+        made = (value for value in reads(node) if value.producer() in variable)
+        seen = ((value, reference.seen.get(value.name or "")) for value in made)
+        source = next((value for value, found in seen if found and is_wrong(found)), None)
         if source is None:
             break
-        node = source
+        node = source.producer()
     return node

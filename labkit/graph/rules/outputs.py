@@ -29,7 +29,8 @@ HIDDEN_STATE = Rule(
 
 EXPORT_MISMATCH = Rule(
     code="export-mismatch",
-    meaning="The export does not give what the torch model gives.",
+    meaning="""The export does not give what the torch model gives. The line is that of a branch on
+    a size, or else the first on the way to that output whose result torch does not compute.""",
     stage="export",
     message=lambda found: f"The export differs from the torch model{found.where}: {found.problem}.",
     fix="Look for Python control flow or a Python number in forward, which an export "

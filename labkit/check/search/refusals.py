@@ -316,8 +316,8 @@ class Inquiry:
                 answer = piece and self._try(piece, build=True)
             if answer and answer.hung:
                 middle, key = own[len(own) // 2], next(reversed(self.findings))
-                place = {"source": source_line(middle), "module": module_of(middle)}
-                self.findings[key] = replace(self.findings[key], **place)
+                source, module = source_line(middle), module_of(middle)
+                self.findings[key] = replace(self.findings[key], source=source, module=module)
                 return
 
     def _try(self, part: ir.Model, *, build: bool, profile: Profile | None = None) -> Answer | None:

@@ -197,11 +197,12 @@ def _solve(A: Tensor, B: Tensor | None = None, *, left: bool = True) -> Any:
     return both[..., size:]
 
 
-def _solve_ex(kind: Any, *args: Any, check_errors: bool = False, **kwargs: Any) -> Any:
+def _solve_ex(name: str, *args: Any, check_errors: bool = False, **kwargs: Any) -> Any:
     """Its `info` is 1 for any matrix without an inverse, where torch's counts to the pivot."""
     if (result := _solve(*args, **kwargs)) is NotImplemented:
         return result
-    return kind((result, (~_solve(args[0]).isfinite().all((-2, -1))).int()))
+    singular = ~_solve(args[0]).isfinite().all((-2, -1))
+    return getattr(torch.return_types, name)((result, singular.int()))
 
 
 def _copysign(input: Tensor, other: Any) -> Tensor:
@@ -289,6 +290,7 @@ def _istft(
 _STAND_INS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("_grouped_mm", _EXPERTS), _grouped_mm),
     **dict.fromkeys(("inverse", "linalg_inv", "linalg_solve"), _solve),
+    **{name: partial(_solve_ex, name) for name in ("linalg_inv_ex", "linalg_solve_ex")},
     **{f"adaptive_avg_pool{n}d": partial(_adaptive_pool, n, True) for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": partial(_adaptive_pool, n, False) for n in (1, 2, 3)},
     "__rsub__": _rsub,
@@ -309,8 +311,6 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "interpolate": _interpolate,
     "istft": _istft,
     "kthvalue": _kthvalue,
-    "linalg_inv_ex": partial(_solve_ex, torch.return_types.linalg_inv_ex),
-    "linalg_solve_ex": partial(_solve_ex, torch.return_types.linalg_solve_ex),
     "masked_scatter": _masked_scatter,
     "masked_select": lambda input, mask: operator.getitem(*torch.broadcast_tensors(input, mask)),
     "median": _median,

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import onnx
 import pytest
 import torch
@@ -147,6 +150,15 @@ def test_a_folder_called_torch_does_not_hide_the_models_line(folder):
     assert own_line([inside_torch, (f"{folder}/net.py", 7, "y = g(x)")]).endswith(
         "net.py:7: y = g(x)"
     )
+
+
+def test_a_torch_outside_site_packages_is_not_taken_for_the_model(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    frames = [(str(tmp_path / "torch/_tensor.py"), 1, "f(x)"), ("/srv/net.py", 7, "y = g(x)")]
+    code = f"from labkit.base.source_lines import own_line; print(own_line({frames}))"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert said == "/srv/net.py:7: y = g(x)\n"
 
 
 def test_a_generator_of_none_is_no_obstacle(tmp_path):

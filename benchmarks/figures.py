@@ -141,7 +141,8 @@ def pipelines() -> pd.DataFrame:
 
 
 def beyond_one_call() -> str:
-    gpt2, rows = stored("changing")["gpt2"], stored("families").query("outcome != 'not in torch'")
+    gpt2 = stored("changing")["gpt2"]
+    rows = stored("families").query("on == 'cpu' and outcome != 'not in torch'")
     ours, theirs = (median(gpt2[f"{x}: tokens a second"]) for x in ("bundle", "torch, compiled"))
     inside, whole = (
         geometric_mean(filter(None, pipeline_gains("accelerate", clock).values()))

@@ -68,6 +68,10 @@ def test_who_starts_early(tmp_path, monkeypatch, code, board, cores, expected):
     assert preload.helps(*select_chapters(tmp_path, []), board) == expected
 
 
+def running(processes):
+    return [each for each in processes if each.is_running() and each.status() != "zombie"]
+
+
 @pytest.mark.slow
 def test_an_early_kernel_is_ready_in_its_turn_and_ends_with_the_run(tmp_path):
     write_chapter(tmp_path, "01_first", FIRST)
@@ -90,9 +94,12 @@ def test_an_early_kernel_is_ready_in_its_turn_and_ends_with_the_run(tmp_path):
         wait_for(tmp_path / "waiting", process)
         family = psutil.Process(process.pid).children(recursive=True)
         assert sum("ipykernel_launcher" in each.cmdline() for each in family) == 2
+        cleaners = [each for each in family if each.name() == "sh"]
         process.send_signal(signal.SIGINT)
         assert finish(process)[0] == 128 + signal.SIGINT
-        assert not [each for each in family if each.is_running() and each.status() != "zombie"]
+        assert not running(set(family) - set(cleaners))
+        psutil.wait_procs(cleaners, timeout=5)  # Each outlives its folder's owner by a second.
+        assert not running(cleaners)
         assert not any(Path(temporary).iterdir())
     statuses = {name: record["status"] for name, record in records(tmp_path / "run").items()}
     assert statuses == {"01_first": "passed", "02_second": "failed"}

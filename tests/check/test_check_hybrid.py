@@ -206,6 +206,26 @@ def test_what_torch_export_refuses_is_traced_unless_that_freezes_something(check
         labkit.export_onnx(Selecting().eval(), {"x": x}, result.folder / "other.onnx")
 
 
+class Routing(torch.nn.Module):
+    def __init__(self, every):
+        super().__init__()
+        self.experts, self.every = torch.nn.Parameter(torch.randn(4, 8, 8)), every
+
+    def forward(self, x):
+        shares, chosen = x[:, :4].softmax(-1).topk(2)
+        weights = torch.zeros_like(x[:, :4]).scatter(1, chosen, shares)
+        turns = range(len(self.experts)) if self.every else weights.sum(0).nonzero()[:, 0]
+        return sum(x @ self.experts[i] * weights[:, i, None] for i in turns)
+
+
+def test_the_advice_for_a_loop_over_chosen_experts_gives_one_engine(check):
+    torch.manual_seed(0)
+    with pytest.raises(ExportError, match=r"for i in turns\)\n  Loop over every candidate"):
+        check(Routing(every=False), x := torch.randn(6, 8))
+    result = check(Routing(every=True), x)
+    assert result.bundle and not result.outside_share
+
+
 @pytest.mark.slow
 def test_a_decoder_takes_its_prompt_and_twelve_steps_from_one_bundle(check, this_board):
     hf = pytest.importorskip("transformers")

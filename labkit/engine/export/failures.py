@@ -24,6 +24,10 @@ ON_VALUES = (
     "Compute both sides and choose with torch.where or torch.cond, keep a number in its tensor, "
     "and check inputs outside forward."
 )
+ON_LOOPS = (
+    "Loop over every candidate, as with `for i in range(len(experts))`, and give those that were "
+    "not chosen a weight of 0."
+)
 _ONE_SIZE = "Give that axis one size, or look for an int() or a number that stands for it."
 _REWRITE = "Write the line with other torch operators, or run it before or after the model."
 _WAY_OUT = (
@@ -37,9 +41,9 @@ FIXED = re.compile(r"static shape of (\d+) for dimension inputs\['values'\]\[(\d
 class ValueRead(Exception):
     """Python read a tensor's value during a trace, at this `stack`."""
 
-    def __init__(self, how: str, stack: Stack) -> None:
+    def __init__(self, how: str, stack: Stack, fix: str) -> None:
         super().__init__(f"forward reads a tensor's value in Python, with {how}")
-        self.stack = stack
+        self.stack, self.fix = stack, fix
 
 
 def explained(
@@ -58,7 +62,7 @@ def explained(
     kinds, said = {type(each).__name__ for each in chain}, summary(chain[-1])[:300]
     why, fix = said, _REWRITE
     if isinstance(error, ValueRead):
-        why, fix, stack = f"{error}, which an export would freeze.", ON_VALUES, list(error.stack)
+        why, fix, stack = f"{error}, which an export would freeze.", error.fix, list(error.stack)
     elif "GuardOnDataDependentSymNode" in kinds:
         why, fix = "forward's course is data-dependent, which an export would freeze.", ON_VALUES
     elif fixed := FIXED.search(said):

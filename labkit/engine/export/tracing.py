@@ -16,8 +16,9 @@ from onnxscript.optimizer import optimize_ir
 from onnxscript.version_converter import convert_version
 from torch.overrides import TorchFunctionMode
 
-from labkit.engine.export.failures import ValueRead
+from labkit.engine.export.failures import ON_LOOPS, ON_VALUES, ValueRead
 from labkit.engine.export.guards import Guards
+from labkit.engine.export.trace_values import Dependence, sources
 from labkit.graph.analysis import forget_first_turns
 
 _READS = {
@@ -27,8 +28,6 @@ _READS = {
 }
 _traced = torch._C._get_value_trace  # type: ignore[attr-defined]
 _NEWEST_OPSET = 20
-_SIZES_ONLY = {"aten::size", "aten::numel", "aten::dim"}
-_SELECTING = {"aten::argwhere", "aten::masked_select", "aten::nonzero", "aten::_unique2"}
 
 
 class _Watched(torch.nn.Module, TorchFunctionMode):
@@ -37,14 +36,12 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self.varying: set[int] = set()
-        """The traced values that hold the inputs' data."""
         self.frozen: ValueRead | None = None
         self.numbers: set[int] | None = None
         """If Python read a size, the constants that went into what it read."""
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        self.varying = {_traced(tensor).unique() for tensor in tensors}
+        self.data = Dependence(map(_traced, tensors))
         with self:
             result = self.model(*tensors)
         if self.frozen:  # Not sooner, where the model might catch it.
@@ -59,31 +56,26 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
             return args[0].detach()  # The trace would take .data for a constant.
         tensors = list(filter(torch.is_tensor, (*args, *kwargs.values())))
         loops = name == "unbind" and args[1:] == (0,)  # As `for row in tensor` does.
-        if name in _READS and any(self._varies(_traced(x)) for x in tensors):
+        if name in _READS and any(self.data.varies(_traced(x)) for x in tensors):
             self._read(name.strip("_"))
+        elif name == "__len__" and self.data.length_varies(_traced(args[0])):
+            self._read("the size of a selection")
         elif name in _READS or name == "__len__":
-            read = _traced(tensors[0])
-            self.numbers = (self.numbers or set()) | set(_numbers_in(read))
-            measured = [read] if name == "__len__" else _measured_by(read)
-            if any(self._varies(mask) for value in measured for mask in _masks_of(value)):
-                self._read("the size of a selection")
-        elif loops and any(map(self._varies, _masks_of(_traced(args[0])))):
-            self._read("a loop over a selection")
-        elif name == "__setitem__" and any(self._varies(_traced(x)) for x in tensors[1:]):
-            self.varying.add(_traced(args[0]).unique())
+            self.numbers = (self.numbers or set()) | set(_numbers_in(_traced(tensors[0])))
+        elif loops and self.data.length_varies(_traced(args[0])):
+            self._read("a loop over a selection", ON_LOOPS)
+        elif name == "__setitem__" and any(self.data.varies(_traced(x)) for x in tensors[1:]):
+            self.data.overwritten(_traced(args[0]))
         return func(*args, **kwargs)
 
-    def _read(self, how: str) -> None:
+    def _read(self, how: str, fix: str = ON_VALUES) -> None:
         """It does no harm where the exporter writes a node of its own for the whole call."""
         stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         for frame, _ in stack:
             packed = frame.f_globals.get("__name__") == "torch.nn.modules.rnn"
             if packed or has_symbolic(frame):
                 return
-        self.frozen = self.frozen or ValueRead(how, stack)
-
-    def _varies(self, value: Any) -> bool:
-        return any(source.unique() in self.varying for source in _sources(value))
+        self.frozen = self.frozen or ValueRead(how, stack, fix)
 
 
 def has_symbolic(frame: FrameType) -> bool:
@@ -125,35 +117,8 @@ def export_by_tracing(
     return traced, Guards.of_trace(axes, watched.numbers)
 
 
-def _sources(value: Any) -> Iterator[Any]:
-    """The traced value, and all whose data it is computed from."""
-    pending, visited = [value], set()
-    while pending:
-        value = pending.pop()
-        if value.unique() not in visited:
-            visited.add(value.unique())
-            yield value
-            if value.node().kind() not in _SIZES_ONLY:
-                pending += value.node().inputs()
-
-
-def _measured_by(value: Any) -> list[Any]:
-    nodes = (source.node() for source in _sources(value))
-    return [node.inputsAt(0) for node in nodes if node.kind() in _SIZES_ONLY]
-
-
-def _masks_of(value: Any) -> list[Any]:
-    """If it is a selection, the values that decide its size."""
-    node = value.node()
-    if node.kind() == "aten::index":
-        indices = [v for v in node.inputsAt(1).node().inputs() if v.type().kind() == "TensorType"]
-        return [index for index in indices if index.type().scalarType() == "Bool"]
-    deciding = 1 if node.kind() == "aten::masked_select" else 0
-    return [node.inputsAt(deciding)] if node.kind() in _SELECTING else []
-
-
 def _numbers_in(value: Any) -> Iterator[int]:
-    for source in _sources(value):
+    for source in sources(value):
         number = source.toIValue() if source.node().kind() == "prim::Constant" else None
         if isinstance(number, torch.Tensor) and number.dim() == 0:
             number = number.tolist()

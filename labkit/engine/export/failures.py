@@ -34,8 +34,8 @@ _WAY_OUT = (
     "Or call labkit.accelerate(model, lambda: model(...)), which leaves that module in torch and "
     "makes engines of the rest."
 )
-# How torch speaks of a dynamic axis that the trace fixed. `values` is ByName's parameter.
-FIXED = re.compile(r"static shape of (\d+) for dimension inputs\['values'\]\[(\d+)\]\.shape\[(\d+)")
+# How torch speaks of a dynamic axis that the trace fixed.
+FIXED = re.compile(r"static shape of (\d+) for dimension inputs\S*\[(\d+)\]\.shape\[(\d+)")
 
 
 class ValueRead(Exception):

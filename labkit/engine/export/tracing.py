@@ -79,8 +79,13 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
 
 
 def has_symbolic(frame: FrameType) -> bool:
-    """Whether it is the call of an autograd.Function that says what its ONNX is."""
-    return hasattr(frame.f_locals.get("cls"), "symbolic")
+    """Whether it is the call of an autograd.Function that says what its ONNX is.
+
+    From torch 2.14, `apply` has no frame with a `cls`, and only the context tells.
+    """
+    contexts = (type(each) for each in frame.f_locals.values())
+    owners = [frame.f_locals.get("cls"), *(vars(each).get("_forward_cls") for each in contexts)]
+    return any(hasattr(owner, "symbolic") for owner in owners)
 
 
 def export_by_tracing(

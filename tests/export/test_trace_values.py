@@ -44,6 +44,7 @@ FIXED = {
     "added back": lambda x, rows: len(x.index_add(0, rows.nonzero()[:, 0], x[rows])),
     "a constant mask": lambda x, _: len(x[torch.arange(6) > 2].relu()),
     "one row": lambda x, rows: len(x[rows.sum() - 1]),
+    "sliced by a size": lambda x, _: len(x[: torch._shape_as_tensor(x)[0] - 1]),
 }
 
 
@@ -67,3 +68,15 @@ def test_a_size_that_the_data_decides_is_not_frozen(name, least, tmp_path):
 @pytest.mark.parametrize("name", FIXED)
 def test_a_fixed_size_beside_a_selection_may_be_read(name, least, tmp_path):
     assert [node.op_type for node in trace(FIXED[name], least, tmp_path).graph][-1] == "Mul"
+
+
+def test_torchvisions_nms_is_traced_and_what_it_keeps_is_a_selection(tmp_path):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def kept(x, rows):
+        return ops.batched_nms(x[rows, :4], x[rows, 4], x[rows].argmax(1), 0.5)
+
+    graph = trace(lambda x, rows: kept(x, rows).sum(), 24, tmp_path).graph
+    assert "NonMaxSuppression" in [node.op_type for node in graph.all_nodes()]
+    with pytest.raises(ValueRead):
+        trace(lambda x, _: len(kept(x, slice(None))), 24, tmp_path)

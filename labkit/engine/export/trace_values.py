@@ -5,7 +5,7 @@ from typing import Any
 
 Value = Any
 """One of TorchScript's, whose class has no annotations."""
-_SIZES_ONLY = {"aten::size", "aten::numel", "aten::dim"}
+_SIZES_ONLY = {"aten::size", "aten::_shape_as_tensor", "aten::numel", "aten::dim"}
 _SELECTING = {
     *("aten::argwhere", "aten::masked_select", "aten::nonzero", "aten::nonzero_numpy"),
     *("aten::_unique2", "aten::unique_consecutive", "aten::unique_dim", "torchvision::nms"),
@@ -80,7 +80,8 @@ class Dependence:
         known = [(n, i in self._open_axes(x)) for x in operands for i, n in enumerate(_sizes(x))]
         carried = {axis for axis, size in enumerate(sizes) if (size, True) in known}
         new = {axis for axis, size in enumerate(sizes) if (size, False) not in known}
-        if kind == "aten::where" and len(operands) == 1:
+        scripted = operands[0].node().s("name") if kind == "prim::CallFunction" else ""
+        if "nms" in scripted or (kind == "aten::where" and len(operands) == 1):
             kind = "aten::nonzero"
         if kind in _SELECTING:
             return {0} if self._any_varies(_deciding(kind, operands)) else set()

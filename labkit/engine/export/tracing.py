@@ -28,6 +28,13 @@ _READS = {
 }
 _traced = torch._C._get_value_trace  # type: ignore[attr-defined]
 _NEWEST_OPSET = 20
+# These read a selection's size. The first only to skip a reshape if no box is proposed, and the
+# others make no use of it when they are traced.
+_WRITTEN_FOR_A_TRACE = {
+    ("torchvision.models.detection._utils", "decode"),
+    ("torchvision.ops.boxes", "batched_nms"),
+    ("torchvision.ops.poolers", "_multiscale_roi_align"),
+}
 
 
 class _Watched(torch.nn.Module, TorchFunctionMode):
@@ -72,8 +79,9 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
         """It does no harm where the exporter writes a node of its own for the whole call."""
         stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         for frame, _ in stack:
-            packed = frame.f_globals.get("__name__") == "torch.nn.modules.rnn"
-            if packed or has_symbolic(frame):
+            module = frame.f_globals.get("__name__")
+            known = (module, frame.f_code.co_name) in _WRITTEN_FOR_A_TRACE
+            if known or module == "torch.nn.modules.rnn" or has_symbolic(frame):
                 return
         self.frozen = self.frozen or ValueRead(how, stack, fix)
 

@@ -1,4 +1,4 @@
-"""The initial states of an RNN or a GRU."""
+"""What TensorRT needs around an RNN, a GRU or an LSTM in a 16-bit graph."""
 
 import onnx_ir as ir
 
@@ -18,3 +18,13 @@ def give_initial_states(model: ir.Model) -> None:
             node.graph.insert_before(node, writer.nodes)
             node.resize_inputs(6)
             node.replace_input_with(5, zeros.value)
+
+
+def set_apart_from_casts(model: ir.Model) -> None:
+    """TensorRT-RTX 1.4 cannot build an fp32 one right after a cast. Adding zero parts the two."""
+    for node in list(model.graph.all_nodes()):
+        x = node.inputs[0] if is_standard(node, "RNN", "GRU", "LSTM") else None
+        if x and x.dtype == FP32 and x.producer() and node.graph:
+            writer = Writer(f"{node.name}/apart")
+            node.replace_input_with(0, (writer.read(x) + 0).value)
+            node.graph.insert_before(node, writer.nodes)

@@ -9,6 +9,7 @@ from rewriting import assert_engine
 from rounding import halved, run
 
 import labkit
+from labkit.base.records.engine import read_record
 from labkit.errors import BuildError, ParseError
 
 pytestmark = pytest.mark.tensorrt
@@ -107,6 +108,18 @@ def test_a_recurrent_node_with_no_initial_state_builds_in_fp16(graph_file, op, g
     halves, kept = halved(path)
     assert not kept and labkit.compare(run(halves, inputs), labkit.run_onnx(path, inputs), "fp16")
     labkit.build_engine(path, precision="fp16", profiles={"x": (5, 2, 4)})
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_node_in_fp32_builds_among_16_bit_ones(graph_file, op, gates):
+    text = f"""g (float[5,2,4] x) => (float[5,1,2,8] y)
+        {{ h = Tanh(x)  y = {op}<hidden_size=8>(h, w, r) }}"""
+    path = graph_file(text, w=noise(1, 8 * gates, 4), r=noise(1, 8 * gates, 8))
+    inputs = {"x": noise(5, 2, 4)}
+    halves, _ = halved(path, ["make_y"])
+    assert labkit.compare(run(halves, inputs), labkit.run_onnx(path, inputs), "fp16")
+    engine = labkit.build_engine(path, precision="fp16", keep_fp32=["make_y"])
+    assert "make_y" in read_record(engine.path).kept_fp32
 
 
 def test_no_repair_is_promised_for_a_refusal_that_fp32_does_not_show(graph_file):

@@ -40,7 +40,7 @@ from labkit.graph.precision.casts import (
     cast_output,
 )
 from labkit.graph.precision.quantized_products import store_by_rows, store_codes, with_quantizers
-from labkit.graph.recurrent import give_initial_states
+from labkit.graph.recurrent import give_initial_states, set_apart_from_casts
 
 _WHOLE = ("LpNormalization", "MeanVarianceNormalization", "ReduceL2")
 _SUMS = ("AveragePool", "CumSum", "GlobalAveragePool", "ReduceMean", "ReduceSum")
@@ -130,6 +130,7 @@ def halve(
     if wide_codes:  # TensorRT-RTX 1.4 would hold the sums of their codes in 16 bits.
         kept |= {each for node in nodes for each in with_quantizers(node)}
     _Converter(model.opset_imports.get("", 1), kept, HALVES[precision]).convert(model.graph)
+    set_apart_from_casts(model)
     store_by_rows(nodes)
     remove_dead_nodes(model)
     passes.NameFixPass()(model)

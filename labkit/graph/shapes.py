@@ -122,8 +122,8 @@ def sized_by_data(
     `shapes` are any that the inputs can have. Those with `values` hold sizes, which are no data.
     Neither are the inner values that are named as `given`.
     """
-    if any(is_standard(node, *SELECTING) for node in model.graph):
-        values = {}  # A few integers may be what it selects from.
+    if any(is_standard(node, *SELECTING) or _finds_longest(node) for node in model.graph):
+        values = {}  # A few integers may be what it selects from, or the lengths of a batch.
     if next(_walk(model, {*values, *given}), None) is None:
         return []
     walked = list(_walk(folded(model, shapes, values), {*values, *given}))
@@ -141,6 +141,11 @@ def sized_by_data(
                     v for v in node.outputs if not (v.dtype and v.dtype.is_floating_point())
                 )
     return found
+
+
+def _finds_longest(node: ir.Node) -> bool:
+    lengths = node.inputs[0] if is_standard(node, "ReduceMax") else None
+    return bool(lengths and _is_size(node.outputs[0]) and depends_on_data(lengths))
 
 
 def _walk(model: ir.Model, given: Collection[str]) -> Iterator[ir.Node]:

@@ -150,7 +150,7 @@ class Problem:
                 yield Size(BETWEEN, shapes, promised=False)
 
     def resized_feeds(self, shapes: Mapping[str, Shape]) -> Iterator[Feeds]:
-        """The inputs at these sizes; then with smaller integers, which may index what was cut."""
+        """The inputs at these sizes; then with smaller integers, as indices or lengths need."""
         feeds = at_sizes(self.feeds, shapes, self.asked_values)
         yield feeds
         if self.stream:  # A cache has more room at the start.
@@ -160,10 +160,13 @@ class Problem:
         indices = [
             n for n, a in feeds.items() if a.dtype.kind == "i" and n not in self.asked_values
         ]
-        if cut_to and indices:
-            yield feeds | {
-                name: np.asarray(feeds[name].clip(max=min(cut_to) - 1)) for name in indices
-            }
+        for most in _bounds(cut_to) if indices else ():
+            yield feeds | {name: np.asarray(feeds[name].clip(max=most)) for name in indices}
+
+
+def _bounds(sizes: Collection[int]) -> list[int]:
+    """The largest index that fits them all, and then the largest length."""
+    return [min(sizes) - 1, min(sizes)] if sizes else []
 
 
 def values_in(array: np.ndarray) -> Shape:

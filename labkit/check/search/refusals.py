@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -51,7 +51,7 @@ MOST_ROUNDS = 30
 # about pieces of the second wherever no engine is needed.
 MOST_AT_ONCE, PIECE = 2000, 400
 _SHORT_PIECE, _SECONDS_FOR_A_PIECE = 60, 20
-_REACH = 4  # An engine takes a predicted size up to this factor beyond those that were seen.
+_REACH = {"MIN": 1 / 4, "MAX": 4}  # How far beyond those seen an engine takes a predicted size.
 _ALONE = "labkit_lone_node"
 _UNKNOWN_SIZE = "Some nodes after a refused one: the size of its result is not known."
 # Where in NVIDIA's own source an error arose says nothing to a user.
@@ -76,8 +76,7 @@ def ask_in_parts(
             engines = [(False, part) for _, part in parts]
             if not (answer := _in_turns(graph, engines, problem, profile, folder)).refusals:
                 return answer
-            for file in list(folder.iterdir()):
-                file.unlink()
+            _empty(folder)
     return ask_whole(graph, problem, profile, folder and folder / ENGINE, draft=draft)
 
 
@@ -87,7 +86,7 @@ def ask_whole(
     """A graph that was built lately is not built again."""
     workdir, builds = problem.workdir, problem.workdir.builds
     with workdir.written(without_provenance(graph)) as path:
-        key = digest([written_hash(path), profile])
+        key = digest([written_hash(path), profile, problem.values])
         if plan is None or key not in builds or (builds[key][0].draft and not draft):
             own = plan and workdir.new_path(".plan")
             try:
@@ -116,9 +115,10 @@ def _in_turns(
     problem: Problem,
     profile: Profile,
     folder: Path | None,
+    reach: Mapping[str, float] = _REACH,
 ) -> Answer:
-    (ranges, sizes), all_ = _declare_cuts(graph, parts, problem), Answer()
-    problem = replace(problem, asked_values=problem.asked_values | sizes)
+    (ranges, sizes), all_ = _declare_cuts(graph, parts, problem, reach), Answer()
+    with_sizes = replace(problem, asked_values=problem.asked_values | sizes)
     if folder and predicted_sizes(graph):  # Past an engine's range, its nodes are taken from here.
         save_whole(without_provenance(graph), folder / GRAPH)
     for number, (outside, part) in enumerate(parts, 1):
@@ -126,17 +126,30 @@ def _in_turns(
         if outside and file:
             save_whole(without_provenance(part), file)
         elif not outside:
-            one = ask_whole(part, problem, profile | ranges, file)
+            one = ask_whole(part, with_sizes, profile | ranges, file)
             all_.refusals.extend(one.refusals)
             all_.misreadings.extend(one.misreadings)
             all_.warnings.extend(one.warnings)
             all_.profile.update({n: x for n, x in one.profile.items() if n not in ranges | sizes})
             all_ = replace(all_, unbuilt=all_.unbuilt or one.unbuilt, hung=all_.hung or one.hung)
+    too_far = {said[1] for said in map(_INCONSISTENT.match, all_.warnings) if said} & reach.keys()
+    if too_far and predicted_sizes(graph):  # Something else bounds the size, as an input's length.
+        nearer = {end: factor for end, factor in reach.items() if end not in too_far}
+        _empty(folder)
+        return _in_turns(graph, parts, problem, profile, folder, nearer)
     return all_
 
 
+def _empty(folder: Path | None) -> None:
+    for file in list(folder.iterdir()) if folder else ():
+        file.unlink()
+
+
 def _declare_cuts(
-    graph: ir.Model, parts: list[tuple[bool, ir.Model]], problem: Problem
+    graph: ir.Model,
+    parts: list[tuple[bool, ir.Model]],
+    problem: Problem,
+    reach: Mapping[str, float],
 ) -> tuple[Profile, Profile]:
     """Give what crosses a type. Returns the ranges of its shapes, and of what may be sizes.
 
@@ -150,7 +163,7 @@ def _declare_cuts(
         if value.name in made
         and not (value.dtype and (outside or (static_shape(value) and not holds_few(value))))
     ]
-    runs = _runs(graph, {value.name for _, value in unknown}, problem) if unknown else []
+    runs = _runs(graph, {value.name for _, value in unknown}, problem, reach) if unknown else []
     ranges, sizes = Profile(), Profile()
     for outside, value in unknown:
         if not all(value.name in seen for seen in runs):
@@ -166,7 +179,9 @@ def _declare_cuts(
     return ranges, sizes
 
 
-def _runs(graph: ir.Model, names: set[str | None], problem: Problem) -> list[dict[str, Activation]]:
+def _runs(
+    graph: ir.Model, names: set[str | None], problem: Problem, reach: Mapping[str, float]
+) -> list[dict[str, Activation]]:
     """Up to these values: at the ends of the range, and with predicted sizes far past theirs."""
     exact, sizes = runnable(graph), [value.name or "" for value in predicted_sizes(graph)]
     ends = [v for node in exact.graph for v in node.outputs if v.name in {*names, *sizes}]
@@ -174,7 +189,8 @@ def _runs(graph: ir.Model, names: set[str | None], problem: Problem) -> list[dic
     runs = [(feeds, problem.workdir.run(exact, feeds)) for feeds in problem.corners]
     found = [run.seen for _, run in runs]
     read = any(value.uses() for value in ends if value.name in sizes)
-    for end, factor in ((min, 1 / _REACH), (max, _REACH)) if sizes else ():
+    for factor in reach.values() if sizes else ():
+        end = min if factor < 1 else max
         feeds, run = end(runs, key=lambda pair: sum(pair[1].outputs[n].sum() for n in sizes))
         own = {name: run.outputs[name] for name in sizes}
         taken = {name: np.asarray(np.ceil(x * factor), x.dtype) for name, x in own.items()}

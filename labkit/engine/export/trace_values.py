@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 Value = Any
 """One of TorchScript's, whose class has no annotations."""
+traced = torch._C._get_value_trace  # type: ignore[attr-defined]
 _SIZES_ONLY = {"aten::size", "aten::_shape_as_tensor", "aten::numel", "aten::dim"}
 _SELECTING = {
     *("aten::argwhere", "aten::masked_select", "aten::nonzero", "aten::nonzero_numpy"),
@@ -59,6 +62,8 @@ class Dependence:
             self._open[number] = self._axes_opened(value)
 
     def _gives_varying(self, node: Any) -> bool:
+        if _is_packed_batch(node):
+            return False
         if node.kind() not in _SIZES_ONLY:
             return self._any_varies(node.inputs())
         measured, *axis = node.inputs()
@@ -106,6 +111,13 @@ def sources(value: Value) -> Iterator[Value]:
                 pending += value.node().inputs()
 
 
+def is_length_of(number: object, tensor: torch.Tensor) -> bool:
+    """Whether the trace took the number from that tensor's size."""
+    origins = sources(traced(number)) if torch.is_tensor(number) else ()
+    measured = (x.node().inputsAt(0) for x in origins if x.node().kind() == "aten::size")
+    return any(x.unique() == traced(tensor).unique() for x in measured)
+
+
 def _deciding(kind: str, operands: list[Value]) -> list[Value]:
     """Those whose values can set a size of the result."""
     if kind in ("aten::masked_select", "aten::repeat_interleave"):
@@ -123,6 +135,14 @@ def _operands(node: Any) -> Iterator[Value]:
 
 def _sizes(value: Value) -> list[int]:
     return value.type().sizes() if value.isCompleteTensor() else []
+
+
+def _is_packed_batch(node: Any) -> bool:
+    """Whether it is `batch_sizes[0]`. Every row has a first step, whatever its length."""
+    if node.kind() != "aten::select" or node.inputsAt(2).toIValue() != 0:
+        return False
+    whole = node.inputsAt(0)
+    return bool(whole.node().kind() == "aten::_pack_padded_sequence" and whole.offset() == 1)
 
 
 def _is_mask(value: Value) -> bool:

@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.engine.export.failures import ON_LOOPS, ON_VALUES, ValueRead
 from labkit.engine.export.guards import Guards
-from labkit.engine.export.trace_values import Dependence, sources
+from labkit.engine.export.packed import padded
+from labkit.engine.export.trace_values import Dependence, sources, traced
 from labkit.graph.analysis import forget_first_turns
 
 _READS = {
@@ -26,7 +27,6 @@ _READS = {
     *("__index__", "__int__", "allclose", "equal", "is_nonzero", "item", "numpy", "tolist"),
     "__format__",
 }
-_traced = torch._C._get_value_trace  # type: ignore[attr-defined]
 _NEWEST_OPSET = 20
 # These read a selection's size. The first only to skip a reshape if no box is proposed, and the
 # others make no use of it when they are traced.
@@ -48,7 +48,7 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
         """If Python read a size, the constants that went into what it read."""
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        self.data = Dependence(map(_traced, tensors))
+        self.data = Dependence(map(traced, tensors))
         with self:
             result = self.model(*tensors)
         if self.frozen:  # Not sooner, where the model might catch it.
@@ -61,18 +61,20 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
             return func(*args, **kwargs)
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # The trace would take .data for a constant.
+        if name == "_pad_packed_sequence":
+            return padded(*args)
         tensors = list(filter(torch.is_tensor, (*args, *kwargs.values())))
         loops = name == "unbind" and args[1:] == (0,)  # As `for row in tensor` does.
-        if name in _READS and any(self.data.varies(_traced(x)) for x in tensors):
+        if name in _READS and any(self.data.varies(traced(x)) for x in tensors):
             self._read(name.strip("_"))
-        elif name == "__len__" and self.data.length_varies(_traced(args[0])):
+        elif name == "__len__" and self.data.length_varies(traced(args[0])):
             self._read("the size of a selection")
         elif name in _READS or name == "__len__":
-            self.numbers = (self.numbers or set()) | set(_numbers_in(_traced(tensors[0])))
-        elif loops and self.data.length_varies(_traced(args[0])):
+            self.numbers = (self.numbers or set()) | set(_numbers_in(traced(tensors[0])))
+        elif loops and self.data.length_varies(traced(args[0])):
             self._read("a loop over a selection", ON_LOOPS)
-        elif name == "__setitem__" and any(self.data.varies(_traced(x)) for x in tensors[1:]):
-            self.data.overwritten(_traced(args[0]))
+        elif name == "__setitem__" and any(self.data.varies(traced(x)) for x in tensors[1:]):
+            self.data.overwritten(traced(args[0]))
         return func(*args, **kwargs)
 
     def _read(self, how: str, fix: str = ON_VALUES) -> None:
@@ -109,25 +111,25 @@ def export_by_tracing(
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # It warns of every size that Python looks at.
         export(watched, f=path, dynamic_axes=dict(dynamic), opset_version=written, dynamo=False)
-    traced = ir.load(path)
+    recorded = ir.load(path)
     if opset > written:
-        convert_version(traced, opset)
-    for node in traced.graph.all_nodes():  # Each wrapper around the user's model has added a level.
+        convert_version(recorded, opset)
+    for node in recorded.graph.all_nodes():  # Each wrapper around the model has added a level.
         inner = (value for value in node.outputs if not value.is_graph_output())
         owners: list[Any] = [node, *inner]
         for each in owners:
             each.name = re.sub(r"^(/model)+/", "", each.name or "")
-    forget_first_turns(traced)
-    optimize_ir(traced)  # As the newer exporter does.
-    read = dict.fromkeys(value for node in traced.graph.all_nodes() for value in node.inputs)
+    forget_first_turns(recorded)
+    optimize_ir(recorded)  # As the newer exporter does.
+    read = dict.fromkeys(value for node in recorded.graph.all_nodes() for value in node.inputs)
     for index, value in enumerate(read):  # Of two new constants of one name, it drops the first.
         if value and value.const_value and not (value.producer() or value.is_initializer()):
             value.name = f"{value.name}_{index}"
-            traced.graph.register_initializer(value)
+            recorded.graph.register_initializer(value)
     if watched.numbers is None:
-        return traced, Guards()
+        return recorded, Guards()
     axes = {(name, i): inputs[name].shape[i] for name, each in dynamic.items() for i in each}
-    return traced, Guards.of_trace(axes, watched.numbers)
+    return recorded, Guards.of_trace(axes, watched.numbers)
 
 
 def _numbers_in(value: Any) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,7 +20,8 @@ def frames_in(text: str) -> list[Frame]:
     return _FRAME.findall(text)[::-1] or _OLD_FRAME.findall(text)
 
 
-def _is_framework(file: str) -> bool:
+@cache
+def is_framework(file: str) -> bool:
     """This machine's torch may be anywhere. That of a file from elsewhere is known by its path."""
     torch = find_spec("torch")
     folders = (torch and torch.submodule_search_locations) or []
@@ -28,7 +30,7 @@ def _is_framework(file: str) -> bool:
 
 def own_line(frames: Sequence[Frame]) -> str | None:
     """The innermost line of the user's own, or else of a library of models. Never torch's."""
-    own = [frame for frame in frames if not _is_framework(frame[0])]
+    own = [frame for frame in frames if not is_framework(frame[0])]
     if not own:
         return None
     file, line, code = min(own, key=lambda frame: bool(_INSTALLED.search(frame[0])))

@@ -19,6 +19,14 @@ class Untranslated(nn.Module):
         return torch.linalg.matrix_exp(x)
 
 
+class InAHelper(nn.Module):
+    def forward(self, x):
+        return self.grown(x) + 1
+
+    def grown(self, x):
+        return x.matrix_exp()
+
+
 class ThroughNumpy(nn.Module):
     def forward(self, x):
         return torch.from_numpy(np.unwrap(x.detach().numpy()))
@@ -34,6 +42,7 @@ class OfOneSize(nn.Module):
     [
         (Branching, "x.sum() > 0", "torch.where"),
         (Untranslated, "matrix_exp(x)", "no ONNX for aten.linalg_matrix_exp"),
+        (InAHelper, "x.matrix_exp()", "no ONNX for aten.linalg_matrix_exp"),
         (ThroughNumpy, "np.unwrap", "with numpy"),
         (OfOneSize, "torch.ones(3) @ x", "axis 0 of 'input' was fixed at 3"),
     ],

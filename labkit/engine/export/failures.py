@@ -12,10 +12,11 @@ from tempfile import TemporaryFile
 from types import FrameType
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from labkit.base.files import cache_dir, write_text
 from labkit.base.redaction import hide
-from labkit.base.source_lines import frames_in, own_line
+from labkit.base.source_lines import frames_in, is_framework, own_line
 from labkit.errors import ExportError, summary
 
 Stack = Sequence[tuple[FrameType, int]]
@@ -100,6 +101,18 @@ def _place(
     wrappers = sum(kind.startswith(("labkit.check", "labkit.engine")) for _, kind in scopes)
     module = ".".join(scopes[-1][0].split(".")[wrappers:]) if scopes else None
     return module, own_line(frames_in(node.stack_trace or ""))
+
+
+def record_helpers_lines() -> None:
+    """During an export. For each node, torch would keep only the frames that are named forward."""
+
+    def of_the_model(stack: traceback.StackSummary) -> traceback.StackSummary:
+        inside = dropwhile(lambda at: at.name != "forward", stack)
+        kept = [at for at in inside if at.name == "forward" or not is_framework(at.filename)]
+        return traceback.StackSummary.from_list(kept)
+
+    if mode := get_proxy_mode():
+        vars(mode.tracer)["_filter_traceback_frames"] = of_the_model
 
 
 @contextmanager

@@ -27,7 +27,13 @@ from labkit.base.comparing import Deviation, deviation, tolerance_for
 from labkit.base.files import StrPath, scratch_folder, user_path
 from labkit.base.shapes import spell_shape
 from labkit.engine.export import blind_queries
-from labkit.engine.export.failures import FIXED, ValueRead, explained, output_kept
+from labkit.engine.export.failures import (
+    FIXED,
+    ValueRead,
+    explained,
+    output_kept,
+    record_helpers_lines,
+)
 from labkit.engine.export.guards import Guards, fixes_an_axis, sources_so_far
 from labkit.engine.export.stand_ins import StandIns
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
@@ -116,6 +122,7 @@ class ByName(torch.nn.Module):
         arguments = {**dict(zip(self.names, values, strict=True)), **self.constants}
         if torch.compiler.is_dynamo_compiling():
             return self.invoke(arguments)
+        record_helpers_lines()
         try:
             with StandIns(), blind_queries.Filling(0) if self.has_blind_queries else nullcontext():
                 result = self.invoke(arguments)

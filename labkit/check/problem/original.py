@@ -1,7 +1,7 @@
 """The model as it is, on the CPU, at the inputs' sizes and over the range."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -109,8 +109,8 @@ class Original(Outcome):
             self._try_sizes(takewhile(lambda _: time.monotonic() < end, self.problem.every_size()))
         if torch.repeatable and self.problem.target:
             self._try_every_sample(self.problem.target)
-        if torch.traced:
-            self._try_other_values()
+        for feeds in _other_values(self.problem.feeds) if torch.traced else ():
+            self._try_values(feeds)
         del self.samples[kept:], self._refused[refused:]
         self._add_what_torch_showed(torch)
 
@@ -198,11 +198,8 @@ class Original(Outcome):
             sample = Sample(feeds, reference, LOUDEST, target.data.names[index])
             self._add(sample, self._torch(feeds))
 
-    def _try_other_values(self) -> None:
-        """A trace holds one run's course, so its example cannot show what it froze."""
+    def _try_values(self, feeds: Feeds) -> None:
         problem = self.problem
-        floats = {n: a for n, a in problem.feeds.items() if a.dtype.kind == "f" and a.ndim}
-        feeds = problem.feeds | {name: np.flip(array) / 2 for name, array in floats.items()}
         with suppress(UsageError):  # The model itself may not take them.
             answer, where = self._torch(feeds, graph_ran=False), "other values"
             try:
@@ -271,6 +268,17 @@ class Original(Outcome):
     def _skip(self, size: Size, reason: str) -> None:
         self.gaps.append(f"The sizes {spell_sizes(size.shapes)}: {reason}.")
         self.whole_range &= not size.promised
+
+
+def _other_values(feeds: Feeds) -> Iterator[Feeds]:
+    """A trace holds one run's course, so its example cannot show what it froze.
+
+    Integers are capped at their median: indices repeat, the longest row shrinks, and masks stay.
+    """
+    floats = {n: a for n, a in feeds.items() if a.dtype.kind == "f" and a.ndim}
+    yield feeds | {name: np.flip(array) / 2 for name, array in floats.items()}
+    if whole := {n: a for n, a in feeds.items() if a.dtype.kind == "i" and a.size > 1}:
+        yield feeds | {n: a.clip(max=max(int(np.median(a)), 1)) for n, a in whole.items()}
 
 
 def _origin(

@@ -27,6 +27,7 @@ from labkit.base.comparing import Deviation, deviation, tolerance_for
 from labkit.base.files import StrPath, scratch_folder, user_path
 from labkit.base.shapes import spell_shape
 from labkit.engine.export import blind_queries
+from labkit.engine.export.encoders import zeros_for_padding
 from labkit.engine.export.failures import (
     FIXED,
     ValueRead,
@@ -123,8 +124,9 @@ class ByName(torch.nn.Module):
         if torch.compiler.is_dynamo_compiling():
             return self.invoke(arguments)
         record_helpers_lines()
+        filling = blind_queries.Filling(0) if self.has_blind_queries else nullcontext()
         try:
-            with StandIns(), blind_queries.Filling(0) if self.has_blind_queries else nullcontext():
+            with StandIns(), filling, zeros_for_padding(self):
                 result = self.invoke(arguments)
         except Exception as error:
             self.note_failure(error)

@@ -142,11 +142,25 @@ def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.long().cumsum(*args, **kwargs) if input.dtype == torch.bool else NotImplemented
 
 
-def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    if n != 1 or input.dtype == torch.bool or not torch.jit.is_tracing():
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
+    """For a mean, the exporter takes the last value that goes to each place."""
+    if reduce != "mean":
         return NotImplemented
-    joined = torch.cat([x for x in (prepend, input, append) if x is not None], dim).movedim(dim, -1)
-    return (joined[..., 1:] - joined[..., :-1]).movedim(-1, dim)
+    zeros = torch.zeros_like(input)
+    sums, counts = (zeros.scatter_add(dim, index, x) for x in (src, torch.ones_like(src)))
+    own = counts >= 0 if include_self else counts == 0
+    rounding = None if input.is_floating_point() else "floor"
+    return torch.div(torch.where(own, sums + input, sums), counts + own, rounding_mode=rounding)
+
+
+def in_place(stand_in: Callable[..., Any]) -> Callable[..., Any]:
+    def write(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = stand_in(input, *args, **kwargs)
+        return result if result is NotImplemented else input.copy_(result)
+
+    return write
 
 
 def _searchsorted(
@@ -303,7 +317,6 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "cummin": partial(_running, torch.return_types.cummin, torch.lt),
     "cumprod": _cumprod,
     "cumsum": _cumsum,
-    "diff": _diff,
     "fmax": partial(_ignoring_nan, torch.ge),
     "fmin": partial(_ignoring_nan, torch.le),
     "histc": _histc,
@@ -314,6 +327,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "masked_scatter": _masked_scatter,
     "masked_select": lambda input, mask: operator.getitem(*torch.broadcast_tensors(input, mask)),
     "median": _median,
+    "scatter_reduce": _scatter_reduce,
+    "scatter_reduce_": in_place(_scatter_reduce),
     "searchsorted": _searchsorted,
     "sort": partial(_sort, torch.sort),
     "squeeze": _squeeze,

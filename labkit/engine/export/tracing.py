@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.engine.export.failures import ON_LOOPS, ON_VALUES, ValueRead
 from labkit.engine.export.guards import Guards
-from labkit.engine.export.packed import padded
+from labkit.engine.export.trace_stand_ins import IN_A_TRACE
 from labkit.engine.export.trace_values import Dependence, sources, traced
 from labkit.graph.analysis import forget_first_turns
 
@@ -61,8 +61,9 @@ class _Watched(torch.nn.Module, TorchFunctionMode):
             return func(*args, **kwargs)
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # The trace would take .data for a constant.
-        if name == "_pad_packed_sequence":
-            return padded(*args)
+        stand_in = None if "out" in kwargs else IN_A_TRACE.get(name)
+        if stand_in and (result := stand_in(*args, **kwargs)) is not NotImplemented:
+            return result
         tensors = list(filter(torch.is_tensor, (*args, *kwargs.values())))
         loops = name == "unbind" and args[1:] == (0,)  # As `for row in tensor` does.
         if name in _READS and any(self.data.varies(traced(x)) for x in tensors):

@@ -1,0 +1,105 @@
+"""Exports that torch gets right on tidy integers and wrong on repeated or negative ones."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import labkit
+from labkit.engine.export import from_torch, tracing
+
+pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")]
+SEEN, UNSEEN = [6, 4, 2], ([3, 3, 5], [1, 1, 1], [0, 5, 1])
+ROWS, STEPS = torch.arange(3), torch.arange(7)
+
+
+def added(x, n):
+    table = torch.ones(7, 8, 4)
+    table.index_add_(-2, n, x.transpose(0, 1), alpha=2)
+    table.index_put_((n - 2, n), x[:, 0], accumulate=True)
+    return table, torch.zeros(7, 7, 4).index_add(0, n, x), x.index_put((n % 2,), x[0], True)
+
+
+def averaged(x, n):
+    places, values, table = n[:, None].expand(3, 7), x[..., 0], torch.ones(8, 7)
+    return (
+        table.scatter_reduce(0, places, values, "mean", include_self=False),
+        table.clone().scatter_reduce_(0, places, values, reduce="mean"),
+    )
+
+
+def from_the_end(x, n):
+    return x[ROWS, n - 2], x[None][..., n - 2, None, n % 4 - 1], x[n % 3 - 1, :, n % 2]
+
+
+def divided(x, n):
+    return (n - 2) // 2, -7 // (n + 1), x // 0.3
+
+
+def listed(x, n):
+    return (
+        torch.as_tensor([x.max(), x.min()]),
+        x.new_tensor((n[0], 2)),
+        torch.tensor([[n[1], 1.5], [x.sum(), x.shape[0]]]),
+    )
+
+
+def inputs(numbers):
+    x = torch.randn(3, 7, 4, generator=torch.manual_seed(sum(numbers)))
+    return {"x": x, "n": torch.tensor(numbers)}
+
+
+def model_of(function):
+    return type("Model", (nn.Module,), {"forward": lambda _, x, n: function(x, n)})().eval()
+
+
+def assert_follows(model, path, unseen=UNSEEN):
+    labkit.export_onnx(model, inputs(SEEN), path, trace=True)
+    for given in map(inputs, unseen):
+        ours = labkit.run_onnx(path, given).values()
+        for one, its in zip(ours, tree_leaves(torch.no_grad()(model)(**given)), strict=True):
+            torch.testing.assert_close(torch.tensor(one), its)
+
+
+@pytest.mark.parametrize("function", [added, averaged, from_the_end, divided, listed])
+def test_a_trace_follows_torch(function, tmp_path, monkeypatch):
+    monkeypatch.setattr(from_torch, "ONLY_TRACES", True)
+    assert_follows(model_of(function), tmp_path / "m.onnx")
+
+
+@pytest.mark.slow
+def test_a_scattered_mean_is_a_mean(tmp_path):
+    assert_follows(model_of(averaged), tmp_path / "m.onnx")
+
+
+class Encoding(nn.Module):
+    """The lengths 3, 3, 5 are padded at the start, where torch skips nothing."""
+
+    def __init__(self, nested, causal):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(4), nested)
+        nn.init.normal_(self.encoder.norm.bias)
+        self.mask = STEPS[:, None] < STEPS if causal else None
+
+    def forward(self, x, n):
+        padding = n[:, None] <= STEPS
+        if self.mask is None:
+            padding = torch.where(n[0] == 3, padding.flip(1).int(), padding.int()).bool()
+        return self.encoder(x, self.mask, padding)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nested", "causal"), [(True, False), (False, False), (True, True)])
+def test_an_encoders_padding_is_zero_where_torch_skips_it(nested, causal, tmp_path):
+    assert_follows(Encoding(nested, causal).eval(), tmp_path / "m.onnx", UNSEEN[:2])
+
+
+@pytest.mark.tensorrt
+@pytest.mark.slow
+def test_a_check_tries_a_trace_on_integers_that_repeat(check, monkeypatch):
+    monkeypatch.setattr(from_torch, "ONLY_TRACES", True)
+    monkeypatch.setattr(tracing, "IN_A_TRACE", {})
+    model = model_of(lambda x, n: torch.zeros(7, 7, 4).index_add(0, n, x))
+    result = check(model, tuple(inputs(SEEN).values()))
+    assert not result.bundle and [found.code for found in result.findings] == ["export-mismatch"]

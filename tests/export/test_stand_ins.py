@@ -64,6 +64,17 @@ def waves(x):
     )
 
 
+def logarithms(x):
+    loud = x * 100
+    masked = loud.masked_fill(x < 0, -torch.inf)
+    return (
+        F.logsigmoid(loud),
+        torch.logaddexp(masked, masked.flip(1)),
+        loud.logcumsumexp(0),
+        masked.logcumsumexp(1),
+    )
+
+
 def others(x):
     torch._check_tensor_all(x < 100)
     return (
@@ -72,6 +83,9 @@ def others(x):
         x.clamp(0.5, 1),
         1.0 - x.long(),
         torch.copysign(x, x.flip(1).round()),
+        torch.atan2(x.round(), x.flip(1)),
+        torch.complex(x, x.flip(1).round()).angle(),
+        torch.cdist(x, x.flip(1), 1),
         torch.hypot(x, x.flip(1)),
         torch.fmax(x, x.flip(1).log()),
         torch.fmin(x.log(), x.flip(1)),
@@ -84,7 +98,7 @@ def others(x):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*window")
 @pytest.mark.parametrize(
-    "function", [experts, inverses, orders, pools, complex_values, waves, others]
+    "function", [experts, inverses, orders, pools, complex_values, waves, logarithms, others]
 )
 def test_it_matches_torch_at_other_sizes(function, tmp_path):
     torch.manual_seed(0)
@@ -97,6 +111,21 @@ def test_it_matches_torch_at_other_sizes(function, tmp_path):
         expected = torch.utils._pytree.tree_leaves(function(x))
         for got, want in zip(actual, expected, strict=True):
             torch.testing.assert_close(torch.tensor(got), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.tensorrt
+@pytest.mark.slow
+def test_running_results_over_a_dynamic_axis_build(check, this_board):
+    def running(_, x):
+        return *x.cummax(1), (1 + x / 100).cumprod(1), x.logcumsumexp(1)
+
+    model = type("Model", (nn.Module,), {"forward": running})().eval()
+    result = check(model, torch.randn(2, 9, 8), shapes="x:1x2x8/2x9x8/4x300x8")
+    assert result.bundle and not result.outside, repr(result)
+    if this_board.gpu:
+        x = torch.randn(3, 290, 8)
+        for ours, its in zip(labkit.load(result.bundle)(x), model(x), strict=True):
+            torch.testing.assert_close(ours.cpu(), its, rtol=1e-3, atol=1e-3)
 
 
 class Causal(nn.Module):
@@ -116,6 +145,20 @@ def test_left_padding_gives_zeros_where_a_result_shows_it(first, tmp_path):
     assert export.check["y"].nrmse < 1e-5
     reduces = any(node.op_type.startswith("Reduce") for node in labkit.load_model(export).graph)
     assert reduces == (first == 0)
+
+
+class CausalByAdding(nn.Module):
+    def forward(self, x, mask):
+        allowed = torch.ones(5, 5, dtype=torch.bool).tril() & mask.bool()[:, None, None]
+        return F.scaled_dot_product_attention(x, x, x, torch.where(allowed, 0, -torch.inf))
+
+
+@pytest.mark.parametrize("model", [Causal(0), CausalByAdding()], ids=["booleans", "infinities"])
+def test_left_padding_is_right_though_the_example_has_none(model, tmp_path):
+    inputs = {"x": torch.randn(2, 2, 5, 8), "mask": torch.ones(2, 5, dtype=torch.bool)}
+    export = labkit.export_onnx(model.eval(), inputs, tmp_path / "model.onnx")
+    inputs["mask"][1, :3] = False
+    torch.testing.assert_close(torch.tensor(labkit.run_onnx(export, inputs)["y"]), model(**inputs))
 
 
 class NativeLeak(torch.autograd.Function):

@@ -1,12 +1,14 @@
 """Queries that a mask leaves no key, as left padding does. torch gives them zeros, ONNX a mean.
 
-Zeroing them costs a kernel in each layer, so that is exported only where it shows in a result.
+Zeroing them costs a kernel in each layer, so that is exported only where it can show in a result.
 """
 
+import math
 from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from labkit.engine.export.state import Tensors, Watch
@@ -23,10 +25,11 @@ class Filling(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if func is not torch.nn.functional.scaled_dot_product_attention:
+        if func is not F.scaled_dot_product_attention:
             return result
         mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-        seeing = mask.any(-1, keepdim=True) if getattr(mask, "dtype", None) == torch.bool else None
+        keys = mask > -math.inf if mask is not None and mask.is_floating_point() else mask
+        seeing = None if keys is None else keys.any(-1, keepdim=True)
         if self.most is not None:
             if self.most == 0:
                 raise LookupError("every query has a key")
@@ -35,8 +38,20 @@ class Filling(TorchFunctionMode):
 
 
 def they_show(watch: Watch, inputs: Tensors) -> bool:
-    if any(not (x.is_floating_point() or x.all()) for x in inputs.values()):  # It may be a mask.
-        with suppress(LookupError):
-            marked = watch.peek(inputs, filling := Filling(1, _LAYERS_TRIED))
-            return filling.most is None and not all(map(torch.equal, marked, watch.peek(inputs)))
+    """On the example, or once its masks have padding at the start."""
+    masks = {name: x for name, x in inputs.items() if _may_be_a_mask(x)}
+    padded = {name: F.pad(x[..., 1:], (1, 0)) for name, x in masks.items()}
+    some_padding = any(not (x.is_floating_point() or x.all()) for x in inputs.values())
+    trials = [inputs] * some_padding + [{**inputs, **padded}] * bool(masks)
+    return any(_show(watch, each) for each in trials)
+
+
+def _may_be_a_mask(x: torch.Tensor) -> bool:
+    return x.dim() > 1 and x.shape[-1] > 1 and bool(x.any() and ((x == 0) | (x == 1)).all())
+
+
+def _show(watch: Watch, inputs: Tensors) -> bool:
+    with suppress(Exception):  # Every query has a key, or the model takes no such mask.
+        marked = watch.peek(inputs, filling := Filling(1, _LAYERS_TRIED))
+        return filling.most is None and not all(map(torch.equal, marked, watch.peek(inputs)))
     return False

@@ -49,7 +49,7 @@ def in_pairs(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         return torch.complex(args[0].real, -args[0].imag)
     if name == "exp":
         return torch.polar(args[0].real.exp(), args[0].imag)
-    if name in ("pow", "square", "sqrt", "sgn", "log"):
+    if name in ("pow", "square", "sqrt", "sgn", "log", "angle"):
         return _in_polar_form(name, *args, *kwargs.values())
     if name in ("div", "truediv"):
         real, imaginary = (_part(args[1], part) for part in (0, 1))
@@ -59,11 +59,19 @@ def in_pairs(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     return NotImplemented
 
 
+def atan2(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """The exporter's is -pi on the negative axis, where a spectrum's first bin may lie."""
+    angle = torch.atan2(input, other)
+    return torch.where((input == 0) & (1 / input > 0), angle.abs(), angle)
+
+
 def _in_polar_form(name: str, z: Any, power: Any = None) -> Any:
     """As when a spectrum is compressed."""
     if _is_complex(power) or not torch.is_tensor(z):
         return NotImplemented
-    size, angle = z.abs(), torch.atan2(z.imag, z.real)
+    size, angle = z.abs(), atan2(z.imag, z.real)
+    if name == "angle":
+        return angle
     if name == "log":
         return torch.complex(size.log(), angle)
     if name == "sgn":

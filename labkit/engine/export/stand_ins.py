@@ -5,7 +5,7 @@ Each takes the arguments of torch's function of its name, and declines with NotI
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from labkit.engine.export.complex_pairs import in_pairs
+from labkit.engine.export import scans
+from labkit.engine.export.complex_pairs import atan2, in_pairs
 
-_LARGEST_MATRIX, _MOST_DOUBLINGS = 16, 20
+_LARGEST_MATRIX = 16
 _EXPERTS = "grouped_mm_fallback"  # An operator of transformers, whose own body reads values.
 _RARE = ("out", "axis", "keepdims", "sorter")
 _TRANSLATED = ("aten", "prims", "onnx", "onnx_symbolic", "quantized_decomposed", "torchvision")
@@ -86,31 +87,9 @@ def _histc(input: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor
     return ((place == _count(bins, input)) & inside).sum(0).to(input.dtype)
 
 
-def _doublings(size: Any, like: Tensor) -> Iterator[Tensor]:
-    """For a scan: the place 1, 2, 4 and more before each place, which is negative at the start."""
-    if isinstance(size, torch.SymInt):
-        torch._check(size <= 2**_MOST_DOUBLINGS)
-    steps = (size - 1).bit_length() if type(size) is int else _MOST_DOUBLINGS
-    return (_count(size, like) - 2**step for step in range(steps))
-
-
-def _running(kind: Any, beats: Any, input: Tensor, dim: int) -> Any:
-    """cummax and cummin."""
-    values = input.movedim(dim, -1)
-    indices = _count(input.shape[dim], input).expand(values.shape)
-    for back in _doublings(input.shape[dim], input):
-        better = beats(earlier := values.index_select(-1, back.clamp(min=0)), values)
-        values = torch.where(better, earlier, values)
-        indices = torch.where(better, indices.index_select(-1, back.clamp(min=0)), indices)
-    return kind((values.movedim(-1, dim), indices.movedim(-1, dim)))
-
-
-def _cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    values = input.to(dtype or (input.dtype if input.is_floating_point() else torch.long))
-    values = values.movedim(dim, -1)
-    for back in _doublings(input.shape[dim], input):
-        values = values * torch.where(back < 0, 1, values.index_select(-1, back.clamp(min=0)))
-    return values.movedim(-1, dim)
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """The exporter's overflows from 89 on, and its log-sigmoid from -89 down."""
+    return scans.logsumexp(torch.stack(torch.broadcast_tensors(input, other), -1), -1)
 
 
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
@@ -219,6 +198,12 @@ def _solve_ex(name: str, *args: Any, check_errors: bool = False, **kwargs: Any) 
     return getattr(torch.return_types, name)((result, singular.int()))
 
 
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: Any = None) -> Any:
+    if p == 2:  # The only one that the exporter gets right.
+        return NotImplemented
+    return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
+
+
 def _copysign(input: Tensor, other: Any) -> Tensor:
     other = torch.as_tensor(other).to(input)
     return torch.where((other < 0) | (1 / other < 0), -input.abs(), input.abs())
@@ -311,11 +296,13 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "_is_all_true": torch.all,
     "_is_any_true": torch.any,
     "argsort": partial(_sort, torch.argsort),
+    **dict.fromkeys(("atan2", "arctan2"), atan2),
+    "cdist": _cdist,
     **dict.fromkeys(("clamp", "clip"), _clamp),
     "copysign": _copysign,
-    "cummax": partial(_running, torch.return_types.cummax, torch.gt),
-    "cummin": partial(_running, torch.return_types.cummin, torch.lt),
-    "cumprod": _cumprod,
+    "cummax": partial(scans.extreme, torch.return_types.cummax, torch.amax),
+    "cummin": partial(scans.extreme, torch.return_types.cummin, torch.amin),
+    "cumprod": scans.cumprod,
     "cumsum": _cumsum,
     "fmax": partial(_ignoring_nan, torch.ge),
     "fmin": partial(_ignoring_nan, torch.le),
@@ -324,6 +311,9 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "interpolate": _interpolate,
     "istft": _istft,
     "kthvalue": _kthvalue,
+    "log_sigmoid": lambda input: input.clamp(max=0) - (-input.abs()).exp().log1p(),
+    "logaddexp": _logaddexp,
+    "logcumsumexp": scans.logcumsumexp,
     "masked_scatter": _masked_scatter,
     "masked_select": lambda input, mask: operator.getitem(*torch.broadcast_tensors(input, mask)),
     "median": _median,

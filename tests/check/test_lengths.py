@@ -9,7 +9,7 @@ import labkit
 from labkit.base.records.bundle import read_manifest
 
 X, SEEN = torch.randn(3, 7, 6, generator=torch.manual_seed(0)), torch.tensor([7, 4, 2])
-UNSEEN = [torch.tensor(each) for each in ([5, 3, 3], [7, 7, 7], [1, 1, 1])]
+UNSEEN = [torch.tensor(each) for each in ([5, 3, 3], [7, 7, 7], [2, 2, 2])]
 RANGE = "x:1x2x6/3x7x6/8x30x6,lengths:1/3/8"
 
 
@@ -25,6 +25,11 @@ class Unpacking(nn.Module):
         y, lengths = pad_packed_sequence(self.rnn(packed)[0], **self.padding)
         inside = torch.arange(y.shape[0])[:, None] < lengths
         return self.last(y), y.mean(0), inside
+
+
+class Strided(Unpacking):
+    def forward(self, x, lengths):
+        return super().forward(x[:, 1::2], lengths // 2)
 
 
 class Masking(nn.Module):
@@ -60,12 +65,13 @@ def test_an_export_pads_as_torch_does(model, tmp_path):
 @pytest.mark.parametrize(
     ("model", "options", "engines"),
     [
-        (Unpacking(sorts=False), {}, 2),
+        (Unpacking(sorts=False), {"shapes": RANGE}, 2),
+        (Strided(), {"shapes": RANGE}, 2),
         (Unpacking(nn.LSTM), {"precision": "fp16", "shapes": RANGE}, 2),
         (Unpacking(total_length=7), {"precision": "fp16"}, 1),
         (Masking(), {}, 2),
     ],
-    ids=["sorted", "a range", "a total length", "a mask"],
+    ids=["sorted", "strided", "fp16", "a total length", "a mask"],
 )
 def test_a_bundle_takes_any_lengths_in_tensorrt(check, model, options, engines, this_board):
     result = check(model.eval(), (X, SEEN), **options)

@@ -150,7 +150,7 @@ class Problem:
                 yield Size(BETWEEN, shapes, promised=False)
 
     def resized_feeds(self, shapes: Mapping[str, Shape]) -> Iterator[Feeds]:
-        """The inputs at these sizes; then with smaller integers, as indices or lengths need."""
+        """The inputs at these sizes; then with integers capped or sorted, as a model may need."""
         feeds = at_sizes(self.feeds, shapes, self.asked_values)
         yield feeds
         if self.stream:  # A cache has more room at the start.
@@ -162,11 +162,13 @@ class Problem:
         ]
         for most in _bounds(cut_to) if indices else ():
             yield feeds | {name: np.asarray(feeds[name].clip(max=most)) for name in indices}
+        if rows := [n for n in indices if feeds[n].ndim == 1 and n in shapes and feeds[n].size]:
+            yield feeds | {name: np.sort(feeds[name])[::-1].copy() for name in rows}
 
 
 def _bounds(sizes: Collection[int]) -> list[int]:
-    """The largest index that fits them all, and then the largest length."""
-    return [min(sizes) - 1, min(sizes)] if sizes else []
+    """The largest index that fits them all, and then each as a length."""
+    return [min(sizes) - 1, *sorted(set(sizes), reverse=True)] if sizes else []
 
 
 def values_in(array: np.ndarray) -> Shape:

@@ -268,7 +268,12 @@ def test_a_rewritten_dft_is_not_blamed_for_the_references_own_error(check, tmp_p
         def forward(self, x):
             return torch.fft.irfft(torch.complex(x, x.flip(0)), 1920)
 
+    class Spectrum(torch.nn.Module):  # ONNX Runtime 1.23 has no irfft for export_onnx to run.
+        def forward(self, x):
+            return torch.view_as_real(torch.fft.rfft(x))
+
     x = torch.randn(4, 961, generator=torch.manual_seed(0))
-    assert labkit.export_onnx(Vocoder().eval(), {"x": x}, tmp_path / "own.onnx").check
+    wave = {"x": Vocoder()(x)}
+    assert labkit.export_onnx(Spectrum().eval(), wave, tmp_path / "own.onnx").check
     result = check(Vocoder(), x)
     assert result.bundle and not result.outside, result.verdict

@@ -54,7 +54,7 @@ class BatchFirst(Unpacking):
 def test_an_export_pads_as_torch_does(model, tmp_path):
     given = {"x": X, "lengths": SEEN}
     export = labkit.export_onnx(model.eval(), given, tmp_path / "m.onnx", trace=True)
-    for lengths in UNSEEN:
+    for lengths in (*UNSEEN, torch.tensor([1, 1, 1])):
         ours = labkit.run_onnx(export, given | {"lengths": lengths}).values()
         for one, its in zip(ours, model(X, lengths), strict=True):
             torch.testing.assert_close(torch.tensor(one), its.detach())

@@ -39,11 +39,13 @@ class Filling(TorchFunctionMode):
 
 def they_show(watch: Watch, inputs: Tensors) -> bool:
     """On the example, or once its masks have padding at the start."""
-    masks = {name: x for name, x in inputs.items() if _may_be_a_mask(x)}
-    padded = {name: F.pad(x[..., 1:], (1, 0)) for name, x in masks.items()}
     some_padding = any(not (x.is_floating_point() or x.all()) for x in inputs.values())
-    trials = [inputs] * some_padding + [{**inputs, **padded}] * bool(masks)
-    return any(_show(watch, each) for each in trials)
+    if some_padding and _show(watch, inputs):
+        return True
+    padded = {name: F.pad(x[..., 1:], (1, 0)) for name, x in inputs.items() if _may_be_a_mask(x)}
+    with suppress(Exception):  # The model may take no such mask.
+        return bool(padded) and _show(watch, {**inputs, **padded})
+    return False
 
 
 def _may_be_a_mask(x: torch.Tensor) -> bool:
@@ -51,7 +53,7 @@ def _may_be_a_mask(x: torch.Tensor) -> bool:
 
 
 def _show(watch: Watch, inputs: Tensors) -> bool:
-    with suppress(Exception):  # Every query has a key, or the model takes no such mask.
+    with suppress(LookupError):
         marked = watch.peek(inputs, filling := Filling(1, _LAYERS_TRIED))
         return filling.most is None and not all(map(torch.equal, marked, watch.peek(inputs)))
     return False

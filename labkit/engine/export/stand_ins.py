@@ -88,8 +88,13 @@ def _histc(input: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor
 
 
 def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
-    """The exporter's overflows from 89 on, and its log-sigmoid from -89 down."""
+    """The exporter's overflows from 89 on."""
     return scans.logsumexp(torch.stack(torch.broadcast_tensors(input, other), -1), -1)
+
+
+def _log_sigmoid(input: Tensor) -> Tensor:
+    """The exporter's is -inf once the sigmoid rounds to 0."""
+    return input.clamp(max=0) - (-input.abs()).exp().log1p()
 
 
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
@@ -311,7 +316,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "interpolate": _interpolate,
     "istft": _istft,
     "kthvalue": _kthvalue,
-    "log_sigmoid": lambda input: input.clamp(max=0) - (-input.abs()).exp().log1p(),
+    "log_sigmoid": _log_sigmoid,
     "logaddexp": _logaddexp,
     "logcumsumexp": scans.logcumsumexp,
     "masked_scatter": _masked_scatter,

@@ -31,9 +31,10 @@ def _padded(
 
 def _from_list(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     """It would take a list of tensors for a constant."""
-    if not isinstance(data, list | tuple) or not any(map(torch.is_tensor, tree_leaves(data))):
+    leaves = tree_leaves(data) if isinstance(data, list | tuple) else []
+    if not any(map(torch.is_tensor, leaves)):
         return NotImplemented
-    dtype = dtype or reduce(torch.promote_types, map(_type_of, tree_leaves(data)))
+    dtype = dtype or reduce(torch.promote_types, (torch.as_tensor(x).dtype for x in leaves))
 
     def stacked(item: Any) -> Tensor:
         if isinstance(item, list | tuple):
@@ -41,10 +42,6 @@ def _from_list(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> An
         return torch.as_tensor(item).to(device or "cpu", dtype).reshape(())
 
     return stacked(data)
-
-
-def _type_of(item: Any) -> torch.dtype:
-    return torch.as_tensor(item).dtype
 
 
 def _new_tensor(like: Tensor, data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
@@ -60,7 +57,7 @@ def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 def _index_put(
     input: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False
 ) -> Any:
-    """And so here."""
+    """As in index_add, it would add only the last value that goes to each place."""
     if not (accumulate and any(map(_is_index, indices))):
         return NotImplemented
     places = torch.arange(input.numel(), device=input.device).reshape_as(input)

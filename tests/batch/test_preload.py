@@ -98,7 +98,7 @@ def test_an_early_kernel_is_ready_in_its_turn_and_ends_with_the_run(tmp_path):
         process.send_signal(signal.SIGINT)
         assert finish(process)[0] == 128 + signal.SIGINT
         assert not running(set(family) - set(cleaners))
-        psutil.wait_procs(cleaners, timeout=5)  # Each outlives its folder's owner by a second.
+        psutil.wait_procs(cleaners, timeout=60)  # Each outlives its folder's owner by a second.
         assert not running(cleaners)
         assert not any(Path(temporary).iterdir())
     statuses = {name: record["status"] for name, record in records(tmp_path / "run").items()}

@@ -16,7 +16,8 @@ def run_cell(tmp_path):
     manager, client = start_new_kernel(cwd=tmp_path, env=environment(JUPYTER_PREFER_ENV_PATH=1))
 
     def run(cell, code, refused=None):
-        content = {"code": code, "silent": False, "allow_stdin": False}
+        # Otherwise the kernel aborts a cell that arrives just after one that failed.
+        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
         message = client.session.msg("execute_request", content, metadata={"cellId": cell})
         client.shell_channel.send(message)
         while (reply := client.get_shell_msg(timeout=300))["msg_type"] != "execute_reply":

@@ -15,7 +15,8 @@ from labkit.graph.analysis import flatten, require_nodes
 from labkit.graph.lowering import lower
 from labkit.graph.model_file import as_file
 from labkit.graph.precision.casts import HALVES
-from labkit.graph.precision.convert import require_halved, sums_of_squares
+from labkit.graph.precision.convert import require_halved
+from labkit.graph.precision.fragile import fragile_nodes
 from labkit.graph.recipe import Recipe
 from labkit.graph.rewriting import Rewriter
 from labkit.graph.rules.rule import Failure
@@ -34,7 +35,7 @@ def converted(model: ir.Model, options: BuildOptions, repaired: ir.Model | None 
     require_nodes(model, options.keep_fp32, "keep_fp32")
     recipe = Recipe(options.precision).plus("fp32", options.keep_fp32)
     if options.guard and options.precision == "fp16":
-        recipe = recipe.plus("fp32", sums_of_squares(graph))
+        recipe = recipe.plus("fp32", fragile_nodes(graph))
     graph = lower(graph, recipe)
     require_halved(graph, options.precision)
     return graph

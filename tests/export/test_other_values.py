@@ -1,4 +1,4 @@
-"""Exports that torch gets right on tidy integers and wrong on repeated or negative ones."""
+"""Exports that torch gets right on a tidy example, and wrong on zeros, repeats or negatives."""
 
 import pytest
 import torch
@@ -65,6 +65,44 @@ def assert_follows(model, path, unseen=UNSEEN):
 def test_a_trace_follows_torch(function, tmp_path, monkeypatch):
     monkeypatch.setattr(from_torch, "ONLY_TRACES", True)
     assert_follows(model_of(function), tmp_path / "m.onnx")
+
+
+def silent(x, n):
+    """The example has no row of zeros, and the other inputs do."""
+    x = x * (n % 2 == 0)[:, None, None]
+    return (
+        (x.abs() + 1e-8).log(),
+        x / (1e-9 + x.norm(dim=-1, keepdim=True)),
+        (x - 1e-10).sign(),
+        (1 - (x == 0).float() * 0.999999).log(),
+        (1 - (x == 0).float() / 1.000004).rsqrt(),
+        (x == 0).float().index_put((ROWS,), x, accumulate=True),
+        (x - 9 * (x == 0)).clamp(-8, -7).clamp(-6, 0).clamp(max=-1).relu() + x,
+    )
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("traces", [False, True])
+def test_only_what_is_idle_for_any_input_is_dropped(traces, tmp_path, monkeypatch):
+    monkeypatch.setattr(from_torch, "ONLY_TRACES", traces)
+    assert_follows(model_of(silent), tmp_path / "m.onnx")
+    idle = model_of(lambda x, n: (((x + 0) * 1 - 0) / 1)[n % 3])
+    graph = labkit.load_model(labkit.export_onnx(idle, inputs(SEEN), tmp_path / "m.onnx")).graph
+    assert not any(node.op_type == "Div" or graph.inputs[0] in node.inputs for node in graph[:-1])
+
+
+@pytest.mark.tensorrt
+@pytest.mark.slow
+def test_an_fp16_bundle_keeps_its_epsilons(check, this_board):
+    def levels(_, x):
+        return (x.abs() + 1e-8).log() @ torch.eye(4), x * (x.abs().sum(-1, True) + 1e-9) ** -1
+
+    model, silence = type("Model", (nn.Module,), {"forward": levels})().eval(), torch.zeros(3, 4)
+    result = check(model, torch.randn(3, 4), precision="fp16")
+    assert result.bundle and len(result.kept_fp32) >= 5, repr(result)
+    if this_board.gpu:
+        for ours, its in zip(labkit.load(result.bundle)(silence), model(silence), strict=True):
+            torch.testing.assert_close(ours.cpu(), its, rtol=2e-3, atol=0)
 
 
 @pytest.mark.slow

@@ -80,10 +80,32 @@ def test_a_constant_past_fp16_is_an_error_with_a_way_out(graph_file):
         halved(path, ["typo"])
 
 
-def test_an_epsilon_does_not_vanish(graph_file):
+def test_an_unguarded_epsilon_does_not_vanish(graph_file):
     text = "g (float[2] x) => (float[2] y) { d = Add(x, eps)  y = Div(x, d) }"
-    proto, _ = halved(graph_file(text, eps=np.float32(1e-12)))
-    assert run(proto, {"x": np.zeros(2, np.float32)})["y"].tolist() == [0, 0]
+    model = load_model(graph_file(text, eps=np.float32(1e-12)))
+    assert labkit.convert_to_fp16(model, guard=False) == []
+    assert run(ir.to_proto(model), {"x": np.zeros(2, np.float32)})["y"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("eps", [1e-6, 1e-8, 1e-20])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "d = Add(a, eps)  b = Log(d)",
+        "d = Clip(a, eps)  r = Reciprocal(d)  s = Mul(r, two)  b = Mul(a, s)",
+        "d = Max(eps, a)  r = Div(two, d)  b = Mul(r, a)",
+        "d = Add(a, eps)  r = Pow(d, less)  b = Mul(r, a)",
+        "s = ReduceSumSquare(a)  d = Add(s, eps)  b = Div(a, d)",
+        "s = ReduceSumSquare(a)  d = Add(s, eps)  r = Sqrt(d)  b = Div(a, r)",
+    ],
+)
+def test_an_epsilon_counts_on_silence_as_it_does_in_fp32(graph_file, nodes, eps):
+    text = f"g (float[2] x) => (float[2] y) {{ a = Abs(x)  {nodes}  y = Add(b, x) }}"
+    numbers = {"eps": eps, "two": 2, "less": -0.9}
+    path = graph_file(text, **{name: np.float32(x) for name, x in numbers.items() if name in nodes})
+    (proto, kept), feeds = halved(path), {"x": np.zeros(2, np.float32)}
+    assert run(proto, feeds)["y"] == pytest.approx(labkit.run_onnx(path, feeds)["y"], rel=1e-3)
+    assert not {"make_a", "make_y"} & set(kept)
 
 
 def test_fp16_in_name_only_is_an_error(graph_file):

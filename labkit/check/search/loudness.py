@@ -20,7 +20,8 @@ from labkit.graph.activation_ranges import finite_peak
 from labkit.graph.analysis import fed_inputs, values_of
 from labkit.graph.guards import index_bounds
 from labkit.graph.precision.casts import FP16
-from labkit.graph.precision.convert import LARGEST, float_type
+from labkit.graph.precision.convert import float_type
+from labkit.graph.precision.fragile import LARGEST
 from labkit.graph.recipe import STRAIGHTENING, Bound, Recipe
 from labkit.graph.subgraphs import ending_in
 

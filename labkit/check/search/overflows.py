@@ -11,7 +11,8 @@ from labkit.check.search.judges import Simulation
 from labkit.graph.analysis import narrow_floats
 from labkit.graph.lowering import heirs, in_fp32
 from labkit.graph.precision.casts import FP16, narrow_nodes
-from labkit.graph.precision.convert import LARGEST, always_fp32, sums_of_squares
+from labkit.graph.precision.convert import always_fp32
+from labkit.graph.precision.fragile import LARGEST, fragile_nodes
 from labkit.graph.precision.overflow import Overflow, overflows
 from labkit.graph.recipe import Recipe
 
@@ -34,7 +35,7 @@ def judge_range(simulation: Simulation, recipe: Recipe) -> Overflows:
     found = overflows(graph, seen, HEADROOM)
     # A graph that is already fp16 may overflow on purpose, as a mask does. The result tells.
     suffers = bool(found) and in_fp16 and not simulation(recipe.as_written())
-    keep |= sums_of_squares(graph) if converts else set()
+    keep |= fragile_nodes(graph) if converts else set()
     spared, harmful = always_fp32(graph) | written | keep, []
     for overflow in found:
         names = {node.name or "" for node in overflow.nodes}

@@ -20,7 +20,8 @@ from labkit.check.ship.profile import profile_rows, ways_to_cut
 from labkit.graph.analysis import OUTSIDE, marked, narrow_floats, nodes_inside
 from labkit.graph.guards import add_guards
 from labkit.graph.precision.arithmetic import operations, share_of
-from labkit.graph.precision.convert import LARGEST, fp32_nodes
+from labkit.graph.precision.convert import fp32_nodes
+from labkit.graph.precision.fragile import LARGEST
 from labkit.graph.quantize import products
 from labkit.graph.rules.rule import Failure
 from labkit.graph.subgraphs import ending_in

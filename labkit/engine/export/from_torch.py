@@ -38,6 +38,7 @@ from labkit.engine.export.failures import (
 from labkit.engine.export.guards import Guards, fixes_an_axis, sources_so_far
 from labkit.engine.export.stand_ins import StandIns
 from labkit.engine.export.state import STATELESS, Snapshot, Tensors, Watch, precision_of
+from labkit.engine.export.tidying import tidy
 from labkit.engine.export.tracing import export_by_tracing, has_symbolic
 from labkit.errors import ExportError, UsageError, summary
 from labkit.graph.onnx_runtime import is_rough, run_onnx
@@ -240,9 +241,12 @@ def write_export(
                     opset_version=opset,
                     custom_translation_table=TRANSLATIONS,
                     dynamo=True,
+                    optimize=False,
                     verbose=False,
                 )
+                tidy(program.model)
         except Exception as error:
+            program = None
             before.restore()
             traceback.print_exc()
             fixing = next((line for fact, line in lines.items() if fixes_an_axis(fact)), None)

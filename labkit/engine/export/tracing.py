@@ -12,12 +12,12 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript.optimizer import optimize_ir
 from onnxscript.version_converter import convert_version
 from torch.overrides import TorchFunctionMode
 
 from labkit.engine.export.failures import ON_LOOPS, ON_VALUES, ValueRead
 from labkit.engine.export.guards import Guards
+from labkit.engine.export.tidying import tidy
 from labkit.engine.export.trace_stand_ins import IN_A_TRACE
 from labkit.engine.export.trace_values import Dependence, sources, traced
 from labkit.graph.analysis import forget_first_turns
@@ -121,12 +121,7 @@ def export_by_tracing(
         for each in owners:
             each.name = re.sub(r"^(/model)+/", "", each.name or "")
     forget_first_turns(recorded)
-    optimize_ir(recorded)  # As the newer exporter does.
-    read = dict.fromkeys(value for node in recorded.graph.all_nodes() for value in node.inputs)
-    for index, value in enumerate(read):  # Of two new constants of one name, it drops the first.
-        if value and value.const_value and not (value.producer() or value.is_initializer()):
-            value.name = f"{value.name}_{index}"
-            recorded.graph.register_initializer(value)
+    tidy(recorded)
     if watched.numbers is None:
         return recorded, Guards()
     axes = {(name, i): inputs[name].shape[i] for name, each in dynamic.items() for i in each}

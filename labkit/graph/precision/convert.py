@@ -39,18 +39,10 @@ from labkit.graph.precision.casts import (
     cast_node,
     cast_output,
 )
+from labkit.graph.precision.fragile import fragile_nodes
 from labkit.graph.precision.quantized_products import store_by_rows, store_codes, with_quantizers
 from labkit.graph.recurrent import give_initial_states, set_apart_from_casts
 
-_WHOLE = ("LpNormalization", "MeanVarianceNormalization", "ReduceL2")
-_SUMS = ("AveragePool", "CumSum", "GlobalAveragePool", "ReduceMean", "ReduceSum")
-# What these make of a square is still on a square's scale.
-_CARRYING = (
-    *("Add", "Cast", "Clip", "Div", "Expand", "Flatten", "Identity", "Max", "Mul", "Pad"),
-    *("Reshape", "Slice", "Squeeze", "Sub", "Sum", "Transpose", "Unsqueeze"),
-)
-_ROOTS = ("Log", "Pow", "Reciprocal", "Sqrt")
-LARGEST = float(np.finfo(np.float16).max)
 # ONNX gave bf16 to convolutions and pooling only here. TensorRT takes it at any opset.
 _BF16_OPSET = 22
 
@@ -68,51 +60,17 @@ _POSITION_INPUTS = {
 _LEARNED = {"Conv", "ConvTranspose", "Gemm"}
 
 
-def sums_of_squares(model: ir.Model) -> set[str]:
-    """The fp32 nodes from each square that is summed, up to the root that is taken of the sum."""
-    chains: dict[ir.Value, set[ir.Node]] = {}
-    found: set[ir.Node] = set()
-    for node in model.graph.all_nodes():
-        if not is_standard(node) or node.outputs[0].dtype != FP32:
-            continue
-        floats = [v for v in node.inputs if v and v.dtype == FP32 and constant(v) is None]
-        if node.op_type in _WHOLE:
-            found.add(node)
-        elif _is_square(node):
-            chains[node.outputs[0]] = {node}
-            if node.op_type == "ReduceSumSquare":
-                found.add(node)
-        elif (
-            node.op_type in (*_SUMS, *_CARRYING, *_ROOTS) and floats and chains.keys() >= {*floats}
-        ):
-            chain = {node}.union(*(chains[value] for value in floats))
-            if node.op_type in _SUMS or len(floats) > 1 or not found.isdisjoint(chain):
-                found |= chain
-            if node.op_type not in _ROOTS:
-                chains[node.outputs[0]] = chain
-    return {node.name or "" for node in found}
-
-
-def _is_square(node: ir.Node) -> bool:
-    if node.op_type == "Pow":
-        exponent = constant(node.inputs[1]) if node.inputs[1] else None
-        return exponent is not None and bool((exponent.numpy() == 2).all())
-    if node.op_type == "Mul":
-        return node.inputs[0] is node.inputs[1]
-    return node.op_type == "ReduceSumSquare"
-
-
 def convert_to_fp16(
     model: ir.Model, keep_fp32: Collection[str] = (), *, guard: bool = True
 ) -> list[str]:
     """Convert `model` in place, and return the names of the nodes that still compute in fp32.
 
     Those are the nodes in `keep_fp32`, operators with no safe 16-bit form, coordinate arithmetic
-    and, unless `guard=False`, sums of squares.
+    and, unless `guard=False`, sums of squares and epsilons.
     """
     flatten(model)
     require_nodes(model, keep_fp32, "keep_fp32")
-    halve(model, "fp16", {*keep_fp32, *(sums_of_squares(model) if guard else ())})
+    halve(model, "fp16", {*keep_fp32, *(fragile_nodes(model) if guard else ())})
     require_halved(model, "fp16")
     return fp32_nodes(model)
 
@@ -141,7 +99,7 @@ def require_halved(model: ir.Model, precision: str) -> None:
     nodes = [node for node in model.graph.all_nodes() if node.op_type not in _NO_ARITHMETIC]
     if any(float_type(node) == HALVES[precision] or with_quantizers(node) for node in nodes):
         return
-    if not (marked(nodes, WIDE) or sums_of_squares(model)):
+    if not (marked(nodes, WIDE) or fragile_nodes(model)):
         left = fp32_nodes(model)
         reason = f"{left[:5]} must stay fp32" if left else "it has no floating-point work"
         raise PrecisionError(

@@ -13,7 +13,7 @@ from labkit.graph.activation_ranges import Activation, finite_peak, trace_activa
 from labkit.graph.analysis import constant, flatten, values_of
 from labkit.graph.model_file import as_file, load_model
 from labkit.graph.precision.casts import FP32, in_fp32
-from labkit.graph.precision.convert import LARGEST
+from labkit.graph.precision.fragile import LARGEST
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -10,6 +11,7 @@ from labkit.engine.export import from_torch, tracing
 
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")]
 SEEN, UNSEEN = [6, 4, 2], ([3, 3, 5], [1, 1, 1], [0, 5, 1])
+FIFTHS = (False, False, 5)  # Of avg_pool2d: ceil_mode, count_include_pad and the divisor.
 ROWS, STEPS = torch.arange(3), torch.arange(7)
 
 
@@ -44,6 +46,30 @@ def listed(x, n):
     )
 
 
+def cancelling(x, n):
+    x = x * (n % 2 == 0)[:, None, None]
+    return (n - 2).any(), (n - 1).all(), torch.atan2(x.abs(), x), F.softplus(x, 2, 1)
+
+
+def losses(x, n):
+    loud, target = x * (n[0] - 7) ** 3, x.flip(1).sigmoid()
+    return (
+        F.binary_cross_entropy_with_logits(loud, target, reduction="none"),
+        F.binary_cross_entropy_with_logits(loud, target, target[0], pos_weight=target[0, 0]),
+        F.multilabel_soft_margin_loss(loud[0], target[0], target[0, 0], reduction="sum"),
+    )
+
+
+def integers(x, n):
+    rounded = n.floor(), torch.ceil(n), n.round(), n.trunc(), torch.fmax(n, n.flip(0))
+    return *rounded, n.isnan(), n.isinf(), n.isfinite(), x.masked_scatter(n[:, None, None] > 2, x)
+
+
+def summed(x, n):
+    image = x[None] * n[0]
+    return F.avg_pool2d(image, 2, divisor_override=1), F.avg_pool2d(image, (3, 2), 2, 1, *FIFTHS)
+
+
 def inputs(numbers):
     x = torch.randn(3, 7, 4, generator=torch.manual_seed(sum(numbers)))
     return {"x": x, "n": torch.tensor(numbers)}
@@ -61,7 +87,10 @@ def assert_follows(model, path, unseen=UNSEEN):
             torch.testing.assert_close(torch.tensor(one), its)
 
 
-@pytest.mark.parametrize("function", [added, averaged, from_the_end, divided, listed])
+BOTH = [averaged, cancelling, losses, integers, summed]
+
+
+@pytest.mark.parametrize("function", [added, from_the_end, divided, listed, *BOTH])
 def test_a_trace_follows_torch(function, tmp_path, monkeypatch):
     monkeypatch.setattr(from_torch, "ONLY_TRACES", True)
     assert_follows(model_of(function), tmp_path / "m.onnx")
@@ -106,8 +135,9 @@ def test_an_fp16_bundle_keeps_its_epsilons(check, this_board):
 
 
 @pytest.mark.slow
-def test_a_scattered_mean_is_a_mean(tmp_path):
-    assert_follows(model_of(averaged), tmp_path / "m.onnx")
+@pytest.mark.parametrize("function", BOTH)
+def test_an_export_follows_torch(function, tmp_path):
+    assert_follows(model_of(function), tmp_path / "m.onnx")
 
 
 class Encoding(nn.Module):

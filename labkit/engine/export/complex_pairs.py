@@ -60,8 +60,12 @@ def in_pairs(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 
 def atan2(input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """The exporter's is -pi on the negative axis, where a spectrum's first bin may lie."""
-    angle = torch.atan2(input, other)
+    """The exporter's is -pi on the negative axis, where a spectrum's first bin may lie.
+
+    A trace's is NaN on silence.
+    """
+    silent = (input == 0) & (other == 0)
+    angle = torch.atan2(input, torch.where(silent, (1 / other).sign(), other))
     return torch.where((input == 0) & (1 / input > 0), angle.abs(), angle)
 
 

@@ -244,7 +244,7 @@ def write_export(
                     optimize=False,
                     verbose=False,
                 )
-                tidy(program.model)
+                tidy(program.model)  # type: ignore[union-attr]
         except Exception as error:
             program = None
             before.restore()

@@ -97,6 +97,25 @@ def _log_sigmoid(input: Tensor) -> Tensor:
     return input.clamp(max=0) - (-input.abs()).exp().log1p()
 
 
+def _surprise(
+    input: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    reduction: str = "mean",
+    pos_weight: Any = None,
+    classes: bool = False,
+    **deprecated: Any,
+) -> Any:
+    """Cross entropy from logits, which has that logarithm inside. It may average over `classes`."""
+    if any(each is not None for each in deprecated.values()):
+        return NotImplemented
+    present = target if pos_weight is None else target * pos_weight
+    loss = -present * _log_sigmoid(input) - (1 - target) * _log_sigmoid(-input)
+    loss = loss if weight is None else loss * weight
+    loss = loss.mean(-1) if classes else loss
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
 def _kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     kept = [x.narrow(dim, k - 1, 1) for x in input.sort(dim)]
     picked: Any = [x if keepdim else x.squeeze(dim) for x in kept]
@@ -119,6 +138,12 @@ def _rsub(input: Tensor, other: Any) -> Any:
     """And on `1.0 - mask`."""
     mixed = type(other) is float and not input.is_floating_point()
     return other - input.to(torch.get_default_dtype()) if mixed else NotImplemented
+
+
+def _on_integers(answer: Callable[[Tensor], Tensor], input: Tensor, **options: Any) -> Any:
+    """ONNX rounds, and looks for NaN, only in floats."""
+    whole = not (input.is_floating_point() or input.is_complex() or options)
+    return answer(input) if whole else NotImplemented
 
 
 def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +240,7 @@ def _copysign(input: Tensor, other: Any) -> Tensor:
 
 
 def _ignoring_nan(beats: Any, input: Tensor, other: Tensor) -> Tensor:
-    return torch.where(beats(input, other) | other.isnan(), input, other)
+    return torch.where(beats(input, other) | (other != other), input, other)
 
 
 def _adaptive_pool(
@@ -244,6 +269,23 @@ def _adaptive_pool(
     return input
 
 
+def _average_pool(
+    axes: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """The exporter ignores a divisor, such as the 1 that makes a sum."""
+    if divisor_override is None or ceil_mode:
+        return NotImplemented
+    mean = getattr(F, f"avg_pool{axes}d")(input, kernel_size, stride or kernel_size, padding)
+    return mean * (int(np.broadcast_to(kernel_size, axes).prod()) / divisor_override)
+
+
 def _interpolate(input: Tensor, size: Any = None, mode: str = "", **_: Any) -> Any:
     pools = mode == "area" and size is not None
     return _adaptive_pool(input.dim() - 2, True, input, size) if pools else NotImplemented
@@ -251,9 +293,9 @@ def _interpolate(input: Tensor, size: Any = None, mode: str = "", **_: Any) -> A
 
 def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Each chosen place counts those before it, so that no size depends on the data."""
-    input, mask = torch.broadcast_tensors(input, mask)
-    taken = F.pad(source.flatten(), (1, 0))[mask.flatten().cumsum(0)]
-    return torch.where(mask, taken.reshape(input.shape), input)
+    chosen = mask + torch.zeros_like(input, dtype=torch.long)
+    taken = F.pad(source.flatten(), (1, 0))[chosen.flatten().cumsum(0)]
+    return torch.where(mask, taken.reshape(chosen.shape), input)
 
 
 def _istft(
@@ -297,11 +339,16 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     **{name: partial(_solve_ex, name) for name in ("linalg_inv_ex", "linalg_solve_ex")},
     **{f"adaptive_avg_pool{n}d": partial(_adaptive_pool, n, True) for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": partial(_adaptive_pool, n, False) for n in (1, 2, 3)},
+    **{f"avg_pool{n}d": partial(_average_pool, n) for n in (2, 3)},
+    **dict.fromkeys(("ceil", "floor", "round", "trunc"), partial(_on_integers, torch.clone)),
+    **dict.fromkeys(("isinf", "isnan"), partial(_on_integers, lambda x: x != x)),
+    "isfinite": partial(_on_integers, lambda x: x == x),
     "__rsub__": _rsub,
     "_is_all_true": torch.all,
     "_is_any_true": torch.any,
     "argsort": partial(_sort, torch.argsort),
     **dict.fromkeys(("atan2", "arctan2"), atan2),
+    "binary_cross_entropy_with_logits": _surprise,
     "cdist": _cdist,
     **dict.fromkeys(("clamp", "clip"), _clamp),
     "copysign": _copysign,
@@ -322,6 +369,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "masked_scatter": _masked_scatter,
     "masked_select": lambda input, mask: operator.getitem(*torch.broadcast_tensors(input, mask)),
     "median": _median,
+    "multilabel_soft_margin_loss": partial(_surprise, classes=True),
     "scatter_reduce": _scatter_reduce,
     "scatter_reduce_": in_place(_scatter_reduce),
     "searchsorted": _searchsorted,

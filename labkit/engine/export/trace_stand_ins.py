@@ -4,11 +4,12 @@ Each takes the arguments of torch's function of its name, and declines with NotI
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 from torch.utils._pytree import tree_leaves
 
 from labkit.engine.export.stand_ins import in_place
@@ -94,6 +95,19 @@ def _floor_divide(input: Any, other: Any) -> Tensor:
     return torch.div(input, other, rounding_mode="floor")
 
 
+def _on_truths(test: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Its `any` adds the numbers up, so that -1 and 1 cancel."""
+    kept = input.dtype in (torch.bool, torch.uint8)
+    return NotImplemented if kept else test(input != 0, *args, **kwargs)
+
+
+def _softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    """It ignores the threshold."""
+    if threshold >= 20:
+        return NotImplemented
+    return torch.where(input * beta > threshold, input, softplus(input, beta))
+
+
 def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
     if n != 1 or input.dtype == torch.bool:
         return NotImplemented
@@ -105,6 +119,7 @@ IN_A_TRACE: dict[str, Callable[..., Any]] = {
     "__getitem__": _getitem,
     "_pad_packed_sequence": _padded,
     "__rfloordiv__": lambda divisor, number: _floor_divide(number, divisor),
+    **{each.__name__: partial(_on_truths, each) for each in (torch.all, torch.any)},
     "diff": _diff,
     **dict.fromkeys(("floor_divide", "__floordiv__"), _floor_divide),
     "index_add": _index_add,
@@ -112,5 +127,6 @@ IN_A_TRACE: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "index_put_": in_place(_index_put),
     "new_tensor": _new_tensor,
+    "softplus": _softplus,
     **dict.fromkeys(("tensor", "as_tensor", "asarray"), _from_list),
 }

@@ -120,6 +120,21 @@ def test_only_what_is_idle_for_any_input_is_dropped(traces, tmp_path, monkeypatc
     assert not any(node.op_type == "Div" or graph.inputs[0] in node.inputs for node in graph[:-1])
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("traces", [False, True])
+@pytest.mark.parametrize("dynamic", [None, {"x": {0: "rows"}}])
+def test_results_that_are_inputs_alike_or_constant_keep_their_names(
+    traces, dynamic, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(from_torch, "ONLY_TRACES", traces)
+    model = model_of(lambda x, n: (n, x * 1, x.sin(), x.sin(), n, (y := x + 2), y, ROWS + 1))
+    names, path = ["sin", "val_0", "add", "mul", "e", "f", "g", "h"], tmp_path / "m.onnx"
+    labkit.export_onnx(model, inputs(SEEN), path, outputs=names, dynamic=dynamic)
+    graph = labkit.load_model(path).graph
+    assert [value.name for value in (*graph.inputs, *graph.outputs)] == ["x", "n", *names]
+    assert str(graph.inputs[0].shape[0]) == ("rows" if dynamic else "3")
+
+
 @pytest.mark.tensorrt
 @pytest.mark.slow
 def test_an_fp16_bundle_keeps_its_epsilons(check, this_board):

@@ -244,7 +244,7 @@ def write_export(
                     optimize=False,
                     verbose=False,
                 )
-                tidy(program.model)  # type: ignore[union-attr]
+                tidy(program.model, [*inputs, *outputs])  # type: ignore[union-attr]
         except Exception as error:
             program = None
             before.restore()

@@ -4,6 +4,7 @@ Its optimiser takes a constant within 1e-8 of 0, or 1e-5 of 1, for that number, 
 epsilon of `log(x + 1e-8)`. It also forgets that a scatter adds, and joins bounds that do not meet.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -33,7 +34,8 @@ _IDLE = (
 )
 
 
-def tidy(model: ir.Model) -> None:
+def tidy(model: ir.Model, names: Sequence[str | None]) -> None:
+    """`names` are those of the inputs and outputs, which one that is both would lose."""
     idle = [RewriteRule(each, _itself) for each in _IDLE]
     rewrite = RewritePass([*idle, *(getattr(common, f"{name}_rule") for name in _TRUSTED.split())])
     passes.InlinePass()(model)
@@ -50,9 +52,11 @@ def tidy(model: ir.Model) -> None:
         passes.DeduplicateInitializersPass(),
         passes.CommonSubexpressionEliminationPass(),
         passes.OutputFixPass(),
-        passes.NameFixPass(),
     )(model)
     onnx_fusions.fuse(model)
+    for value, name in zip([*model.graph.inputs, *model.graph.outputs], names, strict=False):
+        value.name = name
+    passes.NameFixPass()(model)
 
 
 def _itself(op: Any, x: ir.Value) -> Any:

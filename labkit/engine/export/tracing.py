@@ -121,7 +121,7 @@ def export_by_tracing(
         for each in owners:
             each.name = re.sub(r"^(/model)+/", "", each.name or "")
     forget_first_turns(recorded)
-    tidy(recorded)
+    tidy(recorded, [value.name for value in (*recorded.graph.inputs, *recorded.graph.outputs)])
     if watched.numbers is None:
         return recorded, Guards()
     axes = {(name, i): inputs[name].shape[i] for name, each in dynamic.items() for i in each}

@@ -47,6 +47,7 @@ APART = "not in torch"
 # A fault has been fixed from each of these, so they are no longer held out.
 WORKED_FROM = {
     *(f"transformers/{name}" for name in ("glm5_next", "higgs_audio_v2", "neucodec", "univnet")),
+    "transformers/qwen2_audio",
     *(f"torchvision/{name}" for name in ("detection.faster_rcnn", "maxvit")),
 }
 

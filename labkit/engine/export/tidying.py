@@ -1,7 +1,9 @@
-"""An export without its idle nodes, by those of onnxscript's rules that hold for any input.
+"""An export without its idle nodes, by a choice of onnxscript's rules.
 
 Its optimiser takes a constant within 1e-8 of 0, or 1e-5 of 1, for that number, and so drops the
 epsilon of `log(x + 1e-8)`. It also forgets that a scatter adds, and joins bounds that do not meet.
+Those rules are left out, since an example can hide their faults. The two on reshapes around a
+MatMul are wrong for a product of blocks, which the comparison with torch shows.
 """
 
 from collections.abc import Sequence

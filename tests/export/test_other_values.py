@@ -70,6 +70,11 @@ def summed(x, n):
     return F.avg_pool2d(image, 2, divisor_override=1), F.avg_pool2d(image, (3, 2), 2, 1, *FIFTHS)
 
 
+def blocks(x, n):
+    a, b = x[0, :4], x[1, :4]
+    return (a.reshape(4, 2, 2) @ b.reshape(4, 2, 2)).reshape(4, 4) * n[0]
+
+
 def inputs(numbers):
     x = torch.randn(3, 7, 4, generator=torch.manual_seed(sum(numbers)))
     return {"x": x, "n": torch.tensor(numbers)}
@@ -87,7 +92,7 @@ def assert_follows(model, path, unseen=UNSEEN):
             torch.testing.assert_close(torch.tensor(one), its)
 
 
-BOTH = [averaged, cancelling, losses, integers, summed]
+BOTH = [averaged, cancelling, losses, integers, summed, blocks]
 
 
 @pytest.mark.parametrize("function", [added, from_the_end, divided, listed, *BOTH])

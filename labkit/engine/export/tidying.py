@@ -1,9 +1,8 @@
 """An export without its idle nodes, by a choice of onnxscript's rules.
 
 Its optimiser takes a constant within 1e-8 of 0, or 1e-5 of 1, for that number, and so drops the
-epsilon of `log(x + 1e-8)`. It also forgets that a scatter adds, and joins bounds that do not meet.
-Those rules are left out, since an example can hide their faults. The two on reshapes around a
-MatMul are wrong for a product of blocks, which the comparison with torch shows.
+epsilon of `log(x + 1e-8)`. It also forgets that a scatter adds, joins bounds that do not meet, and
+takes a product of blocks for that of the whole matrices. Those rules are left out.
 """
 
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from onnxscript.rewriter import RewritePass, RewriteRule, onnx_fusions, pattern
 from onnxscript.rewriter.rules import common
 
 _TRUSTED = """
-    dropout_zero dropout_inference two_reshapes_matmul_reshape one_reshape_matmul_reshape
+    dropout_zero dropout_inference
     cast_constant_of_shape cast_constant_of_shape_without_value collapse_slice collapse_slice2
     materialize_reshape_shape min_max max_min successive_relu cast_cast no_op_cast no_op_expand
     flatten_to_reshape reshape_reshape no_op_transpose transpose_transpose unsqueeze_unsqueeze

@@ -32,14 +32,16 @@ Made = tuple[Callable[[entrants.Batch], Callable[[], Any]], dict[str, Any]]
 UNSEEN = 99
 # With "auto", the transformers at a working batch are held to this, on so many batches.
 AUTO = {"minilm_64x128": "cosine", "dinov2_32": "cosine", "bert_32x128": "cosine"}
-BATCHES = 4
+BATCHES, TIME_BUDGET = 4, 240
 
 
 def bundle(entrant: entrants.Entrant, out: Path, metric: str | None = None) -> Made:
     model, batch = entrant
     inputs: Any = [batch(seed) for seed in range(BATCHES)] if metric else batch(0)
     precision = "auto" if metric else "fp16"
-    result = labkit.check_model(model, inputs, precision=precision, metric=metric, out=out)
+    result = labkit.check_model(
+        model, inputs, precision=precision, metric=metric, out=out, time_budget=TIME_BUDGET
+    )
     loaded = labkit.load(result.bundle or result.verdict)
     figures = {key: getattr(result, key) for key in ("status", "applied", "fp32_share")}
     return lambda x: partial(loaded, **x), figures

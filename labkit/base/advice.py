@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from labkit.errors import LabkitError
+from labkit.errors import LabkitError, UnavailableError
 
 FROM_COMMAND = ContextVar("from_command", default=False)
 _FLAG = re.compile(
@@ -28,9 +28,11 @@ def _parameter(flag: re.Match[str]) -> str:
 
 @contextmanager
 def errors_for_the_caller() -> Iterator[None]:
-    """The same for the message of an error. It also serves as a decorator."""
+    """The same for the message of an error, and a lack of memory as one. It also decorates."""
     try:
         yield
     except LabkitError as error:
         error.args = (for_the_caller(str(error)),)
         raise
+    except MemoryError as error:
+        raise UnavailableError(str(error) or "the host ran out of memory.") from error

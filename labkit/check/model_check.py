@@ -194,6 +194,7 @@ class ModelCheck:
         """What the model is fed."""
         return pd.DataFrame(self._problem.describe_inputs())
 
+    @errors_for_the_caller()
     def ask_tensorrt(self) -> pd.DataFrame:
         """What fails in the range, and every node that TensorRT refuses or misreads."""
         if_empty = "Nothing fails, and TensorRT refuses and misreads nothing."
@@ -201,6 +202,7 @@ class ModelCheck:
             if_empty = f"TensorRT was not asked: {reason}"
         return _findings_table(self._stages.as_written.findings, if_empty)
 
+    @errors_for_the_caller()
     def check_precision(self) -> pd.DataFrame:
         """What overflows or is lost in 16 bits."""
         stages, if_empty = (
@@ -216,12 +218,14 @@ class ModelCheck:
         found = findings_in(stages.rounded, stages.bench, stages.start.floats)
         return _findings_table([*stages.lost_digits.findings, *found], if_empty)
 
+    @errors_for_the_caller()
     def repair(self) -> pd.DataFrame:
         """The repaired graph against the original, on the CPU."""
         history = self._stages.repaired
         rows = tables.comparison_rows(tables.compared_in(history))
         return self._table(history, rows, "There is nothing to repair.")
 
+    @errors_for_the_caller()
     def run_on_gpu(self) -> pd.DataFrame:
         """The engine against the reference. `finish()` has the timings."""
         history = self._stages.on_gpu
@@ -298,6 +302,7 @@ class ModelCheck:
         names = [value.name or "" for value in self._problem.model.graph.outputs]
         return as_it_came(self._problem.torch if ran else None, self._problem.files[0], names)
 
+    @errors_for_the_caller()
     def trace(self) -> pd.DataFrame:
         """Bisect the engine of the graph as written, with no repair: a row for each trial.
 

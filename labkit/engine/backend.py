@@ -12,7 +12,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from labkit.base.machine.gpu import gpu_from_driver
+from labkit.base.machine.gpu import OUT_OF_MEMORY, gpu_from_driver, share_in_use
 from labkit.base.worker import beat
 from labkit.errors import UnavailableError, UsageError, summary
 
@@ -163,6 +163,9 @@ class Log:
 
     def _errors(self) -> list[str]:
         errors = self._at(logging.ERROR) or ["TensorRT logged no reason"]
+        said = " ".join(errors)  # TensorRT-RTX does not say why a call of CUDA's failed.
+        if "OutOfMemory" in said or ("Cuda Runtime" in said and share_in_use() > 0.9):
+            errors = [f"the GPU is {OUT_OF_MEMORY}: {error}" for error in errors]
         # catchCudaError lines trail a real error, and blame CUDA even when there is no GPU.
         return [error for error in errors if "catchCudaError" not in error] or errors
 

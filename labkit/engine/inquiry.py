@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from labkit.base.files import sha256
-from labkit.base.machine.gpu import gpu_from_driver
+from labkit.base.machine.gpu import OUT_OF_MEMORY, gpu_from_driver
 from labkit.base.shapes import Profile, ProfileSpec
 from labkit.engine.backend import Log, backend
 from labkit.engine.build import build_plan
@@ -16,7 +16,7 @@ from labkit.engine.network import CHECKS, Network, misread_layers, misread_types
 from labkit.engine.options import BuildOptions
 from labkit.engine.plugin import PLUGIN, require_plugins
 from labkit.engine.store import write_engine
-from labkit.errors import BuildError, LabkitError, ParseError, UnavailableError
+from labkit.errors import BuildError, LabkitError, ParseError, RunError, UnavailableError
 from labkit.graph.analysis import NO_TF32, marked
 from labkit.graph.grid_sample import is_plugin
 from labkit.graph.model_file import load_model
@@ -69,6 +69,8 @@ def ask(onnx: Path, profile: Profile, values: Profile, plan: Path | None, draft:
         except BuildError as error:
             if "Cuda Runtime" in str(error) and gpu_from_driver() is None:  # As with INT8.
                 return Answer([], misreadings, ranges, "TensorRT needs a GPU to build this graph")
+            if OUT_OF_MEMORY in str(error):
+                raise RunError(str(error)) from error
             return Answer([Failure("builder", error.node, str(error))], misreadings)
     return Answer([], misreadings, ranges, warnings=log.warnings(), draft=draft)
 

@@ -122,7 +122,8 @@ def test_fail_on_unrepaired_passes_a_verified_hybrid(graph_file, tmp_path):
     graph = graph_file("g (float[2,3,3] x) => (float[2] y) { a = Relu(x)\n y = Det(a) }")
     command = [sys.executable, "-m", "labkit", "check", graph, "--out", tmp_path / "out"]
     done = subprocess.run([*command, "--fail-on", "unrepaired"], capture_output=True, text=True)
-    assert done.returncode == 0 and "labkit.load(" in done.stdout and "hybrid" in done.stdout
+    assert done.returncode == 0 and "hybrid" in done.stdout
+    assert read_manifest(tmp_path / "out/bundle").outside == ["make_y"]
     assert subprocess.run(command, capture_output=True).returncode == 1
 
 

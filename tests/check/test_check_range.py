@@ -206,7 +206,8 @@ def test_one_empty_input_is_fine_unless_nothing_comes_out(check, graph_file):
     head = "g (float[n,4] past, float[1,4] x) => (float[k,4] y"
     model = graph_file(f"{head}, float[n,4] z) {{ y = Concat<axis=0>(past, x)  z = Neg(past) }}")
     result = check(model, inputs, precision="fp16", shapes="past:0x4/2x4/8x4")
-    assert {r["output"] for r in result.comparisons if r["name"] == "16-bit rounding, CPU"} == {"y"}
+    empty = [r for r in result.comparisons if r["name"] in ("engine", "16-bit rounding, CPU")]
+    assert {row["output"] for row in empty} == {"y"}
     assert any("['z']" in gap for gap in result.not_checked)
     with pytest.raises(UsageError, match="'past' has the shape .0, 4. and holds no value"):
         check(graph_file(f"{head}) {{ y = Add(past, x) }}"), inputs)

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from checking import abort_on_softsign, assert_repaired, chain, found, noise
+from checking import abort_on_softsign, assert_repaired, chain, found, no_room_for_softsign, noise
 
 import labkit
 from labkit.base.files import ROOT
@@ -13,6 +13,7 @@ from labkit.base.records.bundle import read_manifest
 from labkit.check.problem.opening import open_model
 from labkit.check.problem.workdir import Workdir
 from labkit.check.search import refusals
+from labkit.errors import UnavailableError
 from labkit.graph.rules.quantized import uint8
 from labkit.graph.rules.registry import RULES
 
@@ -373,6 +374,16 @@ def test_an_abort_is_a_finding_at_its_node(check, graph_file, monkeypatch):
     result = check(graph_file(text, **weights))
     assert found(result) == [("tensorrt-crashed", "make_v3")]
     assert "Aborted" in result.findings[0].message
+
+
+def test_a_gpu_that_others_have_filled_is_no_fault_of_a_node(check, graph_file, monkeypatch):
+    monkeypatch.setattr(refusals, "ask", no_room_for_softsign)
+    text, weights = chain(6, 3, "{y} = Softsign({x})")
+    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", lambda: 0.97)
+    with pytest.raises(UnavailableError, match=r"out of memory, and 97% of it is taken.*Free some"):
+        check(graph_file(text, **weights))
+    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", lambda: 0.1)
+    assert found(check(graph_file(text, **weights))) == [("build-failed", "make_v3")]
 
 
 def test_nan_in_the_reference_is_traced_to_its_node(check, graph_file):

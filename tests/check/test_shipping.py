@@ -118,14 +118,14 @@ def test_the_commands_tell_a_ci_that_has_lost_its_gpu(check, graph_file, this_bo
     assert command("check", model, "--fail-on", "unproven", "--out", bundle.parent)[0] == 1
 
 
-def test_in_fp32_rounding_is_not_said_to_be_harmless(graph_file, this_board, one_worker):
+def test_in_fp32_only_an_engine_shows_rounding_to_be_harmless(graph_file, this_board, one_worker):
     model, said = graph_file(PRODUCT, w=noise(64, 64)), {}
     for precision in ("fp32", "fp16"):
         with labkit.ModelCheck(
             model, precision=precision, board=this_board, worker=one_worker
         ) as steps:
             said[precision] = "no harm" in steps.check_precision().attrs["empty"]
-    assert said == {"fp32": False, "fp16": True}
+    assert said == {"fp32": bool(this_board.gpu), "fp16": True}
 
 
 def test_the_script_asks_for_a_plugin_that_its_engine_needs(check, graph_file):

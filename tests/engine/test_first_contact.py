@@ -13,7 +13,7 @@ from labkit.base.machine.gpu import Gpu
 from labkit.base.records.engine import read_record
 from labkit.base.worker import Heartbeat, child_environment
 from labkit.engine import store
-from labkit.engine.backend import Backend
+from labkit.engine.backend import Backend, Log, backend
 from labkit.engine.caches import timing_cache_on
 from labkit.engine.inquiry import ask
 from labkit.errors import EngineRefusedError
@@ -112,3 +112,12 @@ def test_true_fp32_clears_the_flag_where_that_works(graph_file, tmp_path, needle
     answer = ask(save_model(lowered, tmp_path / "a.onnx"), {}, {}, tmp_path / "a.plan", True)
     assert read_record(tmp_path / "a.plan").options["tf32"] != needless
     assert answer.draft == (labkit.backend().flavour == "TensorRT")
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize(("share", "full"), [(0.99, True), (0.3, False)])
+def test_a_failed_call_of_cudas_is_put_down_to_memory_only_on_a_full_gpu(share, full, monkeypatch):
+    monkeypatch.setattr("labkit.engine.backend.share_in_use", lambda: share)
+    log, said = Log(), "Error Code 1: Cuda Runtime (In allocateAsync at defaultAllocator.cpp:75)"
+    backend().logger.log(backend().trt.ILogger.ERROR, said)
+    assert log.first_error() == (f"the GPU is out of memory: {said}" if full else said)

@@ -35,7 +35,8 @@ SICK = {
     "torch-cpu-only": replace(RTX_5060_TI, torch=Torch("2.13.0+cpu")),
     "torch-unusable": replace(RTX_5060_TI, torch=Torch(error="ImportError: libcudnn.so.9")),
     "torch-newer-than-driver": replace(RTX_5060_TI, torch=Torch("2.13.0", "13.0"), packages={}),
-    "torch-no-launch": replace(HOPPER, torch=replace(OLD_WHEEL, launch_error="out of memory")),
+    "torch-no-launch": replace(HOPPER, torch=replace(OLD_WHEEL, launch_error="device busy")),
+    "gpu-full": replace(HOPPER, torch=replace(OLD_WHEEL, launch_error="CUDA: out of memory")),
     "tensorrt-too-old": replace(RTX_5060_TI, tensorrt=TensorRT("TensorRT", "10.7.0")),
     "tensorrt-unusable": replace(RTX_5060_TI, tensorrt=TensorRT(error="not installed")),
     "tensorrt-fails": replace(HOPPER, tensorrt=TensorRT("TensorRT-RTX", "1.7.1", load_error="no")),
@@ -73,7 +74,7 @@ def test_a_healthy_board_has_no_problems(board):
 def test_each_fault_gives_its_own_problem_and_a_command(code):
     (problem,) = diagnose(SICK[code])
     assert problem.code == code
-    assert problem.fix.split()[0] in ("./lab", "sudo", "conda")
+    assert problem.fix.split()[0] in ("./lab", "sudo", "conda", "nvidia-smi")
     assert subprocess.run(["sh", "-n", "-c", problem.fix]).returncode == 0
 
 

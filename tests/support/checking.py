@@ -12,7 +12,7 @@ import labkit
 from labkit.base.records.bundle import read_manifest, write_manifest
 from labkit.base.worker import Worker
 from labkit.engine.inquiry import ask
-from labkit.errors import CrashError
+from labkit.errors import CrashError, RunError
 
 
 class Lasting(Worker):
@@ -57,6 +57,12 @@ def check(tmp_path, monkeypatch, one_worker, this_board):
 def abort_on_softsign(path, *rest):
     if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
         os.abort()
+    return ask(path, *rest)
+
+
+def no_room_for_softsign(path, *rest):
+    if any(node.op_type == "Softsign" for node in onnx.load(path).graph.node):
+        raise RunError("CUDA error: out of memory")
     return ask(path, *rest)
 
 

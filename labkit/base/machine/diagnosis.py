@@ -9,7 +9,7 @@ from packaging.version import Version
 from labkit.base.files import read_data
 from labkit.base.machine.board import Board
 from labkit.base.machine.bootstrap.install import Machine, choose
-from labkit.base.machine.gpu import INSTALL_JETPACK, Gpu, install_command
+from labkit.base.machine.gpu import INSTALL_JETPACK, OUT_OF_MEMORY, Gpu, install_command
 from labkit.base.machine.installation import made_by_lab, own_pip, pip_reinstall
 from labkit.base.records.schema import Problem
 
@@ -20,7 +20,8 @@ _INSTALL_JETSON_TORCH = "python3 -m pip install --user --force-reinstall torch-*
 
 
 def diagnose(board: Board) -> list[Problem]:
-    rules = (_driver, _torch, _tensorrt, _mixed_cuda, _onnxruntime, _nvcc, _power_mode)
+    stack = [_memory] if OUT_OF_MEMORY in (board.lacks("gpu") or "") else [_torch, _tensorrt]
+    rules = (_driver, *stack, _mixed_cuda, _onnxruntime, _nvcc, _power_mode)
     return sorted((p for rule in rules for p in rule(board)), key=lambda p: p.severity)
 
 
@@ -91,6 +92,11 @@ def _driver(board: Board) -> Iterator[Problem]:
     elif _older(board.driver.cuda, needed):
         message = f"The driver stops at CUDA {board.driver.cuda}; this GPU needs {needed}."
         yield Problem("driver-too-old", "error", message, _new_driver(board))
+
+
+def _memory(board: Board) -> Iterator[Problem]:
+    message = "The GPU is out of memory. End the programs that hold it, or choose another GPU."
+    yield Problem("gpu-full", "error", message, "sudo tegrastats" if board.jetson else "nvidia-smi")
 
 
 def _torch(board: Board) -> Iterator[Problem]:

@@ -23,6 +23,7 @@ _THROTTLE_BITS = {
     0x80: "the power brake",
 }
 INSTALL_JETPACK = "sudo apt install --reinstall nvidia-jetpack"
+OUT_OF_MEMORY = "out of memory"  # As CUDA and torch say it.
 OLDEST_GPU = 70
 OLDEST_NVCC = 12
 
@@ -77,6 +78,13 @@ def gpu_from_driver() -> Gpu | None:
         "{}.{}".format(*capability) if capability else None,
         round(memory.total / 2**30, 1) if memory else None,
     )
+
+
+def share_in_use() -> float:
+    """Of that GPU's memory, by all processes. It is 0 if the driver does not say."""
+    handle = _handle()
+    memory = None if handle is None else _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return memory.used / memory.total if memory else 0
 
 
 def visible_uuid() -> str | None:

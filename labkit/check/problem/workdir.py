@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from labkit.base.files import scratch_folder
 from labkit.base.machine.board import Board, describe_board_in
-from labkit.base.machine.gpu import cuda_starts
+from labkit.base.machine.gpu import OUT_OF_MEMORY, cuda_starts, share_in_use
 from labkit.base.worker import Worker
 from labkit.errors import LabkitError, RunError
 from labkit.graph.activation_ranges import Activations, trace_activations
@@ -47,7 +47,22 @@ class Workdir:
 
     @cached_property
     def board(self) -> Board:
-        return self._board or describe_board_in(self.worker)
+        board = self._board or describe_board_in(self.worker)
+        self.require_room(board.lacks("gpu"))
+        return board
+
+    def require_room(self, failure: object) -> None:
+        """A GPU that others have filled says nothing about a node, so the search has to end.
+
+        The error is no LabkitError, which a search would take for a move that failed.
+        """
+        if OUT_OF_MEMORY in str(failure):
+            self.worker.stop()
+            if (share := share_in_use()) > 1 / 2:
+                raise MemoryError(
+                    f"the GPU ran {OUT_OF_MEMORY}, and {share:.0%} of it is taken by this program "
+                    "and others, which nvidia-smi lists. Free some, or choose another GPU."
+                )
 
     @cached_property
     def honours_tf32_flag(self) -> bool:

@@ -326,6 +326,7 @@ class Gpu(Judge):
         if isinstance(error, _Unbuilt):
             return Failure("builder", None, str(error), sizes)
         self.workdir.worker.stop()  # CUDA does not recover from some errors.
+        self.workdir.require_room(error)
         return super().failure(error, sizes)
 
 

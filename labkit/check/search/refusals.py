@@ -96,6 +96,7 @@ def ask_whole(
                     [Failure("crash", None, str(error))], hung=isinstance(error, HangError)
                 )
             except RunError as error:  # The bindings raise what they do not log.
+                workdir.require_room(error)
                 return Answer([Failure("builder", None, str(error))])
             if plan is None or own is None or not own.exists():
                 return answer

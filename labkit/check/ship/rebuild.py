@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from labkit.base.advice import errors_for_the_caller
 from labkit.base.comparing import TOLERANCES
 from labkit.base.records.bundle import GRAPH, Manifest, read_state, read_test, write_manifest
 from labkit.base.records.check import TIME_BUDGET
@@ -37,6 +38,7 @@ _THE_MODELS = (
 )
 
 
+@errors_for_the_caller()
 def rebuild(bundle: Path, manifest: Manifest, destination: Path, gpu_uuid: object) -> None:
     """Write a bundle that is verified on this GPU, with whatever repairs that takes."""
     workdir = Workdir(Worker({"CUDA_VISIBLE_DEVICES": f"GPU-{gpu_uuid}"}))

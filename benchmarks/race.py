@@ -32,7 +32,7 @@ Made = tuple[Callable[[entrants.Batch], Callable[[], Any]], dict[str, Any]]
 UNSEEN = 99
 # With "auto", the transformers at a working batch are held to this, on so many batches.
 AUTO = {"minilm_64x128": "cosine", "dinov2_32": "cosine", "bert_32x128": "cosine"}
-BATCHES, TIME_BUDGET = 4, 240
+BATCHES, TIME_BUDGET = 4, 180
 
 
 def bundle(entrant: entrants.Entrant, out: Path, metric: str | None = None) -> Made:
@@ -140,6 +140,7 @@ def enter(row: str, way: str, out: Path, making: Any, all_made: Any, timing: Any
             work, figures = make(row, way, folder / "check")
         except Exception as error:
             figures = {"reason": summary(error)}
+        torch.cuda.empty_cache()  # All the processes wait on one GPU.
     print(row, way, figures, flush=True)
     all_made.wait()
     with timing, torch.no_grad():

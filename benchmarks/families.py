@@ -5,7 +5,7 @@
 It adds a row to OUT_DIR/families.jsonl as each family ends. A hash of the name puts a family in
 the half to work from, or in the half that is held out to measure on. One that does not run in
 torch is counted apart, and the next takes its place. With a GPU, each bundle is also compared with
-torch on inputs that its check has not seen.
+torch on inputs that its check has not seen. A seed's sample depends on the libraries' versions.
 """
 
 import argparse
@@ -241,6 +241,7 @@ def main() -> None:
     if strangers := sorted(set(asked.names) - set(half)):
         parser.error(f"not in this half: {', '.join(strangers)}")
     asked.out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the jobs are stopped too.
     rows = []
     for row in sweep(asked.names or half, asked):
         rows.append(row)

@@ -119,3 +119,9 @@ def test_a_home_folder_in_a_variable_is_expanded_here_too(tmp_path, monkeypatch)
     for name in ("CUDACXX", "LABKIT_CACHE", "LABKIT_WORKBOOK"):
         monkeypatch.setenv(name, "~/it")
     assert find_nvcc() == cache_dir() == workbook() == tmp_path / "it"
+
+
+def test_starting_a_worker_that_runs_leaves_no_second_process():
+    with Worker() as worker:
+        first = worker.call(os.getpid)
+        assert worker.start("json").pid == first == worker.call(os.getpid)

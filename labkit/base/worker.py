@@ -100,7 +100,7 @@ class Worker(AbstractContextManager["Worker"]):
         labkit's own errors come back as they are, and any other as a `RunError`.
         """
         earlier = self._log.stat().st_size if self._process else 0
-        process, timeout = self._process or self.start(), timeout or self.timeout
+        process, timeout = self.start(), timeout or self.timeout
         try:
             self._line.send(list(map(os.path.abspath, sys.path)))
             # Not send(), with which torch would hand tensors over in shared memory.
@@ -143,7 +143,9 @@ class Worker(AbstractContextManager["Worker"]):
         self._held.close()
 
     def start(self, *modules: str) -> subprocess.Popen[bytes]:
-        """Start now, and import these modules there while this process does other work."""
+        """Start unless it runs, and import these modules there while this process works on."""
+        if self._process:
+            return self._process
         scratch = self._held.enter_context(scratch_folder())
         self._log, (ours, theirs) = scratch / "log", Pipe()
         self._line = self._held.enter_context(ours)

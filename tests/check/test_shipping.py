@@ -17,7 +17,7 @@ import labkit
 from labkit.base.machine.gpu import Gpu
 from labkit.base.records.bundle import read_manifest, read_test, write_manifest
 from labkit.check.search import refusals
-from labkit.errors import UsageError
+from labkit.errors import RunError, UnavailableError, UsageError
 
 pytestmark = pytest.mark.tensorrt
 PRODUCT = "g (float[32,64] x) => (float[32,64] y) { y = MatMul(x, w) }"
@@ -106,6 +106,24 @@ def test_a_gpu_that_cannot_be_used_fails_by_default(graph_file, this_board, one_
         model, board=board, worker=one_worker, out=tmp_path / "out", fail_on="unrepaired"
     )
     assert not result and found(result) == [("gpu-unusable", None)] and not result.bundle
+
+
+@pytest.mark.parametrize("when", ["from the start", "as the engine loads"])
+def test_a_full_gpu_is_an_error_and_the_earlier_bundle_stays(
+    check, graph_file, this_board, one_worker, monkeypatch, when
+):
+    def no_room(*_):
+        raise RunError("CUDA error: out of memory")
+
+    model = graph_file(PRODUCT, w=noise(64, 64))
+    earlier, starts = check(model), when != "from the start"
+    its_torch = replace(this_board.torch, launched=starts, launch_error="CUDA: out of memory")
+    board = replace(this_board, gpu=Gpu("A GPU", "9.0", 80), torch=its_torch)
+    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", lambda: 0.99)
+    monkeypatch.setattr("labkit.check.search.judges.Gpu.call", no_room)
+    with pytest.raises(UnavailableError, match="out of memory, and 99% of it is taken"):
+        labkit.check_model(model, board=board, worker=one_worker, out=earlier.folder)
+    assert read_manifest(earlier.bundle).files
 
 
 @pytest.mark.slow

@@ -118,11 +118,12 @@ def test_a_later_check_replaces_it_but_not_a_file_of_the_users(check, graph_file
 
 
 @pytest.mark.slow
-def test_fail_on_unrepaired_passes_a_verified_hybrid(graph_file, tmp_path):
+def test_fail_on_unrepaired_passes_a_verified_hybrid(graph_file, tmp_path, this_board):
     graph = graph_file("g (float[2,3,3] x) => (float[2] y) { a = Relu(x)\n y = Det(a) }")
     command = [sys.executable, "-m", "labkit", "check", graph, "--out", tmp_path / "out"]
     done = subprocess.run([*command, "--fail-on", "unrepaired"], capture_output=True, text=True)
     assert done.returncode == 0 and "hybrid" in done.stdout
+    assert this_board.gpu or "labkit.load(" in done.stdout  # On a GPU the original is the faster.
     assert read_manifest(tmp_path / "out/bundle").outside == ["make_y"]
     assert subprocess.run(command, capture_output=True).returncode == 1
 

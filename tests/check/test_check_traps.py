@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -379,10 +380,10 @@ def test_an_abort_is_a_finding_at_its_node(check, graph_file, monkeypatch):
 def test_a_gpu_that_others_have_filled_is_no_fault_of_a_node(check, graph_file, monkeypatch):
     monkeypatch.setattr(refusals, "ask", no_room_for_softsign)
     text, weights = chain(6, 3, "{y} = Softsign({x})")
-    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", lambda: 0.97)
+    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", partial(float, 0.97))
     with pytest.raises(UnavailableError, match=r"out of memory, and 97% of it is taken.*Free some"):
         check(graph_file(text, **weights))
-    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", lambda: 0.1)
+    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", partial(float, 0.1))
     assert found(check(graph_file(text, **weights))) == [("build-failed", "make_v3")]
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -119,7 +120,7 @@ def test_a_full_gpu_is_an_error_and_the_earlier_bundle_stays(
     earlier, starts = check(model), when != "from the start"
     its_torch = replace(this_board.torch, launched=starts, launch_error="CUDA: out of memory")
     board = replace(this_board, gpu=Gpu("A GPU", "9.0", 80), torch=its_torch)
-    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", lambda: 0.99)
+    monkeypatch.setattr("labkit.check.problem.workdir.share_in_use", partial(float, 0.99))
     monkeypatch.setattr("labkit.check.search.judges.Gpu.call", no_room)
     with pytest.raises(UnavailableError, match="out of memory, and 99% of it is taken"):
         labkit.check_model(model, board=board, worker=one_worker, out=earlier.folder)

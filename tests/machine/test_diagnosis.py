@@ -74,7 +74,8 @@ def test_a_healthy_board_has_no_problems(board):
 def test_each_fault_gives_its_own_problem_and_a_command(code):
     (problem,) = diagnose(SICK[code])
     assert problem.code == code
-    assert problem.fix.split()[0] in ("./lab", "sudo", "conda", "nvidia-smi")
+    programs = ["nvidia-smi"] if code == "gpu-full" else ["./lab", "sudo", "conda"]
+    assert problem.fix.split()[0] in programs
     assert subprocess.run(["sh", "-n", "-c", problem.fix]).returncode == 0
 
 

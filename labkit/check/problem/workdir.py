@@ -58,7 +58,7 @@ class Workdir:
         """
         if OUT_OF_MEMORY in str(failure):
             self.worker.stop()
-            if (share := share_in_use()) > 1 / 2:
+            if (share := self.worker.call(share_in_use)) > 1 / 2:  # It may have another GPU.
                 raise MemoryError(
                     f"the GPU ran {OUT_OF_MEMORY}, and {share:.0%} of it is taken by this program "
                     "and others, which nvidia-smi lists. Free some, or choose another GPU."
